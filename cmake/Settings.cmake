@@ -1,0 +1,44 @@
+# Compiler settings and the build tree's layout, for every target.
+option(MOER_WERROR "Treat warnings as errors" OFF)
+set(MOER_SANITIZE "" CACHE STRING "A -fsanitize= list, such as address,undefined or thread")
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_C_STANDARD 99)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(MOER_PLUGIN_DIR ${PROJECT_BINARY_DIR}/lib/moe_router)
+
+# Contraction would fuse a multiply and an add on some CPUs only, and the bits would differ.
+set(moer_flags -Wall -Wextra -Wshadow -ffp-contract=off)
+if(MOER_WERROR)
+  list(APPEND moer_flags -Werror)
+endif()
+if(MOER_SANITIZE)
+  list(APPEND moer_flags -fsanitize=${MOER_SANITIZE} -fno-sanitize-recover=all
+       -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${MOER_SANITIZE})
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${moer_flags}>")
+
+include(GNUInstallDirs)
+
+# Where the scripts keep toolchains, outside the checkout. scripts/lib.sh has the same rule.
+if(DEFINED ENV{MOE_ROUTER_CACHE})
+  set(MOER_CACHE_DIR $ENV{MOE_ROUTER_CACHE})
+elseif(DEFINED ENV{XDG_CACHE_HOME})
+  set(MOER_CACHE_DIR $ENV{XDG_CACHE_HOME}/moe-router)
+else()
+  set(MOER_CACHE_DIR $ENV{HOME}/.cache/moe-router)
+endif()

@@ -1,0 +1,12 @@
+add_subdirectory(simd)
+add_subdirectory(simt)
+
+foreach(name cpu_generic cpu_amx cuda xpu)
+  moer_plugin_option(${name})
+  string(TOUPPER MOER_${name} option)
+  if(${option} STREQUAL "OFF")
+    message(STATUS "Leaving out the ${name} plugin: ${option} is OFF")
+  else()
+    add_subdirectory(${name})
+  endif()
+endforeach()

@@ -1,0 +1,38 @@
+# Shared by the scripts; source it from bash.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${MOE_ROUTER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/moe-router}
+
+say() { printf '==> %s\n' "$*" >&2; }
+die() { printf 'error: %s\n' "$*" >&2; exit 1; }
+
+# Installs the Debian or Ubuntu packages that are missing.
+need_packages() {
+  local package missing=() as_root=()
+  if ! command -v dpkg-query >/dev/null; then
+    say "not Debian or Ubuntu: assuming that you have the equivalents of $*"
+    return
+  fi
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || die "run this as root first: apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  say "installing ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Installs Python tools from PyPI into $cache/tools/bin.
+need_python_tools() {
+  if [[ ! -x $cache/tools/bin/pip ]]; then
+    need_packages python3 python3-venv
+    python3 -m venv "$cache/tools"
+  fi
+  (($# == 0)) || "$cache/tools/bin/pip" install --quiet "$@" >&2
+}
