@@ -1,0 +1,129 @@
+// The arithmetic that makes every backend agree, written once for a float or a vector of floats.
+//
+// This file has no include guard, so that vector code can include it inside its own namespace and
+// target attributes. Scalar and GPU code includes exact.hpp. `L` supplies the operations that
+// kit::ScalarLanes lists, each rounded exactly as IEEE 754 says. Compile without contraction and
+// without fast-math.
+template <class L>
+struct ExactLanes {
+  using V = typename L::Value;
+
+  // Step 2: NaN and -inf become the lowest finite float, and +inf the highest.
+  static MOER_INLINE V clean(V z) {
+    return clamp(z, ::moe_router::kit::kLowest, ::moe_router::kit::kHighest);
+  }
+
+  // Step 2: cap * tanh(z / cap).
+  static MOER_INLINE V softcap(V z, float cap) {
+    return L::mul(L::all(cap), tanh(L::div(z, L::all(cap))));
+  }
+
+  // exp(x) for x <= 0; 0 below kExpFloor.
+  static MOER_INLINE V exp(V x) {
+    const Reduced reduced = reduce(x);
+    const V value = L::scale(L::fma(reduced.series, reduced.r, L::all(1.0F)), reduced.shifted);
+    return L::if_less(x, L::all(kExpFloor), L::all(0.0F), value);
+  }
+
+  static MOER_INLINE V sigmoid(V z) {
+    const V e = exp(L::minus_abs(z));
+    return L::div(L::if_less(z, L::all(0.0F), e, L::all(1.0F)), L::add(L::all(1.0F), e));
+  }
+
+  static MOER_INLINE V sqrtsoftplus(V z) {
+    // Below -20, log1p(exp(z)) rounds to exp(z), whose root outlives its underflow.
+    const V far = L::all(-20.0F);
+    const V e = exp(L::if_less(z, far, L::mul(z, L::all(0.5F)), L::minus_abs(z)));
+    return L::if_less(z, far, e, L::sqrt(L::add(L::above(z, L::all(0.0F)), log1p(e))));
+  }
+
+  // The score of `scoring_func: none`.
+  static MOER_INLINE V given_score(V z) { return clamp(z, 0.0F, 1e30F); }
+
+  // Step 3 for every scoring function but softmax.
+  static MOER_INLINE V score(moer_scoring_func scoring_func, V z) {
+    if (scoring_func == MOER_SCORING_SIGMOID) return sigmoid(z);
+    return scoring_func == MOER_SCORING_SQRTSOFTPLUS ? sqrtsoftplus(z) : given_score(z);
+  }
+
+  // Softmax is softmax_term(z, highest z) times softmax_factor(the terms' ordered sum).
+  static MOER_INLINE V softmax_term(V z, V highest) { return exp(L::sub(z, highest)); }
+  static MOER_INLINE V softmax_factor(V sum) { return L::div(L::all(1.0F), sum); }
+
+  // Step 7, without expert_scale. `sum` is the ordered sum of the picked scores.
+  static MOER_INLINE V weight(const moer_routing& routing, V s, V sum) {
+    if (routing.renormalize != 0) s = L::div(s, L::add(sum, L::all(routing.renormalize_epsilon)));
+    return L::mul(s, L::all(routing.routed_scaling_factor));
+  }
+
+  // Step 7's expert_scale. Adding 0 turns -0 into +0.
+  static MOER_INLINE V scaled(V weight, V expert_scale) {
+    const V held = L::zero_if_nan(expert_scale);
+    return L::add(L::mul(weight, clamp(held, -1e4F, 1e4F)), L::all(0.0F));
+  }
+
+  // log(1 + e) for e in 0..1, as 2 atanh(e / (2 + e)) by its Taylor series.
+  static MOER_INLINE V log1p(V e) {
+    const V t = L::div(e, L::add(L::all(2.0F), e));
+    // The floor changes no result, and keeps slow subnormals out of the series.
+    const V floored = L::above(t, L::all(1e-9F));
+    const V u = L::mul(floored, floored);
+    V series = L::all(2.0F / 15);
+    series = L::fma(series, u, L::all(2.0F / 13));
+    series = L::fma(series, u, L::all(2.0F / 11));
+    series = L::fma(series, u, L::all(2.0F / 9));
+    series = L::fma(series, u, L::all(2.0F / 7));
+    series = L::fma(series, u, L::all(2.0F / 5));
+    series = L::fma(series, u, L::all(2.0F / 3));
+    return L::mul(t, L::fma(series, u, L::all(2.0F)));
+  }
+
+  static MOER_INLINE V tanh(V x) {
+    const V one = L::all(1.0F);
+    const V exponent = L::mul(L::minus_abs(x), L::all(2.0F));
+    const Reduced reduced = reduce(exponent);
+    const V power = L::scale(one, reduced.shifted);
+    const V rest = L::mul(reduced.series, reduced.r);
+    const V e = L::fma(power, rest, power);
+    const V e_minus_1 = L::fma(power, rest, L::sub(power, one));
+    // 1 - 2e / (1 + e) cancels near 0, and (1 - e) / (1 + e) rounds worse near 1.
+    const V turn = L::all(-1.25F);
+    const V top = L::if_less(exponent, turn, L::add(e, e), e_minus_1);
+    const V ratio = L::div(top, L::add(one, e));
+    return L::with_sign_of(L::if_less(exponent, turn, L::sub(one, ratio), ratio), x);
+  }
+
+ private:
+  // exp(-87) is the last whole step above the subnormals.
+  static constexpr float kExpFloor = -87.0F;
+
+  // exp(x) = 2^n (1 + r * series), with n in the low bits of `shifted`.
+  struct Reduced {
+    V shifted;
+    V r;
+    V series;
+  };
+
+  static MOER_INLINE V clamp(V x, float low, float high) {
+    return L::below(L::above(x, L::all(low)), L::all(high));
+  }
+
+  static MOER_INLINE Reduced reduce(V x) {
+    constexpr float kRounder = 0x1.8p23F;  // floats near it are whole numbers
+    constexpr float kLog2E = 0x1.715476p0F;
+    constexpr float kLn2 = 0x1.62e430p-1F;
+    constexpr float kLn2Rest = -0x1.05c610p-29F;  // ln 2 - kLn2
+    x = L::above(x, L::all(kExpFloor));
+    const V shifted = L::fma(x, L::all(kLog2E), L::all(kRounder));
+    const V n = L::sub(shifted, L::all(kRounder));
+    const V r = L::fma(n, L::all(-kLn2Rest), L::fma(n, L::all(-kLn2), x));
+    // Taylor's series of (exp(r) - 1) / r; with |r| <= ln 2 / 2 the rest is under 0.1 ulp.
+    V series = L::all(1.0F / 5040);
+    series = L::fma(series, r, L::all(1.0F / 720));
+    series = L::fma(series, r, L::all(1.0F / 120));
+    series = L::fma(series, r, L::all(1.0F / 24));
+    series = L::fma(series, r, L::all(1.0F / 6));
+    series = L::fma(series, r, L::all(0.5F));
+    return {shifted, r, L::fma(series, r, L::all(1.0F))};
+  }
+};

@@ -1,0 +1,80 @@
+// Float bits and 16-bit formats, for host and device code.
+#pragma once
+
+#include <cstdint>
+
+#include "moe_router/types.h"
+
+#if defined(__CUDACC__)
+#define MOER_INLINE __host__ __device__ __forceinline__
+#else
+#define MOER_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace moe_router::kit {
+
+constexpr float kHighest = 3.40282347e38F;
+constexpr float kLowest = -kHighest;
+
+MOER_INLINE uint32_t bits_of(float value) {
+#if defined(__CUDA_ARCH__)
+  return __float_as_uint(value);
+#else
+  return __builtin_bit_cast(uint32_t, value);
+#endif
+}
+
+MOER_INLINE float float_of(uint32_t bits) {
+#if defined(__CUDA_ARCH__)
+  return __uint_as_float(bits);
+#else
+  return __builtin_bit_cast(float, bits);
+#endif
+}
+
+MOER_INLINE float from_bf16(uint16_t bits) { return float_of(uint32_t{bits} << 16); }
+
+// Rounds to nearest even.
+MOER_INLINE uint16_t to_bf16(float value) {
+  const uint32_t bits = bits_of(value);
+  if ((bits & 0x7FFFFFFFU) > 0x7F800000U) return 0x7FC0;
+  return static_cast<uint16_t>((bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16);
+}
+
+MOER_INLINE float from_f16(uint16_t bits) {
+  const uint32_t sign = (bits & 0x8000U) << 16;
+  const uint32_t rest = bits & 0x7FFFU;
+  if (rest < 0x0400U) return float_of(sign | bits_of(static_cast<float>(rest) * 0x1p-24F));
+  const uint32_t exponent_shift = rest < 0x7C00U ? 127 - 15 : 255 - 31;
+  return float_of(sign | ((rest << 13) + (exponent_shift << 23)));
+}
+
+// Rounds to nearest even.
+MOER_INLINE uint16_t to_f16(float value) {
+  const uint32_t sign = (bits_of(value) >> 16) & 0x8000U;
+  const uint32_t rest = bits_of(value) & 0x7FFFFFFFU;
+  uint32_t half = 0x7C00U;
+  if (rest > 0x7F800000U) {
+    half = 0x7E00U;
+  } else if (rest < bits_of(0x1p-14F)) {
+    half = bits_of(float_of(rest) + 0.5F) - bits_of(0.5F);  // floats near 0.5 are 2^-24 apart
+  } else if (rest < bits_of(65536.0F)) {
+    half = (rest - ((127U - 15U) << 23) + 0xFFFU + ((rest >> 13) & 1U)) >> 13;
+  }
+  return static_cast<uint16_t>(sign | half);
+}
+
+// Bytes per element; 0 for a type that this release does not know.
+MOER_INLINE constexpr int size_of(moer_dtype dtype) {
+  switch (dtype) {
+    case MOER_BOOL: return 1;
+    case MOER_BF16:
+    case MOER_F16: return 2;
+    case MOER_F32:
+    case MOER_I32: return 4;
+    case MOER_I64: return 8;
+    default: return 0;
+  }
+}
+
+}  // namespace moe_router::kit
