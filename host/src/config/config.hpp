@@ -1,0 +1,40 @@
+// What the rest of the host needs of a moer_config.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "config/text.hpp"
+#include "moe_router/router.h"
+
+namespace moe_router {
+
+struct ResolvedConfig {
+  moer_routing routing{};      // checked, with every default filled in
+  std::string device = "cpu";  // without its index
+  bool device_stated = false;
+  int64_t device_index = -1;
+  std::vector<std::string> backends;               // names or absolute paths; none means `auto`
+  std::vector<std::filesystem::path> plugin_dirs;  // absolute
+  std::optional<int> threads;
+  std::vector<std::pair<std::string, std::string>> backend_options;  // booleans as true or false
+  std::optional<moer_uses> uses;
+};
+
+// Reads the model, if there is one, and checks the settings against each other. Throws Error.
+// Without `need_routing` it leaves `routing` zeroed and the model unread.
+ResolvedConfig resolve(const moer_config& config, bool need_routing = true);
+
+// A JSON object with every key, which reads back to the same bits.
+std::string routing_json(const moer_routing& routing);
+
+// The tensors that `uses` allows, as the `uses:` list spells them.
+std::vector<std::string> uses_names(moer_uses uses);
+
+// A copy for the C API's caller, who frees it with moer_text_destroy.
+char* hand_out(std::string_view text);
+
+}  // namespace moe_router

@@ -1,0 +1,37 @@
+// Text from files and for messages. The host, the checkpoint reader and the command share it.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace moe_router {
+
+// UTF-8 with "\n" line ends, from UTF-8 or UTF-16 with or without a BOM and with any line ends.
+// Control characters other than tab are an Error that gives `origin` and the line.
+std::string decode_text(std::string_view bytes, const std::string& origin);
+
+// Throws an Error that names `origin` if `size` is past `max_bytes`.
+void check_size(size_t size, size_t max_bytes, const std::string& origin);
+
+// decode_text of a file. It never reads more than one block past `max_bytes`.
+std::string read_text(const std::filesystem::path& path, size_t max_bytes);
+
+// Safe for a terminal: control and invisible characters, and bytes that are not UTF-8, are escaped.
+std::string printable(std::string_view text);
+
+// printable in quotes, cut to a length that suits a message.
+std::string in_quotes(std::string_view text);
+
+// A JSON string, in its quotes, that is as safe as printable. A byte that is not UTF-8 becomes
+// U+FFFD.
+std::string json_string(std::string_view text);
+
+// The known name that takes the fewest edits to reach. `known` must not be empty.
+std::string_view nearest(std::string_view name, std::span<const std::string_view> known);
+
+std::string lower_case(std::string_view text);
+
+}  // namespace moe_router
