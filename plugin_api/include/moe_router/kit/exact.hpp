@@ -34,10 +34,8 @@ struct ScalarLanes {
   static MOER_INLINE float with_sign_of(float a, float sign) {
     return float_of((bits_of(a) & ~kSign) | (bits_of(sign) & kSign));
   }
-  // a * 2^n for the n in the low bits of `shifted`; the result must be a normal number.
-  static MOER_INLINE float scale(float a, float shifted) {
-    return float_of(bits_of(a) + (bits_of(shifted) << 23));
-  }
+  // The float whose exponent field is the low bits of `a`.
+  static MOER_INLINE float to_exponent(float a) { return float_of(bits_of(a) << 23); }
 
  private:
   static constexpr uint32_t kSign = 0x80000000U;

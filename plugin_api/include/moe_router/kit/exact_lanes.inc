@@ -18,16 +18,16 @@ struct ExactLanes {
     return L::mul(L::all(cap), tanh(L::div(z, L::all(cap))));
   }
 
-  // exp(x) for x <= 0; 0 below kExpFloor.
+  // exp(x) for x <= 0; 0 where that is below 1e-38.
   static MOER_INLINE V exp(V x) {
-    const Reduced reduced = reduce(x);
-    const V value = L::scale(L::fma(reduced.series, reduced.r, L::all(1.0F)), reduced.shifted);
-    return L::if_less(x, L::all(kExpFloor), L::all(0.0F), value);
+    const Reduced reduced = reduce<1>(L::above(x, L::all(-88.0F)));
+    return L::mul(mantissa(reduced), reduced.power);
   }
 
+  // Needs no cleaned z. At -89 the power of two is +inf, and the result 0.
   static MOER_INLINE V sigmoid(V z) {
-    const V e = exp(L::minus_abs(z));
-    return L::div(L::if_less(z, L::all(0.0F), e, L::all(1.0F)), L::add(L::all(1.0F), e));
+    const Reduced reduced = reduce<-1>(clamp(z, -89.0F, 30.0F));
+    return L::div(L::all(1.0F), L::fma(mantissa(reduced), reduced.power, L::all(1.0F)));
   }
 
   static MOER_INLINE V sqrtsoftplus(V z) {
@@ -81,8 +81,8 @@ struct ExactLanes {
   static MOER_INLINE V tanh(V x) {
     const V one = L::all(1.0F);
     const V exponent = L::mul(L::minus_abs(x), L::all(2.0F));
-    const Reduced reduced = reduce(exponent);
-    const V power = L::scale(one, reduced.shifted);
+    const Reduced reduced = reduce<1>(L::above(exponent, L::all(-30.0F)));
+    const V power = reduced.power;
     const V rest = L::mul(reduced.series, reduced.r);
     const V e = L::fma(power, rest, power);
     const V e_minus_1 = L::fma(power, rest, L::sub(power, one));
@@ -94,12 +94,9 @@ struct ExactLanes {
   }
 
  private:
-  // exp(-87) is the last whole step above the subnormals.
-  static constexpr float kExpFloor = -87.0F;
-
-  // exp(x) = 2^n (1 + r * series), with n in the low bits of `shifted`.
+  // An exponential as power * (1 + r * series).
   struct Reduced {
-    V shifted;
+    V power;
     V r;
     V series;
   };
@@ -108,22 +105,30 @@ struct ExactLanes {
     return L::below(L::above(x, L::all(low)), L::all(high));
   }
 
+  static MOER_INLINE V mantissa(const Reduced& reduced) {
+    return L::fma(reduced.series, reduced.r, L::all(1.0F));
+  }
+
+  // Splits exp(kSign * x), for kSign * x from -88 (where `power` is 0) to 89 (where it is +inf).
+  template <int kSign>
   static MOER_INLINE Reduced reduce(V x) {
-    constexpr float kRounder = 0x1.8p23F;  // floats near it are whole numbers
+    constexpr float kRounder = 0x1.8p23F + 127;  // floats near it are whole; 127 is f32's bias
     constexpr float kLog2E = 0x1.715476p0F;
     constexpr float kLn2 = 0x1.62e430p-1F;
     constexpr float kLn2Rest = -0x1.05c610p-29F;  // ln 2 - kLn2
-    x = L::above(x, L::all(kExpFloor));
-    const V shifted = L::fma(x, L::all(kLog2E), L::all(kRounder));
+    const V shifted = L::fma(x, L::all(kSign * kLog2E), L::all(kRounder));
     const V n = L::sub(shifted, L::all(kRounder));
-    const V r = L::fma(n, L::all(-kLn2Rest), L::fma(n, L::all(-kLn2), x));
-    // Taylor's series of (exp(r) - 1) / r; with |r| <= ln 2 / 2 the rest is under 0.1 ulp.
-    V series = L::all(1.0F / 5040);
-    series = L::fma(series, r, L::all(1.0F / 720));
-    series = L::fma(series, r, L::all(1.0F / 120));
+    const V r = L::fma(n, L::all(-kSign * kLn2Rest), L::fma(n, L::all(-kSign * kLn2), x));
+    // (exp(r) - 1) / r for |r| <= ln 2 / 2: Taylor's series to r^6, whose last term Chebyshev's
+    // T6 folds into the others. With a = (ln 2 / 2)^2: r^6 = 3a/2 r^4 - 9a^2/16 r^2 + a^3/32.
+    constexpr double kA = 0.12011325347955035;
+    constexpr auto kFourth = static_cast<float>(1.0 / 120 + 1.5 * kA / 5040);
+    constexpr auto kSecond = static_cast<float>(1.0 / 6 - 0.5625 * kA * kA / 5040);
+    V series = L::all(1.0F / 720);
+    series = L::fma(series, r, L::all(kSign * kFourth));
     series = L::fma(series, r, L::all(1.0F / 24));
-    series = L::fma(series, r, L::all(1.0F / 6));
+    series = L::fma(series, r, L::all(kSign * kSecond));
     series = L::fma(series, r, L::all(0.5F));
-    return {shifted, r, L::fma(series, r, L::all(1.0F))};
+    return {L::to_exponent(shifted), r, L::fma(series, r, L::all(kSign * 1.0F))};
   }
 };
