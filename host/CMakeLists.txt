@@ -1,0 +1,24 @@
+find_package(Boost 1.74 REQUIRED CONFIG)
+find_package(fmt REQUIRED)
+find_package(Threads REQUIRED)
+
+add_subdirectory(src/config)
+add_subdirectory(src/model)
+
+add_library(moer_host SHARED
+  src/backend.cpp src/choose.cpp src/cores.cpp src/discovery.cpp src/gate.cpp src/list.cpp
+  src/memory.cpp src/plugin.cpp src/pool.cpp src/route.cpp src/router.cpp src/tensor_check.cpp)
+add_library(moe_router::host ALIAS moer_host)
+target_include_directories(moer_host PRIVATE src PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_definitions(moer_host PRIVATE BOOST_DLL_USE_STD_FS MOER_VERSION="${PROJECT_VERSION}")
+target_link_libraries(moer_host PUBLIC moe_router::plugin_api PRIVATE
+  $<TARGET_NAME_IF_EXISTS:moer_host_config> moer_host_model moer_text
+  Boost::headers fmt::fmt-header-only Threads::Threads ${CMAKE_DL_LIBS})
+
+# nodelete: the pool's threads run this library's code, so dlclose must leave it mapped.
+set(map ${CMAKE_CURRENT_SOURCE_DIR}/host.map)
+target_link_options(moer_host PRIVATE LINKER:--version-script=${map} LINKER:-z,nodelete)
+set_target_properties(moer_host PROPERTIES
+  OUTPUT_NAME moe_router EXPORT_NAME host SOVERSION 1 LINK_DEPENDS ${map})

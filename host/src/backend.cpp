@@ -1,0 +1,82 @@
+#include "backend.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "moe_router/kit/structs.hpp"
+
+namespace moe_router {
+namespace {
+
+std::string names_of(moer_uses uses) {
+  return uses == 0 ? "no optional tensor" : fmt::format("{}", fmt::join(uses_names(uses), ", "));
+}
+
+std::string not_served(moer_uses lacking, moer_uses serves) {
+  return fmt::format("does not serve {}; it serves {}", names_of(lacking), names_of(serves));
+}
+
+// Why the ids do not fit the 16 bits that `packed` has for them, if they do not.
+std::optional<std::string> packed_refusal(const moer_routing& routing) {
+  const int ids = routing.num_physical_experts + routing.num_fused_shared_experts;
+  if (ids <= MOER_MAX_PACKED_IDS) return std::nullopt;
+  return fmt::format(
+      "packed: num_physical_experts + num_fused_shared_experts is {}, wanted at most {}", ids,
+      MOER_MAX_PACKED_IDS);
+}
+
+moer_uses settle_uses(const ResolvedConfig& config, moer_uses serves) {
+  const std::optional<std::string> no_packed = packed_refusal(config.routing);
+  if (!config.uses) return no_packed ? serves & ~MOER_USE_PACKED : serves;
+  if (no_packed && (*config.uses & MOER_USE_PACKED) != 0) {
+    throw Error(MOER_INVALID_ARGUMENT, "uses has " + *no_packed);
+  }
+  const moer_uses lacking = *config.uses & ~serves;
+  if (lacking != 0) throw Error(MOER_UNSUPPORTED, not_served(lacking, serves));
+  return *config.uses;
+}
+
+}  // namespace
+
+Backend::Backend(const moer_plugin& table, const ResolvedConfig& config, const moer_stream* stream,
+                 bool automatic)
+    : table_(table),
+      routing_(config.routing),
+      on_cpu_(table.device == kCpu),
+      handle_(nullptr, table.destroy) {
+  moer_stream stream_copy;
+  const DeviceArgs device(config, adopt_stream(stream, stream_copy));
+  serves_ = probe_plugin(table_, device, automatic);
+  uses_ = settle_uses(config, serves_);
+
+  moer_create_args args{sizeof(args), device.get(), &routing_, uses_, nullptr};
+  call_slot(table_.create, &args);
+  handle_.reset(args.backend);
+
+  info_.struct_size = sizeof(info_);
+  table_.describe(handle(), &info_);
+  info_.struct_size = sizeof(info_);
+  if (info_.isa == nullptr) info_.isa = "unknown";
+  if (on_cpu_) info_.flags |= MOER_INFO_HOST_MEMORY;
+}
+
+const moer_stream* Backend::adopt_stream(const moer_stream* stream, moer_stream& copy) const {
+  if (stream == nullptr) return nullptr;
+  require_streams();
+  copy = kit::adopt(*stream, "stream");
+  return &copy;
+}
+
+void Backend::refuse(moer_uses lacking) const {
+  if (const auto refusal = packed_refusal(routing_); refusal && (lacking & MOER_USE_PACKED) != 0) {
+    throw Error(MOER_INVALID_ARGUMENT, *refusal);
+  }
+  if ((lacking & ~serves_) != 0) {
+    throw Error(MOER_UNSUPPORTED, fmt::format("backend {} {}", printable(table_.name),
+                                              not_served(lacking & ~serves_, serves_)));
+  }
+  throw Error(MOER_INVALID_ARGUMENT, fmt::format("the call needs {}, but the router's uses has {}",
+                                                 names_of(lacking), names_of(uses_)));
+}
+
+}  // namespace moe_router

@@ -1,0 +1,96 @@
+#include "discovery.hpp"
+
+#include <dirent.h>
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <cstdlib>
+#include <memory>
+#include <set>
+
+namespace moe_router {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kPrefix = "libmoe_router_";
+constexpr std::string_view kSuffix = ".so";
+
+std::array<char, PATH_MAX> locate_this_library() noexcept {
+  std::array<char, PATH_MAX> path{};
+  Dl_info library{};
+  if (dladdr(&kPrefix, &library) == 0 || realpath(library.dli_fname, path.data()) == nullptr) {
+    return {};
+  }
+  return path;
+}
+
+// Found at load, since the loader's own name for it may be relative to the folder of that moment.
+const std::array<char, PATH_MAX> kThisLibrary = locate_this_library();
+
+// Not fs::directory_iterator, which in libstdc++ ends the process when an allocation fails.
+std::set<std::string> plugin_names_in(const fs::path& folder) {
+  std::set<std::string> names;
+  const std::unique_ptr<DIR, int (*)(DIR*)> files(opendir(folder.c_str()), closedir);
+  if (!files && errno == ENOMEM) throw std::bad_alloc();
+  while (const dirent* entry = files ? readdir(files.get()) : nullptr) {
+    const std::string_view file = entry->d_name;
+    const size_t affixes = kPrefix.size() + kSuffix.size();
+    if (file.size() > affixes && file.starts_with(kPrefix) && file.ends_with(kSuffix)) {
+      names.emplace(file.substr(kPrefix.size(), file.size() - affixes));
+    }
+  }
+  return names;
+}
+
+fs::path file_of(const fs::path& folder, const std::string& name) {
+  return folder / std::string(kPrefix).append(name).append(kSuffix);
+}
+
+}  // namespace
+
+SearchPath::SearchPath(std::vector<fs::path> plugin_dirs) : folders_(std::move(plugin_dirs)) {
+  const char* variable = secure_getenv("MOE_ROUTER_PLUGIN_PATH");
+  for (std::string_view rest = variable != nullptr ? variable : ""; !rest.empty();) {
+    const std::string_view entry = rest.substr(0, rest.find(':'));
+    // Unlike in PATH, an empty entry is not the working directory.
+    if (!entry.empty()) folders_.push_back(fs::absolute(entry));
+    rest.remove_prefix(std::min(entry.size() + 1, rest.size()));
+  }
+  if (kThisLibrary[0] != '\0') {
+    folders_.push_back(fs::path(kThisLibrary.data()).parent_path() / "moe_router");
+  }
+}
+
+std::vector<fs::path> SearchPath::places(const std::string& name) const {
+  std::vector<fs::path> paths;
+  for (const fs::path& folder : folders_) {
+    fs::path path = file_of(folder, name);
+    if (std::ranges::find(paths, path) == paths.end()) paths.push_back(std::move(path));
+  }
+  return paths;
+}
+
+std::optional<fs::path> SearchPath::find(const std::string& name) const {
+  for (const fs::path& path : places(name)) {
+    std::error_code unreadable;
+    // A dangling link counts, so that loading reports it.
+    if (fs::exists(fs::symlink_status(path, unreadable))) return path;
+  }
+  return std::nullopt;
+}
+
+std::vector<PluginFile> SearchPath::list() const {
+  std::vector<PluginFile> files;
+  std::set<std::string> seen;
+  for (const fs::path& folder : folders_) {
+    for (const std::string& name : plugin_names_in(folder)) {
+      if (seen.insert(name).second) files.push_back({name, file_of(folder, name)});
+    }
+  }
+  return files;
+}
+
+}  // namespace moe_router

@@ -1,0 +1,70 @@
+// The C API: creating and describing routers.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "handles.hpp"
+
+namespace moe_router {
+namespace {
+
+std::string describe(const ResolvedConfig& config, const ChosenBackend& chosen, int64_t threads) {
+  const Backend& backend = *chosen.backend;
+  const moer_backend_info& info = backend.info();
+  std::string device = backend.table().device;
+  if (config.device_index >= 0 && !backend.on_cpu()) {
+    device += fmt::format(":{}", config.device_index);
+  }
+  return fmt::format(
+      R"({{"routing": {}, "device": {}, "threads": {}, "uses": {}, "backend": {{"name": {}, )"
+      R"("path": {}, "isa": {}, "device_name": {}, "why": {}, "batch_invariant_gate": {}}}}})",
+      routing_json(backend.routing()), json_string(device), threads, uses_json(backend.uses()),
+      json_string(backend.table().name), json_string(chosen.path.string()), json_string(info.isa),
+      info.device_name != nullptr ? json_string(info.device_name) : "null", json_string(chosen.why),
+      (info.flags & MOER_INFO_BATCH_INVARIANT_GATE) != 0);
+}
+
+}  // namespace
+
+std::string uses_json(moer_uses uses) {
+  std::vector<std::string> names = uses_names(uses);
+  for (std::string& name : names) name = json_string(name);
+  return fmt::format("[{}]", fmt::join(names, ", "));
+}
+
+}  // namespace moe_router
+
+using namespace moe_router;
+
+moer_router::moer_router(const ResolvedConfig& config, const ChosenBackend& chosen)
+    : backend(chosen.backend),
+      pool(backend->on_cpu() ? config.threads : 1),
+      description(describe(config, chosen, pool.threads())) {}
+
+const char* moer_version() { return MOER_VERSION; }
+
+moer_status moer_router_create(const moer_config* config, const moer_stream* stream,
+                               moer_router** router, moer_error* error) {
+  return kit::guarded(error, [&] {
+    required(router, "router") = nullptr;
+    const ResolvedConfig resolved = resolve(required(config, "config"));
+    *router = new moer_router(resolved, choose_backend(resolved, stream));
+  });
+}
+
+void moer_router_destroy(moer_router* router) { delete router; }
+
+const moer_routing* moer_router_routing(const moer_router* router) {
+  return router != nullptr ? &router->backend->routing() : nullptr;
+}
+
+moer_uses moer_router_uses(const moer_router* router) {
+  return router != nullptr ? router->backend->uses() : 0;
+}
+
+const moer_backend_info* moer_router_backend_info(const moer_router* router) {
+  return router != nullptr ? &router->backend->info() : nullptr;
+}
+
+const char* moer_router_describe(const moer_router* router) {
+  return router != nullptr ? router->description.c_str() : nullptr;
+}
