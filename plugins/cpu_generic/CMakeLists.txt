@@ -1,0 +1,2 @@
+moer_add_plugin(cpu_generic backend.cpp)
+target_link_libraries(moe_router_cpu_generic PRIVATE moer_simd)

@@ -1,0 +1,119 @@
+// Vectors for the instruction set that this file is being compiled for (MOER_ISA).
+//
+// Code that uses them stands between HWY_BEFORE_NAMESPACE() and HWY_AFTER_NAMESPACE(), in a
+// namespace that ends in MOER_ISA, with its #include lines before both. Lambdas need HWY_ATTR.
+#pragma once
+
+#include <hwy/highway.h>
+
+#include <cstring>
+#include <type_traits>
+
+#include "moe_router/kit/exact.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace moe_router::simd::MOER_ISA {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::Vec<hn::ScalableTag<float>>;
+using Ints = hn::Vec<hn::ScalableTag<int32_t>>;
+constexpr hn::ScalableTag<float> kFloats;
+constexpr hn::ScalableTag<int32_t> kInts;
+constexpr int kLanes = static_cast<int>(hn::MaxLanes(kFloats));
+
+// Element types of the 16-bit formats.
+struct Bf16 {
+  uint16_t bits;
+};
+struct F16 {
+  uint16_t bits;
+};
+
+// Calls `body` with a null pointer to the element type of a float dtype.
+template <class Body>
+MOER_INLINE void with_element(moer_dtype dtype, const Body& body) {
+  if (dtype == MOER_BF16) return body(static_cast<const Bf16*>(nullptr));
+  if (dtype == MOER_F32) return body(static_cast<const float*>(nullptr));
+  body(static_cast<const F16*>(nullptr));
+}
+
+MOER_INLINE Ints load_16_bits(const uint16_t* from) {
+  return hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<uint16_t, decltype(kInts)>(), from));
+}
+
+// Each loads kLanes elements, at any alignment.
+MOER_INLINE Floats load_floats(const float* from) { return hn::LoadU(kFloats, from); }
+
+MOER_INLINE Floats load_floats(const Bf16* from) {
+  return hn::BitCast(kFloats, hn::ShiftLeft<16>(load_16_bits(&from->bits)));
+}
+
+MOER_INLINE Floats load_floats(const F16* from) {
+#if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_SSE4
+  // Highway's emulation turns infinities and NaN into numbers.
+  HWY_ALIGN float wide[kLanes];
+  for (int i = 0; i < kLanes; ++i) wide[i] = kit::from_f16(from[i].bits);
+  return hn::Load(kFloats, wide);
+#else
+  const hn::Rebind<hwy::float16_t, decltype(kFloats)> halves;
+  return hn::PromoteTo(kFloats, hn::LoadU(halves, reinterpret_cast<const hwy::float16_t*>(from)));
+#endif
+}
+
+// kit::ScalarLanes, a vector at a time.
+struct VectorLanes {
+  using Value = Floats;
+  static MOER_INLINE Floats all(float value) { return hn::Set(kFloats, value); }
+  static MOER_INLINE Floats add(Floats a, Floats b) { return hn::Add(a, b); }
+  static MOER_INLINE Floats sub(Floats a, Floats b) { return hn::Sub(a, b); }
+  static MOER_INLINE Floats mul(Floats a, Floats b) { return hn::Mul(a, b); }
+  static MOER_INLINE Floats div(Floats a, Floats b) { return hn::Div(a, b); }
+
+  static MOER_INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_SSE4
+    // Highway's MulAdd rounds twice here.
+    HWY_ALIGN float lanes[3][kLanes];
+    hn::Store(a, kFloats, lanes[0]);
+    hn::Store(b, kFloats, lanes[1]);
+    hn::Store(c, kFloats, lanes[2]);
+    for (int i = 0; i < kLanes; ++i) lanes[0][i] = std::fma(lanes[0][i], lanes[1][i], lanes[2][i]);
+    return hn::Load(kFloats, lanes[0]);
+#else
+    return hn::MulAdd(a, b, c);
+#endif
+  }
+
+#if HWY_TARGET == HWY_SCALAR
+  // Highway's scalar Sqrt is an approximation in some releases.
+  static MOER_INLINE Floats sqrt(Floats a) { return all(std::sqrt(hn::GetLane(a))); }
+#else
+  static MOER_INLINE Floats sqrt(Floats a) { return hn::Sqrt(a); }
+#endif
+
+#if HWY_ARCH_X86 && HWY_TARGET != HWY_SCALAR
+  // x86's maximum and minimum give their second operand for NaN and for equal values.
+  static MOER_INLINE Floats above(Floats a, Floats limit) { return hn::Max(a, limit); }
+  static MOER_INLINE Floats below(Floats a, Floats limit) { return hn::Min(a, limit); }
+#else
+  static MOER_INLINE Floats above(Floats a, Floats limit) { return if_less(limit, a, a, limit); }
+  static MOER_INLINE Floats below(Floats a, Floats limit) { return if_less(a, limit, a, limit); }
+#endif
+
+  static MOER_INLINE Floats if_less(Floats a, Floats b, Floats yes, Floats no) {
+    return hn::IfThenElse(hn::Lt(a, b), yes, no);
+  }
+  static MOER_INLINE Floats zero_if_nan(Floats a) { return hn::IfThenElseZero(hn::Eq(a, a), a); }
+  static MOER_INLINE Floats minus_abs(Floats a) { return hn::Or(a, all(-0.0F)); }
+  static MOER_INLINE Floats with_sign_of(Floats a, Floats sign) { return hn::CopySign(a, sign); }
+  static MOER_INLINE Floats to_exponent(Floats a) {
+    return hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kInts, a)));
+  }
+};
+
+#include "moe_router/kit/exact_lanes.inc"
+
+using Exact = ExactLanes<VectorLanes>;
+
+}  // namespace moe_router::simd::MOER_ISA
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,118 @@
+// Sorting networks on whole vectors: each lane keeps its own best K, with no branch on the data.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "simd/lanes.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace moe_router::simd::MOER_ISA {
+
+// In each lane, K values with the highest first.
+template <int K>
+struct Lists {
+  Ints at[K];
+};
+
+// Longer lists are handled in calls on halves, which keeps the code small.
+constexpr int kMaxUnrolled = 16;
+
+MOER_INLINE void order(Ints& high, Ints& low) {
+  const Ints smaller = hn::Min(high, low);
+  high = hn::Max(high, low);
+  low = smaller;
+}
+
+// Sorts values that rise and then fall, or the reverse.
+template <int K>
+MOER_INLINE void sort_bitonic(Ints* values);
+
+template <int K>
+HWY_NOINLINE void call_sort_bitonic(Ints* values) {
+  sort_bitonic<K>(values);
+}
+
+template <int K>
+MOER_INLINE void sort_bitonic(Ints* values) {
+  if constexpr (K > 1) {
+    HWY_UNROLL(16)
+    for (int i = 0; i < K / 2; ++i) order(values[i], values[i + K / 2]);
+    if constexpr (K > kMaxUnrolled) {
+      call_sort_bitonic<K / 2>(values);
+      call_sort_bitonic<K / 2>(values + K / 2);
+    } else {
+      sort_bitonic<K / 2>(values);
+      sort_bitonic<K / 2>(values + K / 2);
+    }
+  }
+}
+
+// Batcher's odd-even merge of the two sorted halves of every kStep-th value.
+template <int K, int kStep = 1>
+MOER_INLINE void merge_halves(Ints* values) {
+  if constexpr (2 * kStep == K) {
+    order(values[0], values[kStep]);
+  } else {
+    merge_halves<K, 2 * kStep>(values);
+    merge_halves<K, 2 * kStep>(values + kStep);
+    HWY_UNROLL(16)
+    for (int i = kStep; i < K - kStep; i += 2 * kStep) order(values[i], values[i + kStep]);
+  }
+}
+
+template <int K>
+MOER_INLINE void sort(Ints* values);
+
+template <int K>
+HWY_NOINLINE void call_sort(Ints* values) {
+  sort<K>(values);
+}
+
+template <int K>
+MOER_INLINE void sort(Ints* values) {
+  if constexpr (K > kMaxUnrolled) {
+    call_sort<K / 2>(values);
+    call_sort<K / 2>(values + K / 2);
+    merge_halves<K>(values);
+  } else if constexpr (K > 1) {
+    sort<K / 2>(values);
+    sort<K / 2>(values + K / 2);
+    merge_halves<K>(values);
+  }
+}
+
+// Leaves in `best` the best K of both.
+template <int K>
+MOER_INLINE void keep_best(Lists<K>& best, const Lists<K>& other) {
+  HWY_UNROLL(16)
+  for (int i = 0; i < K; ++i) best.at[i] = hn::Max(best.at[i], other.at[K - 1 - i]);
+  sort_bitonic<K>(best.at);
+}
+
+// Merges the lanes of each of `count` rows, so that lane r of rows[0] is row r's best K.
+// Each round joins neighbouring lanes and packs two rows into one, so rows share the work.
+template <int K>
+MOER_INLINE void merge_lanes([[maybe_unused]] Lists<K>* rows, [[maybe_unused]] int count) {
+#if HWY_TARGET != HWY_SCALAR
+  for (int width = kLanes; width > 1; width /= 2, count = (count + 1) / 2) {
+    for (int left = 0; left < count; left += 2) {
+      const int right = std::min(left + 1, count - 1);
+      Lists<K> even;
+      Lists<K> odd;
+      HWY_UNROLL(16)
+      for (int i = 0; i < K; ++i) {
+        even.at[i] = hn::ConcatEven(kInts, rows[right].at[i], rows[left].at[i]);
+        odd.at[i] = hn::ConcatOdd(kInts, rows[right].at[i], rows[left].at[i]);
+      }
+      keep_best(even, odd);
+      HWY_UNROLL(16)
+      for (int i = 0; i < K; ++i) rows[left / 2].at[i] = even.at[i];
+    }
+  }
+#endif
+}
+
+}  // namespace moe_router::simd::MOER_ISA
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,45 @@
+#include "simd/plan.hpp"
+
+#include <bit>
+
+namespace moe_router::simd {
+namespace {
+
+constexpr int kMaxLocalCounts = 2 * MOER_MAX_EXPERTS;
+
+template <class Size>
+Size round_up(Size size, Size unit) {
+  return (size + unit - 1) / unit * unit;
+}
+
+}  // namespace
+
+Plan::Plan(const moer_routing& routing, int lanes)
+    : list_size(static_cast<int>(std::bit_ceil(static_cast<unsigned>(routing.top_k)))),
+      drops_groups(routing.topk_group < routing.num_expert_group),
+      group_size(routing.num_experts / routing.num_expert_group),
+      candidates(routing.topk_group * group_size),
+      padded(round_up(candidates, list_size * lanes)),
+      key_stride(padded + lanes),
+      sums_all(routing.scoring_func == MOER_SCORING_SOFTMAX && routing.renormalize == 0),
+      counts_locally(routing.num_physical_experts <= kMaxLocalCounts),
+      scratch_size(0) {
+  const auto reserve = [this](int words) {
+    const size_t offset = scratch_size;
+    scratch_size += round_up<size_t>(words * sizeof(int32_t), kScratchAlignment);
+    return offset;
+  };
+  // Vectors may reach past the end of a row.
+  const int row_words = routing.num_experts + kit::kPartialSums;
+  const int groups = drops_groups ? routing.num_expert_group : 0;
+  bias = reserve(row_words);
+  row = reserve(row_words);
+  row_keys = reserve(drops_groups ? row_words : 0);
+  group_keys = reserve(round_up(groups, lanes));
+  group_order = reserve(groups > kMaxCountedGroups ? groups : 0);
+  group_shifts = reserve(drops_groups ? lanes * routing.topk_group : 0);
+  keys = reserve(lanes * key_stride);
+  load = reserve(counts_locally ? routing.num_physical_experts + 1 : 0);
+}
+
+}  // namespace moe_router::simd
