@@ -5,6 +5,9 @@ project(moe_router VERSION 0.1.0 LANGUAGES C CXX
 option(MOER_BUILD_TESTS "Build the tests and the examples that they run" ${PROJECT_IS_TOP_LEVEL})
 option(MOER_BUILD_BENCHMARKS "Build the benchmarks, for this machine's CPU" OFF)
 
+if(SKBUILD)
+  include(python/cmake/RequireHeaders.cmake)
+endif()
 include(cmake/Settings.cmake)
 include(cmake/Plugins.cmake)
 

@@ -1,0 +1,28 @@
+"""One Mixture-of-Experts router for every device, on NumPy arrays and torch tensors."""
+
+from moe_router import _native, _torch_loader
+from moe_router._config import backends
+from moe_router._errors import (
+    InvalidArgumentError,
+    RouterError,
+    UnavailableError,
+    UnsupportedError,
+)
+from moe_router._gate import Gate
+from moe_router._grouped_topk import grouped_topk
+from moe_router._router import Router
+
+__all__ = [
+    "Gate",
+    "InvalidArgumentError",
+    "Router",
+    "RouterError",
+    "UnavailableError",
+    "UnsupportedError",
+    "__version__",
+    "backends",
+    "grouped_topk",
+]
+__version__: str = _native.version()
+
+_torch_loader.register_operators_with_torch()

@@ -1,0 +1,79 @@
+"""What the binding must know of the installed torch. Private names of torch are gathered here."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from moe_router import _native
+from moe_router._errors import UnavailableError
+
+_Empty = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+
+# moer_stream_kind
+_STREAM_CUDA = 1
+_STREAM_SYCL = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class TorchHooks:
+    device: torch.device
+    empty_strided: _Empty
+    # Gives a moer_stream's kind, runtime_major and handle. None on a CPU.
+    current_stream: Callable[[], tuple[int, int, int]] | None
+    # Without it the binding asks each tensor for its shape, strides, type and address.
+    exchange_api: object
+    library: str = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
+    # While one of them is true, something records or rewrites torch's calls.
+    watchers: tuple[Callable[[], object], ...] = (
+        torch._C._len_torch_dispatch_stack,
+        torch._C._is_torch_function_mode_enabled,
+        torch._C._is_tracing,
+    )
+
+
+def on_cpu() -> _native.Arrays:
+    cpu = torch.device("cpu")
+    # Inductor's allocator, which skips the argument parser and the dispatcher.
+    empty = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None) or _empty_on(cpu)
+    return _native.torch_arrays(TorchHooks(cpu, empty, None, _exchange_api()))
+
+
+def find_gpu(kind: str, index: int | None) -> torch.device | None:
+    module = getattr(torch, kind)
+    if not module.is_available() or (index is not None and index >= module.device_count()):
+        return None
+    module.init()
+    return torch.device(kind, module.current_device() if index is None else index)
+
+
+def on_gpu(device: torch.device) -> _native.Arrays:
+    # The handles are a cudaStream_t and a sycl::queue*.
+    raw_stream = getattr(torch._C, f"_{device.type}_getCurrentRawStream")
+    kind, major = (_STREAM_CUDA, 0) if device.type == "cuda" else (_STREAM_SYCL, _sycl_major())
+    index = device.index
+    hooks = TorchHooks(
+        device, _empty_on(device), lambda: (kind, major, raw_stream(index)), _exchange_api()
+    )
+    return _native.torch_arrays(hooks)
+
+
+def _exchange_api() -> object:
+    return getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+
+
+def _empty_on(device: torch.device) -> _Empty:
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )
+
+
+def _sycl_major() -> int:
+    """The SYCL runtime's major version, from the library that torch's XPU layer links."""
+    library = Path(torch.__file__).parent / "lib" / "libc10_xpu.so"
+    needed = re.search(rb"libsycl(?:-preview)?\.so\.(\d+)", library.read_bytes())
+    if needed is None:
+        raise UnavailableError(f"{library} names no SYCL runtime, so its queues cannot be used")
+    return int(needed[1])

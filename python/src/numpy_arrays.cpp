@@ -1,0 +1,87 @@
+// NumPy arrays, read through __array_struct__: the buffer protocol refuses ml_dtypes' bfloat16.
+#include "arrays.hpp"
+
+namespace moe_router::python {
+namespace {
+
+// PyArrayInterface, from NumPy's array interface protocol.
+struct ArrayInterface {
+  int two;
+  int rank;
+  char kind;
+  int item_size;
+  int flags;
+  const Py_intptr_t* shape;
+  const Py_intptr_t* strides;  // in bytes
+  void* data;
+};
+constexpr int kAligned = 0x100;
+constexpr int kNotSwapped = 0x200;
+constexpr int kWritable = 0x400;
+
+moer_dtype dtype_of(const ArrayInterface& view, nb::handle array) {
+  const int size = view.item_size;
+  switch (view.kind) {
+    case 'f': return size == 4 ? MOER_F32 : size == 2 ? MOER_F16 : 0;
+    case 'i': return size == 4 ? MOER_I32 : size == 8 ? MOER_I64 : 0;
+    case 'b': return MOER_BOOL;
+    case 'V': {
+      const nb::str name(array.attr("dtype").attr("type").attr("__name__"));
+      return std::string_view(name.c_str()) == kDtypeNames[MOER_BF16] ? MOER_BF16 : 0;
+    }
+    default: return 0;
+  }
+}
+
+class NumpyArrays final : public Arrays {
+ public:
+  NumpyArrays() {
+    for (const moer_dtype dtype : {MOER_F32, MOER_I32, MOER_I64}) {
+      dtypes_[dtype] = numpy_.attr("dtype")(kDtypeNames[dtype]);
+    }
+  }
+
+  [[nodiscard]] const char* noun() const override { return "a NumPy array"; }
+
+  [[nodiscard]] bool holds(nb::handle object) const override {
+    return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type_.ptr())) != 0;
+  }
+
+  [[nodiscard]] Layout layout(nb::handle array, const char* /*name*/) const override {
+    const auto capsule = nb::borrow<nb::capsule>(array.attr(interface_));
+    const auto& view = *static_cast<const ArrayInterface*>(capsule.data());
+    Layout layout{.data = view.data, .dtype = dtype_of(view, array), .rank = view.rank};
+    if (layout.dtype == 0 || layout.rank > 2) return layout;
+    for (int axis = 0; axis < view.rank; ++axis) {
+      layout.shape[axis] = view.shape[axis];
+      layout.strides[axis] = view.strides[axis] / view.item_size;
+    }
+    // NumPy counts an array as aligned only if its strides are too.
+    layout.native = (view.flags & kAligned) != 0 && (view.flags & kNotSwapped) != 0;
+    layout.writable = (view.flags & kWritable) != 0;
+    return layout;
+  }
+
+  [[nodiscard]] nb::object compact(nb::handle array) const override {
+    return array.attr("astype")(array.attr("dtype").attr("newbyteorder")("="), "C");
+  }
+
+  [[nodiscard]] Allocation empty(std::span<const int64_t> shape, moer_dtype dtype) const override {
+    nb::object array = empty_(shape_tuple(shape), dtypes_[dtype]);
+    void* data = layout(array, "an output").data;
+    return {std::move(array), data};
+  }
+
+ private:
+  nb::module_ numpy_ = nb::module_::import_("numpy");
+  nb::object type_ = numpy_.attr("ndarray");
+  nb::object empty_ = numpy_.attr("empty");
+  nb::object interface_ = nb::steal(PyUnicode_InternFromString("__array_struct__"));
+  std::array<nb::object, kDtypeNames.size()> dtypes_;
+};
+
+}  // namespace
+
+std::shared_ptr<Arrays> numpy_arrays() { return std::make_shared<NumpyArrays>(); }
+
+}  // namespace moe_router::python
