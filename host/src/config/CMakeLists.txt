@@ -3,3 +3,14 @@ find_package(fmt REQUIRED)
 add_library(moer_text STATIC text.cpp)
 target_include_directories(moer_text PUBLIC ..)
 target_link_libraries(moer_text PUBLIC moe_router::plugin_api fmt::fmt-header-only)
+
+# Debian's static yaml-cpp is not position-independent, so a shared library can't take it in.
+find_package(yaml-cpp REQUIRED)
+if(NOT TARGET yaml-cpp::yaml-cpp) # before 0.8
+  add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
+endif()
+
+add_library(moer_host_config OBJECT config.cpp routing_table.cpp scalars.cpp settings.cpp
+            unknown_key.cpp uses.cpp yaml.cpp)
+target_include_directories(moer_host_config PUBLIC ../../include)
+target_link_libraries(moer_host_config PUBLIC moer_text yaml-cpp::yaml-cpp)

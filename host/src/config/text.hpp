@@ -9,6 +9,9 @@
 
 namespace moe_router {
 
+// Quantized models list their layers in config.json, which takes some to a few hundred KiB.
+constexpr size_t kMaxModelConfigBytes = size_t{16} << 20;
+
 // UTF-8 with "\n" line ends, from UTF-8 or UTF-16 with or without a BOM and with any line ends.
 // Control characters other than tab are an Error that gives `origin` and the line.
 std::string decode_text(std::string_view bytes, const std::string& origin);
@@ -33,5 +36,19 @@ std::string json_string(std::string_view text);
 std::string_view nearest(std::string_view name, std::span<const std::string_view> known);
 
 std::string lower_case(std::string_view text);
+
+// Without spaces, tabs and line ends at either end.
+std::string_view trimmed(std::string_view text);
+
+template <class Texts>
+std::string joined(const Texts& texts, std::string_view separator = ", ") {
+  std::string all;
+  std::string_view before;
+  for (const auto& text : texts) {
+    all.append(before).append(text);
+    before = separator;
+  }
+  return all;
+}
 
 }  // namespace moe_router

@@ -1,0 +1,277 @@
+#include "config/yaml.hpp"
+
+#include <fmt/format.h>
+#include <yaml-cpp/eventhandler.h>
+#include <yaml-cpp/exceptions.h>
+#include <yaml-cpp/parser.h>
+
+#include <charconv>
+#include <map>
+#include <sstream>
+#include <utility>
+
+#include "config/text.hpp"
+#include "moe_router/kit/error.hpp"
+
+namespace moe_router::config {
+namespace {
+
+using Kind = Node::Kind;
+
+// Counts as it builds, so a document is refused as soon as it passes a limit.
+class TreeBuilder final : public YAML::EventHandler {
+ public:
+  TreeBuilder(std::string_view text, const Origin& origin) : text_(text), origin_(origin) {}
+
+  Node take_root() { return std::move(root_); }
+
+  void OnDocumentStart(const YAML::Mark& mark) override {
+    // yaml-cpp takes a stray token for the start of one empty document after another.
+    if (mark.pos == last_document_) fail(mark.line + 1, "not valid YAML: unexpected text");
+    last_document_ = mark.pos;
+    anchors_.clear();
+  }
+  void OnDocumentEnd() override {}
+
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    Node node = make(spells_null(mark) ? Kind::kNull : Kind::kEmpty, mark);
+    close(std::move(node), anchor);
+  }
+  void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                const std::string& value) override {
+    Node node = make(Kind::kScalar, mark, tag);
+    node.text = value;
+    node.quoted = tag == "!" || tag.ends_with(":str");
+    if (value.find('\0') != std::string::npos) {
+      fail(node.line, describe(node) + " holds a NUL character");
+    }
+    close(std::move(node), anchor);
+  }
+  void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    const auto found = anchors_.find(anchor);
+    if (found == anchors_.end()) fail(mark.line + 1, "an alias refers to the node that holds it");
+    count(found->second, open_.size(), mark.line + 1);
+    Node copy = found->second;
+    copy.line = mark.line + 1;
+    attach(std::move(copy));
+  }
+  void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                       YAML::EmitterStyle::value /*style*/) override {
+    open(make(Kind::kList, mark, tag), anchor);
+  }
+  void OnMapStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                  YAML::EmitterStyle::value /*style*/) override {
+    open(make(Kind::kMap, mark, tag), anchor);
+  }
+  void OnSequenceEnd() override { close_collection(); }
+  void OnMapEnd() override { close_collection(); }
+
+ private:
+  struct Collection {
+    Node node;
+    YAML::anchor_t anchor;
+  };
+  using KeyLines = std::map<std::string, int>;
+
+  [[noreturn]] void fail(int line, std::string_view reason) const {
+    refuse(origin_.at(line), reason);
+  }
+
+  [[nodiscard]] bool spells_null(const YAML::Mark& mark) const {
+    const std::string word = lower_case(text_.substr(std::min<size_t>(mark.pos, text_.size()), 4));
+    return word == "null" || word.starts_with('~');
+  }
+
+  [[nodiscard]] Node make(Kind kind, const YAML::Mark& mark, const std::string& tag = "") const {
+    Node node;
+    node.kind = kind;
+    node.line = mark.line + 1;
+    const bool own_tag = tag.size() > 1 && !tag.starts_with("tag:yaml.org,2002:");
+    if (own_tag) fail(node.line, fmt::format("the tag {} has no meaning here", in_quotes(tag)));
+    return node;
+  }
+
+  void check_depth(size_t depth, int line) const {
+    if (depth > kMaxYamlDepth) {
+      fail(line, fmt::format("nested too deeply: the limit is {} levels", kMaxYamlDepth));
+    }
+  }
+
+  void count_one(const Node& node, int line) {
+    bytes_ += node.text.size() + node.key.size();
+    if (++nodes_ > kMaxExpandedNodes || bytes_ > kMaxExpandedBytes) {
+      fail(line,
+           fmt::format("too large with its aliases expanded: the limit is {} nodes and {} KiB",
+                       kMaxExpandedNodes, kMaxExpandedBytes / 1024));
+    }
+  }
+
+  void count(const Node& tree, size_t depth, int line) {
+    check_depth(depth, line);
+    count_one(tree, line);
+    for (const Node& child : tree.children) count(child, depth + 1, line);
+  }
+
+  void open(Node node, YAML::anchor_t anchor) {
+    check_depth(open_.size() + 1, node.line);
+    open_.push_back({std::move(node), anchor});
+  }
+
+  void close_collection() {
+    Collection done = std::move(open_.back());
+    open_.pop_back();
+    if (done.node.kind == Kind::kMap) done.node.children = entries(std::move(done.node.children));
+    close(std::move(done.node), done.anchor);
+  }
+
+  void close(Node node, YAML::anchor_t anchor) {
+    count_one(node, node.line);
+    if (anchor != YAML::NullAnchor) {
+      node.anchored = true;
+      count(node, 0, node.line);
+      anchors_[anchor] = node;
+    }
+    attach(std::move(node));
+  }
+
+  void attach(Node node) {
+    if (!open_.empty()) {
+      open_.back().node.children.push_back(std::move(node));
+    } else if (root_.absent()) {
+      root_ = std::move(node);
+    } else if (!node.absent()) {
+      fail(node.line, "found a second YAML document or a line indented too little, wanted one map");
+    }
+  }
+
+  // Turns alternating keys and values into values that know their keys.
+  [[nodiscard]] std::vector<Node> entries(std::vector<Node> parts) const {
+    std::vector<Node> own;
+    std::vector<Node> merged;
+    KeyLines lines;
+    for (size_t i = 0; i + 1 < parts.size(); i += 2) {
+      const Node& key = parts[i];
+      if (key.kind != Kind::kScalar)
+        fail(key.line, "a key is " + describe(key) + ", wanted a name");
+      const auto [first, is_new] = lines.emplace(key.text, key.line);
+      if (!is_new) {
+        fail(key.line, fmt::format("the key {} is repeated; it is first set on line {}",
+                                   in_quotes(key.text), first->second));
+      }
+      Node& value = parts[i + 1];
+      value.key = key.text;
+      value.line = key.line;
+      (key.text == "<<" && !key.quoted ? merged : own).push_back(std::move(value));
+    }
+    for (Node& source : merged) merge(source, own, lines);
+    return own;
+  }
+
+  // A map's own keys win over merged ones, and an earlier source wins over a later one.
+  void merge(Node& source, std::vector<Node>& own, KeyLines& lines) const {
+    if (source.kind != Kind::kMap && source.kind != Kind::kList) {
+      fail(source.line, "<< is " + describe(source) + ", wanted a map or a list of maps");
+    }
+    for (Node& child : source.children) {
+      if (source.kind == Kind::kList) {
+        merge(child, own, lines);
+      } else if (lines.emplace(child.key, child.line).second) {
+        own.push_back(std::move(child));
+      }
+    }
+  }
+
+  std::string_view text_;
+  const Origin& origin_;
+  Node root_;
+  std::vector<Collection> open_;
+  std::map<YAML::anchor_t, Node> anchors_;
+  size_t nodes_ = 0;
+  size_t bytes_ = 0;
+  int last_document_ = -1;
+};
+
+// yaml-cpp reads a tab-indented key as one of the outer map, or blames another line.
+void refuse_tab_indents(std::string_view text, const Origin& origin) {
+  int line = 1;
+  bool in_indent = true;
+  bool has_tab = false;
+  for (const char byte : text) {
+    if (byte == '\n') {
+      ++line;
+      in_indent = true;
+      has_tab = false;
+    } else if (byte == '\t') {
+      has_tab = true;
+    } else if (byte != ' ' && std::exchange(in_indent, false) && has_tab && byte != '#') {
+      refuse(origin.at(line), "the line is indented with a tab; YAML wants spaces");
+    }
+  }
+}
+
+uint32_t escaped_unit(std::string_view text) {
+  uint32_t unit = 0;
+  if (text.size() >= 6 && text.starts_with("\\u"))
+    std::from_chars(&text[2], &text[5] + 1, unit, 16);
+  return unit;
+}
+
+// JSON is YAML, but for tabs as indentation and characters escaped as surrogate pairs.
+std::string json_as_yaml(std::string_view json) {
+  std::string yaml;
+  for (bool in_indent = true; !json.empty();) {
+    const uint32_t high = escaped_unit(json);
+    const uint32_t low = high >> 10 == 0xD800 >> 10 ? escaped_unit(json.substr(6)) : 0;
+    size_t taken = json.starts_with("\\\\") ? 2 : 1;
+    if (low >> 10 == 0xDC00 >> 10) {
+      yaml += fmt::format("\\U{:08x}", 0x10000 + ((high & 0x3FF) << 10 | (low & 0x3FF)));
+      taken = 12;
+    } else {
+      yaml += in_indent && json[0] == '\t' ? " " : json.substr(0, taken);
+    }
+    in_indent = json[0] == '\n' || (in_indent && (json[0] == ' ' || json[0] == '\t'));
+    json.remove_prefix(taken);
+  }
+  return yaml;
+}
+
+}  // namespace
+
+std::string Origin::at(int line) const {
+  return has_lines ? fmt::format("{}:{}", name, line) : name;
+}
+
+void refuse(std::string_view where, std::string_view reason) {
+  throw Error(MOER_INVALID_ARGUMENT, printable(fmt::format("{}: {}", where, reason)));
+}
+
+Node parse_yaml(std::string_view text, const Origin& origin) {
+  const std::string yaml = trimmed(text).starts_with('{') ? json_as_yaml(text) : std::string(text);
+  refuse_tab_indents(yaml, origin);
+  std::istringstream stream(yaml);
+  TreeBuilder builder(yaml, origin);
+  try {
+    YAML::Parser parser(stream);
+    while (parser.HandleNextDocument(builder)) {
+    }
+  } catch (const YAML::Exception& failure) {
+    const std::string cause = failure.msg == YAML::ErrorMsg::MAP_VALUE
+                                  ? "a ':' out of place; check the indentation, and that a space "
+                                    "follows the ':' on the line above"
+                                  : failure.msg.substr(0, 200);
+    refuse(origin.at(std::max(failure.mark.line, 0) + 1), "not valid YAML: " + cause);
+  }
+  return builder.take_root();
+}
+
+std::string describe(const Node& node) {
+  switch (node.kind) {
+    case Kind::kEmpty: return "empty";
+    case Kind::kNull: return "null";
+    case Kind::kScalar: return in_quotes(node.text);
+    case Kind::kList: return "a list";
+    default: return "a map";
+  }
+}
+
+}  // namespace moe_router::config
