@@ -1,4 +1,5 @@
 add_subdirectory(simd)
+add_subdirectory(cpu_gate)
 add_subdirectory(simt)
 
 foreach(name cpu_generic cpu_amx cuda xpu)

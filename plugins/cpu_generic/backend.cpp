@@ -1,34 +1,31 @@
 // The backend for any CPU.
 #include "moe_router/kit/backend.hpp"
 
-#include "simd/selector.hpp"
+#include "cpu_gate/router.hpp"
 
 namespace moe_router::cpu_generic {
 namespace {
 
-class Backend {
+class Backend : public cpu_gate::Router {
  public:
   static constexpr const char* kName = "cpu_generic";
   static constexpr const char* kDevice = "cpu";
 
   static moer_uses probe(const kit::Device& device, bool /*automatic*/) {
     isa_for(device);
-    return kit::kAllUses & ~(MOER_USE_HIDDEN_STATES | MOER_USE_LOGITS_OUT);
+    return kit::kAllUses;
   }
 
   Backend(const kit::Device& device, const moer_routing& routing, moer_uses /*uses*/)
-      : routing_(routing), isa_(isa_for(device)), selector_(routing, isa_) {}
+      : Router(routing, isa_for(device)) {}
 
   [[nodiscard]] moer_backend_info describe() const noexcept {
-    return {sizeof(moer_backend_info), simd::name_of(isa_), nullptr, MOER_INFO_HOST_MEMORY};
+    return {sizeof(moer_backend_info), simd::name_of(isa()), nullptr,
+            MOER_INFO_HOST_MEMORY | MOER_INFO_BATCH_INVARIANT_GATE};
   }
 
-  [[nodiscard]] kit::WorkspaceNeed workspace(const moer_workspace_args& args) const {
-    return selector_.workspace(args.max_tokens, args.pool);
-  }
-
-  void route(const moer_route_args& args) const {
-    selector_.route(kit::batch_of(routing_, args), args.pool, args.workspace);
+  [[nodiscard]] std::unique_ptr<Gate> prepare_gate(const moer_gate_args& args) const {
+    return std::make_unique<Gate>(args, isa());
   }
 
  private:
@@ -36,10 +33,6 @@ class Backend {
     device.allow_only({"max_isa"});
     return simd::choose_isa(device);
   }
-
-  moer_routing routing_;
-  simd::Isa isa_;
-  simd::Selector selector_;
 };
 
 }  // namespace

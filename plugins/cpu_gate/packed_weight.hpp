@@ -1,0 +1,55 @@
+// A gate weight in the layout that both our kernel and oneDNN's read.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <new>
+
+#include "moe_router/types.h"
+
+namespace moe_router::cpu_gate {
+
+constexpr int64_t kCacheLine = 64;
+constexpr int64_t kMaxPanelWidth = 64;
+constexpr int64_t kColumnMultiple = 32;  // one AMX tile of bf16
+
+constexpr int64_t divide_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
+constexpr int64_t round_up(int64_t size, int64_t unit) { return divide_up(size, unit) * unit; }
+
+// Experts are cut into panels. A panel holds each column's weights side by side, so that a vector
+// lane is an expert: [column][expert], or for bf16 [column / 2][expert][column % 2].
+// Whatever lies past the last expert or the last column is zero.
+struct Panels {
+  std::byte* data;
+  moer_dtype dtype;
+  int64_t experts;
+  int64_t hidden_size;
+  int64_t padded_experts;  // a whole number of vectors; the row stride of logits
+  int64_t columns;         // hidden_size, padded
+  int64_t width;           // experts in a panel
+  int64_t count;
+  int64_t bytes_each;
+};
+
+class PackedWeight {
+ public:
+  // `dtype` is the weight's own, or f32. `lanes` divides kMaxPanelWidth.
+  PackedWeight(const moer_tensor& weight, moer_dtype dtype, int64_t lanes);
+
+  // Takes new values for the same shape and type.
+  void fill(const moer_tensor& weight);
+  [[nodiscard]] const Panels& panels() const { return panels_; }
+
+ private:
+  struct Free {
+    void operator()(std::byte* memory) const {
+      operator delete (memory, std::align_val_t{kCacheLine});
+    }
+  };
+
+  Panels panels_{};
+  std::unique_ptr<std::byte, Free> memory_;
+};
+
+}  // namespace moe_router::cpu_gate
