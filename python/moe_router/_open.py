@@ -27,24 +27,26 @@ def parse(settings: str) -> _native.Config:
     return _native.Config().parse(settings, "settings")
 
 
-def open_router(settings: str, index: int | None = None) -> tuple[_native.Router, str]:
-    """Gives the router and its device. `index` picks the GPU if the settings name none."""
+def open_router(settings: str, index: int | None = None) -> _native.Router:
+    """`index` picks the GPU if the settings name none."""
     resolved = json.loads(settings)
     device, arrays = _find_device(resolved.get("device", "cpu"), index)
     key = (settings, device, os.environ.get(_config.PLUGIN_PATH))
     router = _routers.get(key)
     if router is not None:
-        return router, device
+        return router
     config = _config.add_plugin_folders(parse(settings))
     if "device" in resolved:
         config.parse(json.dumps({"device": device}), "device")
     find_arrays = functools.partial(_find_arrays, device, arrays)
-    router = _native.Router(config, find_arrays, arrays, resolved.get("threads", 0))
+    router = _native.Router(config, find_arrays, arrays)
     chosen = json.loads(router.describe())["device"]
     if "device" not in resolved and chosen != device:
         # The backend's name implied a device, so it must be opened again with torch's stream.
         return open_router(settings_of({**resolved, "device": chosen.partition(":")[0]}), index)
-    return _routers.setdefault(key, router), device
+    if chosen == "cpu":
+        router.borrow_threads(resolved.get("threads", sys.maxsize))
+    return _routers.setdefault(key, router)
 
 
 def _find_device(device: str, index: int | None) -> tuple[str, _native.Arrays | None]:

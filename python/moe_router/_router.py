@@ -27,7 +27,8 @@ class Router:
     def __init__(self, config: ConfigSource = None, **overrides: Any) -> None:
         self._resolved = _config.load(config, overrides).describe()
         self._settings = _open.settings_of(self.config)
-        self._native, self._device = _open.open_router(self._settings)
+        self._native = _open.open_router(self._settings)
+        self._device: str = json.loads(self._native.describe())["device"]
 
     @property
     def config(self) -> dict[str, Any]:

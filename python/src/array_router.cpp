@@ -87,11 +87,8 @@ Router open(const Config& config, const Arrays* device) {
 
 }  // namespace
 
-ArrayRouter::ArrayRouter(const Config& config, nb::callable find_arrays, const Arrays* device,
-                         int64_t max_threads)
-    : router_(open(config, device)),
-      find_arrays_(std::move(find_arrays)),
-      max_threads_(max_threads) {}
+ArrayRouter::ArrayRouter(const Config& config, nb::callable find_arrays, const Arrays* device)
+    : router_(open(config, device)), find_arrays_(std::move(find_arrays)) {}
 
 const Arrays& ArrayRouter::arrays_of(nb::handle array, const char* name) {
   for (const auto& known : libraries_) {
@@ -180,8 +177,8 @@ ArrayRouter::SpareGate ArrayRouter::take_spare_gate(const Arrays& arrays, const 
 }
 
 void ArrayRouter::run(const Arrays& arrays, Args args, int64_t tokens) const {
-  auto team = arrays.team();
-  if (team && max_threads_ > 0) team->workers = std::min(team->workers, max_threads_);
+  auto team = thread_limit_ > 0 ? arrays.team() : std::nullopt;
+  if (team) team->workers = std::min(team->workers, thread_limit_);
   const auto pool = team ? std::optional(team->pool()) : std::nullopt;
   args.pool = pointer(pool);
 
@@ -196,13 +193,21 @@ void ArrayRouter::run(const Arrays& arrays, Args args, int64_t tokens) const {
   std::optional<nb::gil_scoped_release> unlocked;
   if (!on_device && tokens >= kLogitsWorthTheGil / per_token) unlocked.emplace();
   router_.route(args);
+  finish(args.stream);
+}
+
+// A device that shares the host's memory has no stream on which the caller could wait.
+void ArrayRouter::finish(const moer_stream* stream) const {
+  if (thread_limit_ == 0 && stream == nullptr) router_.synchronize();
 }
 
 PreparedGate ArrayRouter::prepare_gate(nb::handle weight, nb::handle bias) {
   const Arrays& arrays = arrays_of(weight, "gate_weight");
   const GateTensors given(arrays, weight, bias);
   const auto stream = arrays.stream();
-  return {Gate(router_, given.weight, given.bias, pointer(stream))};
+  PreparedGate prepared{Gate(router_, given.weight, given.bias, pointer(stream))};
+  finish(pointer(stream));
+  return prepared;
 }
 
 void ArrayRouter::refresh_gate(PreparedGate& gate, nb::handle weight, nb::handle bias) {
@@ -210,6 +215,7 @@ void ArrayRouter::refresh_gate(PreparedGate& gate, nb::handle weight, nb::handle
   const GateTensors given(arrays, weight, bias);
   const auto stream = arrays.stream();
   gate.gate.refresh(given.weight, given.bias, pointer(stream));
+  finish(pointer(stream));
 }
 
 }  // namespace moe_router::python

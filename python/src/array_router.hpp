@@ -45,9 +45,8 @@ struct Request {
 class ArrayRouter {
  public:
   // find_arrays(array, name) gives the Arrays of a library that the router has not met yet.
-  // `device` lends its stream to the creation, and may be NULL. A max_threads of 0 sets no limit.
-  ArrayRouter(const Config& config, nb::callable find_arrays, const Arrays* device,
-              int64_t max_threads);
+  // `device` lends its stream to the creation, and may be NULL.
+  ArrayRouter(const Config& config, nb::callable find_arrays, const Arrays* device);
 
   // Gives None, having done nothing, if the call must go through torch's dispatcher.
   nb::object try_route(const Request& request);
@@ -55,6 +54,9 @@ class ArrayRouter {
 
   PreparedGate prepare_gate(nb::handle weight, nb::handle bias);
   void refresh_gate(PreparedGate& gate, nb::handle weight, nb::handle bias);
+
+  // For a router whose device is the CPU: calls then borrow up to this many of a library's threads.
+  void borrow_threads(int64_t limit) { thread_limit_ = limit; }
 
   [[nodiscard]] const Router& router() const { return router_; }
 
@@ -71,11 +73,12 @@ class ArrayRouter {
   nb::tuple route(const Arrays& arrays, const Request& request);
   SpareGate take_spare_gate(const Arrays& arrays, const Request& request,
                             const moer_stream* stream);
+  void finish(const moer_stream* stream) const;
   void run(const Arrays& arrays, moer_route_args args, int64_t tokens) const;
 
   Router router_;
   nb::callable find_arrays_;
-  int64_t max_threads_;
+  int64_t thread_limit_ = 0;  // 0 on any other device
   std::vector<std::shared_ptr<Arrays>> libraries_;
   std::vector<SpareGate> spare_gates_;
 };

@@ -54,8 +54,8 @@ void bind_router(nb::module_& module) {
   const auto any = nb::arg().none();
   nb::class_<PreparedGate>(module, "Gate").def_rw("requires_grad", &PreparedGate::requires_grad);
   nb::class_<ArrayRouter>(module, "Router", nb::is_weak_referenceable())
-      .def(nb::init<const Config&, nb::callable, const Arrays*, int64_t>(), nb::arg(), nb::arg(),
-           any, nb::arg())
+      .def(nb::init<const Config&, nb::callable, const Arrays*>(), nb::arg(), nb::arg(), any)
+      .def("borrow_threads", &ArrayRouter::borrow_threads)
       .def("describe", [](const ArrayRouter& self) { return self.router().describe(); })
       .def(
           "try_route",

@@ -1,0 +1,133 @@
+"""Times Router.route from Python beside eager torch and torch.compile, in microseconds per call.
+
+.venv/bin/python benchmarks/python_calls.py [CONFIG ...] [--tokens 1,64,4096] [--json]
+"""
+
+import argparse
+import itertools
+import json
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moe_router import Router
+from torch_router import TorchRouter, torch_router
+
+CONFIGS = Path(__file__).parents[1] / "configs" / "models"
+DEFAULT_CONFIG = CONFIGS / "deepseek-v3.yaml"
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+# One repeated input would teach the branch predictor its answer.
+POOL_ROWS = 8192
+SLICE_SECONDS = 0.02
+
+
+def contenders(router: Router, compiled: bool) -> dict[str, TorchRouter]:
+    def ours(logits: torch.Tensor, bias: torch.Tensor | None) -> Any:
+        return router.route(logits, correction_bias=bias)
+
+    found = {"moe_router": ours, "eager": torch_router(router.routing)}
+    if compiled:
+        torch.compiler.reset()
+        found["compile"] = torch.compile(found["eager"], fullgraph=True, dynamic=False)
+        found["moe_router_compiled"] = torch.compile(ours, fullgraph=True, dynamic=False)
+    return found
+
+
+def check(
+    routers: dict[str, TorchRouter], batches: list[torch.Tensor], bias: torch.Tensor | None
+) -> None:
+    """Compares sorted weights, which ties among logits leave alone, and counts a few near-ties."""
+    sample = batches[:256]
+
+    def weights(route: TorchRouter) -> torch.Tensor:
+        return torch.cat([route(logits, bias)[0].sort(dim=-1).values for logits in sample])
+
+    wanted = weights(routers["eager"])
+    for name, route in routers.items():
+        agree = torch.isclose(weights(route), wanted, rtol=1e-4, atol=1e-9).all(dim=-1)
+        if agree.float().mean() < 0.99:
+            raise SystemExit(f"{name} differs from eager torch in {int((~agree).sum())} rows")
+
+
+def timer(
+    route: TorchRouter, batches: Iterator[torch.Tensor], bias: torch.Tensor | None
+) -> Callable[[], float]:
+    """Gives a function that runs about one time slice of calls and returns seconds per call."""
+
+    def run(calls: int) -> float:
+        taken = list(itertools.islice(batches, calls))
+        start = time.perf_counter()
+        for logits in taken:
+            route(logits, bias)
+        return (time.perf_counter() - start) / calls
+
+    calls = 1
+    while run(calls) * calls < SLICE_SECONDS / 2:
+        calls *= 2
+    return lambda: run(calls)
+
+
+@torch.inference_mode()
+def measure(
+    router: Router, tokens: int, dtype: torch.dtype, rounds: int, compiled: bool
+) -> dict[str, float]:
+    """Each contender's median over interleaved rounds."""
+    torch.manual_seed(0)
+    routing = router.routing
+    experts = routing["num_experts"]
+    batches = [torch.randn(tokens, experts).to(dtype) for _ in range(max(2, POOL_ROWS // tokens))]
+    bias = 0.05 * torch.randn(experts) if routing["use_correction_bias"] else None
+    routers = contenders(router, compiled)
+    check(routers, batches, bias)
+    timers = {name: timer(route, itertools.cycle(batches), bias) for name, route in routers.items()}
+    samples = [{name: run() for name, run in timers.items()} for _ in range(rounds)]
+    return {name: 1e6 * statistics.median(taken[name] for taken in samples) for name in timers}
+
+
+def cpu_name() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("configs", nargs="*", type=Path, default=[DEFAULT_CONFIG], metavar="CONFIG")
+    parser.add_argument("--tokens", default="1,64,4096", help="batch sizes, separated by commas")
+    parser.add_argument("--dtype", choices=DTYPES, default="bf16")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+
+    torch.set_num_threads(options.threads)
+    run = {
+        "cpu": cpu_name(),
+        "torch": torch.__version__,
+        "threads": options.threads,
+        "dtype": options.dtype,
+    }
+    if not options.json:
+        print(", ".join(f"{key}: {value}" for key, value in run.items()))
+    results = []
+    for config, tokens in itertools.product(options.configs, map(int, options.tokens.split(","))):
+        times = measure(
+            Router(config), tokens, DTYPES[options.dtype], options.rounds, not options.no_compile
+        )
+        results.append({"model": config.stem, "tokens": tokens, "microseconds": times})
+        if not options.json:
+            columns = "  ".join(f"{name} {taken:.1f}" for name, taken in times.items())
+            ratio = times["eager"] / times["moe_router"]
+            print(f"{config.stem} T={tokens}: {columns}  ({ratio:.1f} times eager's speed)")
+    if options.json:
+        print(json.dumps({**run, "results": results}, indent=2))
+
+
+if __name__ == "__main__":
+    main()
