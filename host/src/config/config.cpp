@@ -71,7 +71,8 @@ void load(moer_config& config, const fs::path& path) {
     return;
   }
   check_size(text.size(), kMaxYamlBytes, path);
-  apply_text(config, text, {{path}, path.parent_path(), is_yaml});
+  const Origin origin{path};
+  apply_text(config, text, {origin, path.parent_path(), is_yaml});
 }
 
 template <class Pointer>
@@ -141,7 +142,8 @@ moer_status moer_config_parse(moer_config* config, const char* yaml, uint64_t si
                               const char* origin, moer_error* error) {
   return change(config, error, [&](moer_config& next) {
     const char* name = origin == nullptr ? "config" : origin;
-    apply_text(next, decode_text(bounded(yaml, size, kMaxYamlBytes, name), name), {{name}, {}});
+    const Origin named{name};
+    apply_text(next, decode_text(bounded(yaml, size, kMaxYamlBytes, name), name), {named, {}});
   });
 }
 

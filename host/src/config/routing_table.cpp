@@ -257,7 +257,7 @@ std::string routing_json(const moer_routing& routing) {
     members.push_back(
         fmt::format("\"{}\": {}", setting.key, to_json(setting, get(routing, setting))));
   }
-  return "{" + joined(members) + "}";
+  return fmt::format("{{{}}}", joined(members));
 }
 
 }  // namespace moe_router

@@ -178,7 +178,7 @@ std::string json_list(const Texts& texts) {
   std::vector<std::string> items;
   items.reserve(texts.size());
   for (const auto& text : texts) items.push_back(json_string(std::string(text)));
-  return "[" + joined(items) + "]";
+  return fmt::format("[{}]", joined(items));
 }
 
 std::string write_device(const ResolvedConfig& config) {
@@ -205,7 +205,7 @@ std::string write_backend_options(const ResolvedConfig& config) {
   for (const auto& [key, value] : config.backend_options) {
     members.push_back(json_string(key) + ": " + json_string(value));
   }
-  return "{" + joined(members) + "}";
+  return fmt::format("{{{}}}", joined(members));
 }
 
 std::string write_uses(const ResolvedConfig& config) {
@@ -288,7 +288,7 @@ std::string config_json(const ResolvedConfig& config) {
     const std::string value = key.write(config);
     if (!value.empty()) members.push_back(fmt::format("\"{}\": {}", key.name, value));
   }
-  return "{" + joined(members) + "}";
+  return fmt::format("{{{}}}", joined(members));
 }
 
 }  // namespace moe_router::config
