@@ -42,11 +42,17 @@ MOER_INLINE uint16_t to_bf16(float value) {
 }
 
 MOER_INLINE float from_f16(uint16_t bits) {
+#if defined(__CUDA_ARCH__)
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+#else
   const uint32_t sign = (bits & 0x8000U) << 16;
   const uint32_t rest = bits & 0x7FFFU;
   if (rest < 0x0400U) return float_of(sign | bits_of(static_cast<float>(rest) * 0x1p-24F));
   const uint32_t exponent_shift = rest < 0x7C00U ? 127 - 15 : 255 - 31;
   return float_of(sign | ((rest << 13) + (exponent_shift << 23)));
+#endif
 }
 
 // Rounds to nearest even.
