@@ -1,0 +1,49 @@
+// A prepared gate. All of it but the destructor needs the router's context to be current.
+#pragma once
+
+#include <optional>
+
+#include "launch.hpp"
+#include "matmul.hpp"
+
+namespace moe_router::cuda {
+
+// cuBLASLt takes operands of one type only. Hidden states of the weight's type are multiplied as
+// they are, and otherwise both sides are widened to f32 in the workspace.
+class Gate {
+ public:
+  // Runs each product once, so that what can fail fails here and its kernels are loaded.
+  Gate(const Context& context, const moer_gate_args& args);
+
+  void refresh(const moer_gate_args& args) const;
+
+  [[nodiscard]] kit::WorkspaceNeed workspace(int64_t max_tokens) const;
+
+  // The most rows that one job of this call may have.
+  [[nodiscard]] int64_t rows_per_job(const moer_tensor& hidden) const;
+
+  // Queues the product for the job's rows, and points the job at its result.
+  void project(const moer_route_args& args, simt::Job& job, cudaStream_t stream) const;
+
+ private:
+  // Offsets in a workspace, which starts with cuBLASLt's scratch.
+  struct Regions {
+    uint64_t logits, hidden, weight, end;
+  };
+
+  [[nodiscard]] Regions regions(int64_t tokens) const;
+  [[nodiscard]] bool reads_in_place(const moer_tensor& hidden) const;
+  void warm_up(const Context& context, cudaStream_t stream) const;
+
+  moer_dtype dtype_;
+  int64_t experts_;  // these two are padded with zeros, to align the rows
+  int64_t width_;
+  int64_t max_rows_;
+  int64_t max_copied_rows_;
+  Matmul own_type_;
+  std::optional<Matmul> widened_;  // absent for an f32 weight
+  std::shared_ptr<void> weight_;
+  std::shared_ptr<void> bias_;
+};
+
+}  // namespace moe_router::cuda

@@ -1,0 +1,32 @@
+// A CUDA library that is opened at run time, so that the plugin loads without it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace moe_router::cuda {
+
+class Library {
+ public:
+  // Opens the first that loads, for the life of the process. `what` names it in errors.
+  Library(std::string what, const std::vector<std::string>& files);
+
+  template <class Function>
+  [[nodiscard]] Function* find(const char* name) const {
+    return reinterpret_cast<Function*>(address_of(name));
+  }
+
+ private:
+  [[nodiscard]] void* address_of(const char* name) const;
+
+  std::string what_;
+  void* handle_ = nullptr;
+};
+
+// Declares a member `name` that is `function` from `library`. CUDA's headers rename some functions
+// by macro, so the symbol's name is taken after expansion.
+#define MOER_SYMBOL_NAME(function) #function
+#define MOER_IMPORT(name, function) \
+  decltype(&(function)) name = library.find<decltype(function)>(MOER_SYMBOL_NAME(function))
+
+}  // namespace moe_router::cuda
