@@ -2,6 +2,7 @@
 // std::partial_sort. It serves steps 3 to 7 for finite logits, and promises no order among ties.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <utility>
 #include <vector>
