@@ -52,20 +52,23 @@ Outputs Call::outputs() const {
   return got;
 }
 
-Verdict Call::judge() const {
-  const Outputs got = outputs();
+std::string Call::damage() const {
+  wait();
   for (const Placed& placed : placed_) {
     if (const char* where = placed.buffer.breach()) {
-      return {Level::kWrong, std::string("wrote ") + where + " of " + placed.name};
+      return std::string("wrote ") + where + " of " + placed.name;
     }
     if (placed.is_input && placed.buffer.read() != placed.tensor->bytes) {
-      return {Level::kWrong, std::string("changed the input ") + placed.name};
+      return std::string("changed the input ") + placed.name;
     }
   }
-  if (const char* where = workspace_ ? workspace_->breach() : nullptr) {
-    return {Level::kWrong, std::string("wrote ") + where + " of the workspace"};
-  }
-  return compare(test_, got);
+  const char* where = workspace_ ? workspace_->breach() : nullptr;
+  return where == nullptr ? "" : std::string("wrote ") + where + " of the workspace";
+}
+
+Verdict Call::judge() const {
+  const std::string found = damage();
+  return found.empty() ? compare(test_, outputs()) : Verdict{Level::kWrong, found};
 }
 
 Call::Placed Call::place(const char* name, const Tensor& tensor, bool is_input) const {

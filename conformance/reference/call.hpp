@@ -35,8 +35,9 @@ class Call {
 
   // Puts a case with the same shapes and types in the same memory, as for replaying a graph.
   void reload(const Case& test);
-  // These wait for the target. judge also checks the inputs and the canaries.
+  // These wait for the target. judge is damage, then compare.
   [[nodiscard]] Outputs outputs() const;
+  [[nodiscard]] std::string damage() const;  // to the inputs or the canaries; empty if none
   [[nodiscard]] Verdict judge() const;
 
  private:

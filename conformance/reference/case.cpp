@@ -5,6 +5,19 @@
 namespace moe_router::conformance {
 namespace {
 
+template <class Tensors, class Fields>
+std::string describe_tensors(const Tensors& tensors, const Fields& fields) {
+  std::string text;
+  for (const auto& field : fields) {
+    const Tensor& tensor = tensors.*field.tensor;
+    if (!tensor) continue;
+    text.append(text.empty() ? "" : ", ").append(field.name).append(" ").append(tensor.describe());
+  }
+  return text;
+}
+
+}  // namespace
+
 std::string describe_settings(const moer_routing& routing) {
   constexpr const char* kScoring[] = {"", "softmax", "sigmoid", "sqrtsoftplus", "none"};
   std::string text = std::string("scoring_func ") + kScoring[routing.scoring_func];
@@ -29,19 +42,6 @@ std::string describe_settings(const moer_routing& routing) {
   add("padding_id", routing.padding_id, -1);
   return text;
 }
-
-template <class Tensors, class Fields>
-std::string describe_tensors(const Tensors& tensors, const Fields& fields) {
-  std::string text;
-  for (const auto& field : fields) {
-    const Tensor& tensor = tensors.*field.tensor;
-    if (!tensor) continue;
-    text.append(text.empty() ? "" : ", ").append(field.name).append(" ").append(tensor.describe());
-  }
-  return text;
-}
-
-}  // namespace
 
 moer_uses Case::uses() const {
   moer_uses used = out.ids.dtype == MOER_I64 ? MOER_USE_I64_IDS : 0;

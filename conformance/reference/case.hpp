@@ -16,6 +16,8 @@ struct Inputs {
 
 struct Outputs {
   Tensor weights, ids, logical_ids, packed, expert_load, logits;
+
+  bool operator==(const Outputs&) const = default;
 };
 
 struct Case {
@@ -69,6 +71,9 @@ inline constexpr std::array<Field<Outputs>, 6> kOutputs{{
     {"expert_load", &Outputs::expert_load, &moer_route_args::expert_load, MOER_USE_EXPERT_LOAD},
     {"logits_out", &Outputs::logits, &moer_route_args::logits_out, MOER_USE_LOGITS_OUT},
 }};
+
+// The settings that differ from their defaults.
+std::string describe_settings(const moer_routing& routing);
 
 // With the digits that tell any two floats apart.
 std::string to_text(double number);

@@ -207,6 +207,11 @@ class Generator {
 
 }  // namespace
 
+moer_routing settings_of(uint64_t seed) {
+  Random random(seed);
+  return random_settings(random);
+}
+
 Case make_case(uint64_t seed, const CaseOptions& options) {
   const kit::StandardFloatMode mode;
   return Generator(seed, options).make();

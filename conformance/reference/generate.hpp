@@ -17,4 +17,7 @@ struct CaseOptions {
 
 Case make_case(uint64_t seed, const CaseOptions& options);
 
+// The settings that make_case draws for a seed.
+moer_routing settings_of(uint64_t seed);
+
 }  // namespace moe_router::conformance

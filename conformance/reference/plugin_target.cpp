@@ -16,19 +16,16 @@ void call_slot(Slot slot, Arguments... arguments) {
   }
 }
 
-Backend create(const moer_plugin& plugin, const Case& test, const BackendOptions& options,
-               const moer_stream* stream) {
+template <class Use>
+auto with_device_args(const DeviceChoice& device, Use use) {
   std::vector<const char*> keys;
   std::vector<const char*> values;
-  for (const auto& [key, value] : options) {
+  for (const auto& [key, value] : device.options) {
     keys.push_back(key.c_str());
     values.push_back(value.c_str());
   }
-  const moer_device_args device{sizeof(device),   -1,          stream,
-                                std::ssize(keys), keys.data(), values.data()};
-  moer_create_args args{sizeof(args), &device, &test.routing, test.uses(), nullptr};
-  call_slot(plugin.create, &args);
-  return {args.backend, plugin.destroy};
+  return use(moer_device_args{sizeof(moer_device_args), device.index, device.stream,
+                              std::ssize(keys), keys.data(), values.data()});
 }
 
 DeviceMemory memory_of(const moer_plugin& plugin, const Backend& backend,
@@ -51,7 +48,29 @@ DeviceMemory memory_of(const moer_plugin& plugin, const Backend& backend,
 
 Target plugin_target(const moer_plugin& plugin, const Case& test, const BackendOptions& options,
                      const moer_stream* stream) {
-  const Backend backend = create(plugin, test, options, stream);
+  return backend_target(
+      plugin, create_backend(plugin, {options, stream}, test.routing, test.uses()), stream);
+}
+
+moer_uses probe_backend(const moer_plugin& plugin, const DeviceChoice& device) {
+  return with_device_args(device, [&](const moer_device_args& device_args) {
+    moer_probe_args args{sizeof(args), &device_args, 0, 0};
+    call_slot(plugin.probe, &args);
+    return args.serves;
+  });
+}
+
+Backend create_backend(const moer_plugin& plugin, const DeviceChoice& device,
+                       const moer_routing& routing, moer_uses uses) {
+  return with_device_args(device, [&](const moer_device_args& device_args) {
+    moer_create_args args{sizeof(args), &device_args, &routing, uses, nullptr};
+    call_slot(plugin.create, &args);
+    return Backend(args.backend, plugin.destroy);
+  });
+}
+
+Target backend_target(const moer_plugin& plugin, const Backend& backend,
+                      const moer_stream* stream) {
   Target target{.memory = memory_of(plugin, backend, stream), .stream = stream};
   target.route = [=](const moer_route_args& args) {
     // As the host does.

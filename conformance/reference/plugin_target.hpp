@@ -14,4 +14,19 @@ using BackendOptions = std::vector<std::pair<std::string, std::string>>;
 Target plugin_target(const moer_plugin& plugin, const Case& test,
                      const BackendOptions& options = {}, const moer_stream* stream = nullptr);
 
+// ---- Its parts ----
+
+struct DeviceChoice {
+  BackendOptions options = {};
+  const moer_stream* stream = nullptr;
+  int64_t index = -1;
+};
+
+// The optional tensors that the backend declares.
+moer_uses probe_backend(const moer_plugin& plugin, const DeviceChoice& device);
+std::shared_ptr<moer_backend> create_backend(const moer_plugin& plugin, const DeviceChoice& device,
+                                             const moer_routing& routing, moer_uses uses);
+Target backend_target(const moer_plugin& plugin, const std::shared_ptr<moer_backend>& backend,
+                      const moer_stream* stream);
+
 }  // namespace moe_router::conformance

@@ -30,6 +30,7 @@ struct Tensor {
   static Tensor vector(moer_dtype dtype, int64_t size, int64_t gap = 0);
 
   explicit operator bool() const { return dtype != 0; }
+  bool operator==(const Tensor&) const = default;
 
   [[nodiscard]] uint64_t bits(int64_t row, int64_t column = 0) const;
   [[nodiscard]] float number(int64_t row, int64_t column = 0) const;

@@ -1,0 +1,7 @@
+moer_add_test(reference SOURCES accuracy_test.cpp compare_test.cpp reference_test.cpp
+              LIBRARIES moer_reference)
+
+if(TARGET moe_router_cpu_generic)
+  moer_add_test(properties SOURCES properties_test.cpp LIBRARIES moer_conformance
+                DEPENDS moe_router_cpu_generic)
+endif()

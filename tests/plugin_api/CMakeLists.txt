@@ -1,0 +1,1 @@
+moer_add_test(kit SOURCES floats_test.cpp)
