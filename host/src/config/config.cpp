@@ -6,6 +6,7 @@
 #include "config/settings.hpp"
 #include "model/model.hpp"
 #include "moe_router/kit/structs.hpp"
+#include "refuse.hpp"
 
 namespace moe_router {
 namespace config {
@@ -75,22 +76,16 @@ void load(moer_config& config, const fs::path& path) {
   apply_text(config, text, {origin, path.parent_path(), is_yaml});
 }
 
-template <class Pointer>
-Pointer required(Pointer pointer, const char* name) {
-  if (pointer == nullptr) throw Error(MOER_INVALID_ARGUMENT, std::string(name) + " is NULL");
-  return pointer;
-}
-
 std::string_view bounded(const char* text, uint64_t size, size_t max_bytes, const char* origin) {
   check_size(size, max_bytes, origin);
-  return size == 0 ? "" : std::string_view(required(text, "the text"), size);
+  return size == 0 ? "" : std::string_view(&required(text, "the text"), size);
 }
 
 // A change that fails leaves the config as it was.
 template <class Change>
 moer_status change(moer_config* config, moer_error* error, const Change& make_change) {
   return kit::guarded(error, [&] {
-    moer_config changed = *required(config, "config");
+    moer_config changed = required(config, "config");
     make_change(changed);
     *config = std::move(changed);
   });
@@ -127,7 +122,7 @@ void moer_routing_defaults(moer_routing* routing) {
 
 moer_status moer_config_create(moer_config** config, moer_error* error) {
   return kit::guarded(error, [&] {
-    *required(config, "config") = nullptr;
+    required(config, "config") = nullptr;
     *config = new moer_config();
   });
 }
@@ -135,7 +130,7 @@ moer_status moer_config_create(moer_config** config, moer_error* error) {
 void moer_config_destroy(moer_config* config) { delete config; }
 
 moer_status moer_config_load(moer_config* config, const char* path, moer_error* error) {
-  return change(config, error, [&](moer_config& next) { load(next, required(path, "path")); });
+  return change(config, error, [&](moer_config& next) { load(next, &required(path, "path")); });
 }
 
 moer_status moer_config_parse(moer_config* config, const char* yaml, uint64_t size,
@@ -158,7 +153,7 @@ moer_status moer_config_parse_model(moer_config* config, const char* json, uint6
 moer_status moer_config_set(moer_config* config, const char* key, const char* value,
                             moer_error* error) {
   return change(config, error, [&](moer_config& next) {
-    apply_one(next, required(key, "key"), required(value, "value"));
+    apply_one(next, &required(key, "key"), &required(value, "value"));
   });
 }
 
@@ -166,13 +161,13 @@ moer_status moer_config_set_routing(moer_config* config, const moer_routing* rou
                                     moer_error* error) {
   return change(config, error, [&](moer_config& next) {
     const char* name = "moer_routing";
-    next.routing = state_all(kit::adopt(*required(routing, "routing"), name), name);
+    next.routing = state_all(kit::adopt(required(routing, "routing"), name), name);
   });
 }
 
 moer_status moer_config_add_plugin_dir(moer_config* config, const char* path, moer_error* error) {
   return change(config, error, [&](moer_config& next) {
-    if (*required(path, "path") == '\0') refuse("plugin folder", "the path is empty");
+    if (required(path, "path") == '\0') refuse("plugin folder", "the path is empty");
     next.added_plugin_dirs.push_back(std::filesystem::absolute(path));
   });
 }
@@ -180,18 +175,18 @@ moer_status moer_config_add_plugin_dir(moer_config* config, const char* path, mo
 moer_status moer_config_routing(const moer_config* config, moer_routing* routing,
                                 moer_error* error) {
   return kit::guarded(error, [&] {
-    const uint64_t size = required(routing, "routing")->struct_size;
+    const uint64_t size = required(routing, "routing").struct_size;
     if (size <= sizeof(uint64_t) || size > kit::kMaxStructSize) {
       refuse("moer_routing",
              fmt::format("struct_size is {}, wanted {}", size, sizeof(moer_routing)));
     }
-    kit::fill(*routing, resolve(*required(config, "config")).routing);
+    kit::fill(*routing, resolve(required(config, "config")).routing);
   });
 }
 
 moer_status moer_config_describe(const moer_config* config, char** json, moer_error* error) {
   return kit::guarded(error, [&] {
-    *required(json, "json") = nullptr;
-    *json = hand_out(describe_config(*required(config, "config")));
+    required(json, "json") = nullptr;
+    *json = hand_out(describe_config(required(config, "config")));
   });
 }

@@ -1,0 +1,172 @@
+#include "checkpoint/header.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "config/text.hpp"
+#include "moe_router/kit/error.hpp"
+#include "moe_router/kit/floats.hpp"
+
+namespace moe_router::checkpoint {
+namespace {
+
+// Reads events, not a tree, so that memory follows the tensors and repeated names show.
+class HeaderReader final : public nlohmann::json::json_sax_t {
+ public:
+  explicit HeaderReader(const std::string& origin) : origin_(origin) {}
+
+  TensorEntries take_entries() { return std::move(entries_); }
+
+  bool start_object(size_t /*size*/) override {
+    if (depth_ > kHeader) return unexpected("an object");
+    ++depth_;
+    return true;
+  }
+  bool key(std::string& key) override {
+    if (depth_ == kHeader) {
+      name_ = key;
+      field_.clear();
+      if (entries_.contains(key)) fail("is listed twice");
+    } else if (!in_metadata()) {
+      field_ = key;
+      if (key != "dtype" && key != "shape" && key != "data_offsets") {
+        fail("has the unknown field " + in_quotes(key));
+      }
+      if (!fields_.insert(key).second) fail(fmt::format("has {} twice", key));
+    }
+    return true;
+  }
+  bool end_object() override {
+    if (depth_-- == kEntry && !in_metadata()) finish_entry();
+    return true;
+  }
+  bool start_array(size_t /*size*/) override {
+    if (depth_ != kEntry || field_.empty() || field_ == "dtype") return unexpected("a list");
+    ++depth_;
+    return true;
+  }
+  bool end_array() override {
+    --depth_;
+    return true;
+  }
+  bool string(std::string& text) override {
+    if (depth_ != kEntry || !(in_metadata() || field_ == "dtype")) {
+      return unexpected(in_quotes(text));
+    }
+    entry_.dtype = text;
+    return true;
+  }
+  bool number_unsigned(uint64_t number) override {
+    if (depth_ != kList || number > std::numeric_limits<int64_t>::max()) {
+      return unexpected(std::to_string(number));
+    }
+    Shape& numbers = field_ == "shape" ? entry_.shape : offsets_;
+    if (numbers.size() == kMaxRank) {
+      fail(fmt::format("has too many numbers in {}: the limit is {}", field_, kMaxRank));
+    }
+    numbers.push_back(static_cast<int64_t>(number));
+    return true;
+  }
+  bool null() override { return (depth_ == kHeader && in_metadata()) || unexpected("null"); }
+  bool number_integer(int64_t number) override { return unexpected(std::to_string(number)); }
+  bool number_float(double /*number*/, const std::string& text) override {
+    return unexpected(in_quotes(text));
+  }
+  bool boolean(bool /*value*/) override { return unexpected("a boolean"); }
+  bool binary(nlohmann::json::binary_t& /*value*/) override { return unexpected("binary data"); }
+  bool parse_error(size_t position, const std::string& /*token*/,
+                   const nlohmann::json::exception& /*failure*/) override {
+    refuse_file(origin_, fmt::format("the header is not valid JSON at its byte {}", position));
+  }
+
+ private:
+  enum Depth { kOutside, kHeader, kEntry, kList };
+
+  [[nodiscard]] bool in_metadata() const { return name_ == "__metadata__"; }
+
+  [[noreturn]] void fail(std::string_view reason) const {
+    refuse_file(origin_, fmt::format("tensor {} {}", in_quotes(name_), reason));
+  }
+
+  [[noreturn]] bool unexpected(std::string_view found) const {
+    if (depth_ == kOutside) {
+      refuse_file(origin_, fmt::format("the header is {}, wanted a JSON object", found));
+    }
+    if (in_metadata()) {
+      refuse_file(origin_, fmt::format("__metadata__ holds {}, wanted named strings", found));
+    }
+    if (field_.empty()) fail(fmt::format("is {}, wanted dtype, shape and data_offsets", found));
+    fail(fmt::format("has {} in {}, wanted {}", found, field_,
+                     field_ == "dtype" ? "a type's name" : "a list of sizes"));
+  }
+
+  void finish_entry() {
+    if (fields_.size() != 3) fail("lacks one of dtype, shape and data_offsets");
+    if (offsets_.size() != 2 || offsets_[0] > offsets_[1]) {
+      fail(fmt::format("has data_offsets {}, wanted [begin, end]", shape_text(offsets_)));
+    }
+    entry_.begin = offsets_[0];
+    entry_.end = offsets_[1];
+    const std::optional<moer_dtype> dtype = dtype_named(entry_.dtype);
+    const uint64_t size = entry_.end - entry_.begin;
+    if (dtype && byte_size(kit::size_of(*dtype), entry_.shape) != size) {
+      fail(fmt::format("has {} bytes, which is not the size of {} {}", size, entry_.dtype,
+                       shape_text(entry_.shape)));
+    }
+    entries_.emplace(name_, std::exchange(entry_, {}));
+    fields_.clear();
+    offsets_.clear();
+  }
+
+  const std::string& origin_;
+  TensorEntries entries_;
+  int depth_ = kOutside;
+  std::string name_;
+  std::string field_;
+  std::set<std::string> fields_;
+  TensorEntry entry_;
+  Shape offsets_;
+};
+
+void check_layout(const TensorEntries& entries, uint64_t data_size, const std::string& origin) {
+  std::vector<std::tuple<uint64_t, uint64_t, std::string_view>> spans;
+  spans.reserve(entries.size());
+  for (const auto& [name, entry] : entries) spans.emplace_back(entry.begin, entry.end, name);
+  std::sort(spans.begin(), spans.end());
+  uint64_t filled = 0;
+  for (const auto& [begin, end, name] : spans) {
+    if (end > data_size) {
+      refuse_file(origin, fmt::format("the file is truncated: tensor {} ends at byte {} of {}",
+                                      in_quotes(name), end, data_size));
+    }
+    if (begin != filled) {
+      refuse_file(origin, fmt::format("tensor {} begins at byte {}, wanted {}: tensors may not "
+                                      "overlap or leave gaps",
+                                      in_quotes(name), begin, filled));
+    }
+    filled = end;
+  }
+  if (filled != data_size) {
+    refuse_file(origin, fmt::format("{} bytes follow the last tensor", data_size - filled));
+  }
+}
+
+}  // namespace
+
+void refuse_file(const std::string& origin, std::string_view reason) {
+  throw Error(MOER_INVALID_ARGUMENT, fmt::format("{}: {}", printable(origin), reason));
+}
+
+TensorEntries parse_header(std::string_view json, uint64_t data_size, const std::string& origin) {
+  HeaderReader reader(origin);
+  nlohmann::json::sax_parse(json.begin(), json.end(), &reader);
+  TensorEntries entries = reader.take_entries();
+  check_layout(entries, data_size, origin);
+  return entries;
+}
+
+}  // namespace moe_router::checkpoint

@@ -1,0 +1,27 @@
+// The JSON header of a safetensors file.
+#pragma once
+
+#include "checkpoint/tensor.hpp"
+
+namespace moe_router::checkpoint {
+
+// The header of a model's shard lists some thousand tensors in under 1 MiB.
+constexpr uint64_t kMaxHeaderBytes = uint64_t{32} << 20;
+constexpr size_t kMaxRank = 16;
+
+struct TensorEntry {
+  std::string dtype;  // as the file spells it; it may be a type that we don't read
+  Shape shape;
+  uint64_t begin = 0;  // in the data that follows the header
+  uint64_t end = 0;
+};
+
+using TensorEntries = std::map<std::string, TensorEntry>;
+
+// Checks that the tensors fill `data_size` bytes exactly. Throws an Error that names `origin`.
+TensorEntries parse_header(std::string_view json, uint64_t data_size, const std::string& origin);
+
+// Throws an Error that reads "origin: reason".
+[[noreturn]] void refuse_file(const std::string& origin, std::string_view reason);
+
+}  // namespace moe_router::checkpoint

@@ -1,0 +1,29 @@
+// Reading and writing safetensors files. Failures throw an Error that names the file.
+#pragma once
+
+#include <filesystem>
+
+#include "checkpoint/file.hpp"
+#include "checkpoint/header.hpp"
+
+namespace moe_router::checkpoint {
+
+// Opening reads and checks the header alone, so a file may be of any size.
+class SafetensorsFile {
+ public:
+  explicit SafetensorsFile(const std::filesystem::path& path);
+
+  [[nodiscard]] const TensorEntries& entries() const { return entries_; }
+  // Refuses a tensor that is absent, or whose type is no moer_dtype.
+  [[nodiscard]] Tensor read(const std::string& name) const;
+
+ private:
+  File file_;
+  uint64_t data_offset_ = 0;
+  TensorEntries entries_;
+};
+
+// Replaces `path` in one step, so a failure leaves what was there.
+void write_safetensors(const std::filesystem::path& path, const Tensors& tensors);
+
+}  // namespace moe_router::checkpoint

@@ -1,0 +1,59 @@
+#include "cli/command.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "config/text.hpp"
+
+namespace moe_router::cli {
+
+Option flag(std::string name, std::string help, bool& target) {
+  return {std::move(name), "", std::move(help), [&target](const std::string&) { target = true; }};
+}
+
+Option text(std::string name, std::string value_name, std::string help, std::string& target) {
+  return {std::move(name), std::move(value_name), std::move(help),
+          [&target](const std::string& value) { target = value; }};
+}
+
+Option integer(const std::string& name, std::string value_name, std::string help, int64_t& target,
+               int64_t least, int64_t most) {
+  return {name, std::move(value_name), std::move(help), [=, &target](const std::string& value) {
+            target = to_integer(name, value, least, most);
+          }};
+}
+
+Option list(std::string name, std::string value_name, std::string help,
+            std::function<void(const std::string&)> take_item) {
+  auto take = [take_item = std::move(take_item)](std::string_view items) {
+    for (size_t begin = 0; begin <= items.size();) {
+      const size_t end = std::min(items.find(',', begin), items.size());
+      take_item(std::string(trimmed(items.substr(begin, end - begin))));
+      begin = end + 1;
+    }
+  };
+  return {std::move(name), std::move(value_name), std::move(help), std::move(take), true};
+}
+
+int64_t to_integer(const std::string& name, const std::string& value, int64_t least, int64_t most) {
+  int64_t number = 0;
+  const char* const end = value.data() + value.size();
+  const auto [stop, failure] = std::from_chars(value.data(), end, number);
+  if (failure != std::errc() || stop != end || number < least || number > most) {
+    throw WrongCall(fmt::format("{} is {}, wanted a whole number from {} to {}", name,
+                                in_quotes(value), least, most));
+  }
+  return number;
+}
+
+void check_choice(const std::string& name, const std::string& value,
+                  const std::vector<std::string>& choices) {
+  if (std::find(choices.begin(), choices.end(), value) == choices.end()) {
+    throw WrongCall(
+        fmt::format("{} is {}, wanted one of {}", name, in_quotes(value), joined(choices)));
+  }
+}
+
+}  // namespace moe_router::cli

@@ -1,0 +1,60 @@
+// A subcommand and its options, as data. Only main.cpp knows the parser.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace moe_router::cli {
+
+constexpr int kExitSuccess = 0;
+constexpr int kExitRefused = 1;
+constexpr int kExitWrongCall = 2;
+
+// The command line itself is wrong. Any other exception is a refusal.
+class WrongCall : public std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct Option {
+  std::string name;        // "--output", or "INPUT" for a positional argument
+  std::string value_name;  // empty for a flag
+  std::string help;        // empty hides the option
+  std::function<void(const std::string&)> take;
+  bool repeats = false;
+  bool required = false;
+};
+using Options = std::vector<Option>;
+
+Option flag(std::string name, std::string help, bool& target);
+Option text(std::string name, std::string value_name, std::string help, std::string& target);
+Option integer(const std::string& name, std::string value_name, std::string help, int64_t& target,
+               int64_t least, int64_t most);
+// Takes a comma-separated list, item by item, and may be given again.
+Option list(std::string name, std::string value_name, std::string help,
+            std::function<void(const std::string&)> take_item);
+
+// For an Option's `take`: these throw a WrongCall that names the option.
+int64_t to_integer(const std::string& name, const std::string& value, int64_t least, int64_t most);
+void check_choice(const std::string& name, const std::string& value,
+                  const std::vector<std::string>& choices);
+
+class Command {
+ public:
+  virtual ~Command() = default;
+  // They write into this object.
+  virtual Options options() = 0;
+  // Returns the exit code.
+  virtual int run() = 0;
+};
+
+// main.cpp has the table that names them.
+std::unique_ptr<Command> route_command();
+std::unique_ptr<Command> info_command();
+std::unique_ptr<Command> backends_command();
+std::unique_ptr<Command> bench_command();
+
+}  // namespace moe_router::cli

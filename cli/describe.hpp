@@ -1,0 +1,29 @@
+// What the host's JSON descriptions say, for people and for the other subcommands.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "moe_router/router.hpp"
+
+namespace moe_router::cli {
+
+struct BackendFacts {
+  std::string name;
+  std::string isa;
+  std::string device_name;
+  int threads = 0;  // 0 off the CPU
+};
+
+BackendFacts backend_facts(const Router& router);
+
+// Two lines that say what runs, and on what.
+void print_heading(const Router& router);
+
+// Sets `uses` unless the config does, so that `auto` and lists pick a backend that serves the call.
+void default_uses(Config& config, const std::vector<std::string>& names);
+
+void print_info(const Config& config, bool as_json);
+void print_backends(const Config& config, bool probe, bool as_json);
+
+}  // namespace moe_router::cli

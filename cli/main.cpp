@@ -1,0 +1,106 @@
+#include <CLI/CLI.hpp>
+#include <array>
+#include <csignal>
+#include <cstdio>
+#include <sstream>
+
+#include "cli/command.hpp"
+#include "config/text.hpp"
+#include "moe_router/router.h"
+
+namespace moe_router::cli {
+namespace {
+
+struct Subcommand {
+  const char* name;
+  std::unique_ptr<Command> (*make)();
+  const char* summary;
+};
+
+constexpr std::array kSubcommands{
+    Subcommand{"route", route_command, "Route a safetensors file, or a random batch"},
+    Subcommand{"info", info_command, "Show the resolved settings, and the chosen backend with why"},
+    Subcommand{"backends", backends_command, "List the plugins that can be found"},
+    Subcommand{"bench", bench_command, "Time the C API's route call"},
+};
+
+constexpr const char* kFooter = R"(Examples:
+  moe-router route configs/models/deepseek-v3.yaml --random 4096
+  moe-router route router.yaml input.safetensors --output routes.safetensors
+  moe-router info path/to/model --device cuda
+
+`moe-router SUBCOMMAND --help` lists its options.
+Exit 0 is success, 1 a refusal, and 2 a wrong call.)";
+
+int complain(int exit_code, const std::string& message) {
+  std::istringstream lines("moe-router: " + message);
+  for (std::string line; std::getline(lines, line);) {
+    std::fprintf(stderr, "%s\n", printable(line).c_str());
+  }
+  return exit_code;
+}
+
+void add_option(CLI::App& app, const Option& option) {
+  const auto take_all = [option](const std::vector<std::string>& values) {
+    for (const std::string& value : values) {
+      if (value.empty()) throw WrongCall(option.name + " is empty");
+      option.take(value);
+    }
+    return true;
+  };
+  CLI::Option* added = nullptr;
+  if (option.value_name.empty()) {
+    added = app.add_flag_callback(
+        option.name, [option] { option.take(""); }, option.help);
+  } else {
+    added = app.add_option(option.name, CLI::callback_t(take_all), option.help);
+    added->type_name(option.value_name)->required(option.required);
+    if (option.repeats) added->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  }
+  if (option.help.empty()) added->group("");
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("One Mixture-of-Experts router for every device", "moe-router");
+  app.set_version_flag("--version", std::string("moe-router ") + moer_version());
+  app.require_subcommand(0, 1);
+  std::map<std::string, std::unique_ptr<Command>> commands;
+  for (const Subcommand& row : kSubcommands) {
+    CLI::App* parser = app.add_subcommand(row.name, row.summary);
+    commands[row.name] = row.make();
+    for (const Option& option : commands[row.name]->options()) add_option(*parser, option);
+  }
+  app.footer(kFooter);  // last, or the subcommands would inherit it
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& failure) {
+    throw WrongCall(failure.what());
+  }
+  if (app.get_subcommands().empty()) {
+    std::fputs(app.help().c_str(), stderr);
+    return kExitWrongCall;
+  }
+  return commands[app.get_subcommands().front()->get_name()]->run();
+}
+
+}  // namespace
+}  // namespace moe_router::cli
+
+int main(int argc, char** argv) {
+  using namespace moe_router::cli;
+  std::signal(SIGXFSZ, SIG_IGN);  // a write past the limit then fails, and its file is removed
+  try {
+    const int exit_code = run(argc, argv);
+    if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return exit_code;
+    return complain(kExitRefused, "cannot write to standard output");
+  } catch (const WrongCall& failure) {
+    return complain(kExitWrongCall,
+                    std::string(failure.what()) + "\nRun with --help for the usage.");
+  } catch (const std::bad_alloc&) {
+    return complain(kExitRefused, "out of memory");
+  } catch (const std::exception& failure) {
+    return complain(kExitRefused, failure.what());
+  }
+}
