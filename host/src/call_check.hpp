@@ -78,7 +78,8 @@ class CallCheck {
       if (args_.gate == nullptr)
         refuse_call("hidden_states needs a gate, prepared from gate_weight");
       check_owner(backend_, *args_.gate);
-      if (!input("hidden_states", rows, kFloat, {"T"}, {"H", args_.gate->hidden_size}))
+      if (!input("hidden_states", rows, kFloat, {"T"},
+                 {"gate_weight's H", args_.gate->hidden_size}))
         return false;
     }
     tokens_ = rows->shape[0];
