@@ -13,9 +13,7 @@ from moe_router._errors import InvalidArgumentError, UnsupportedError
 
 _TORCH_GPUS = ("cuda", "xpu")
 
-_routers: weakref.WeakValueDictionary[tuple[str, str, str | None], _native.Router] = (
-    weakref.WeakValueDictionary()
-)
+_routers: weakref.WeakValueDictionary[object, _native.Router] = weakref.WeakValueDictionary()
 
 
 def settings_of(resolved: dict[str, Any]) -> str:
@@ -27,23 +25,24 @@ def parse(settings: str) -> _native.Config:
     return _native.Config().parse(settings, "settings")
 
 
-def open_router(settings: str, index: int | None = None) -> _native.Router:
-    """`index` picks the GPU if the settings name none."""
+def open_router(settings: str, config: _native.Config, index: int | None = None) -> _native.Router:
+    """Opens `config`, which resolves to `settings`. `index` picks the GPU if it names none."""
     resolved = json.loads(settings)
     device, arrays = _find_device(resolved.get("device", "cpu"), index)
-    key = (settings, device, os.environ.get(_config.PLUGIN_PATH))
+    key = (settings, device, os.environ.get(_config.PLUGIN_PATH), _config.plugin_folders())
     router = _routers.get(key)
     if router is not None:
         return router
-    config = _config.add_plugin_folders(parse(settings))
-    if "device" in resolved:
+    _config.add_plugin_folders(config)
+    if arrays is not None:
         config.parse(json.dumps({"device": device}), "device")
     find_arrays = functools.partial(_find_arrays, device, arrays)
     router = _native.Router(config, find_arrays, arrays)
     chosen = json.loads(router.describe())["device"]
     if "device" not in resolved and chosen != device:
         # The backend's name implied a device, so it must be opened again with torch's stream.
-        return open_router(settings_of({**resolved, "device": chosen.partition(":")[0]}), index)
+        settings = settings_of({**resolved, "device": chosen})
+        return open_router(settings, parse(settings), index)
     if chosen == "cpu":
         router.borrow_threads(resolved.get("threads", sys.maxsize))
     return _routers.setdefault(key, router)

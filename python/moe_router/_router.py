@@ -25,9 +25,10 @@ class Router:
     """
 
     def __init__(self, config: ConfigSource = None, **overrides: Any) -> None:
-        self._resolved = _config.load(config, overrides).describe()
+        loaded = _config.load(config, overrides)
+        self._resolved = loaded.describe()
         self._settings = _open.settings_of(self.config)
-        self._native = _open.open_router(self._settings)
+        self._native = _open.open_router(self._settings, loaded)
         self._device: str = json.loads(self._native.describe())["device"]
 
     @property

@@ -30,7 +30,7 @@ class TorchHooks:
     watchers: tuple[Callable[[], object], ...] = (
         torch._C._len_torch_dispatch_stack,
         torch._C._is_torch_function_mode_enabled,
-        torch._C._is_tracing,
+        *([torch._C._is_tracing] if hasattr(torch.jit, "trace") else []),
     )
 
 

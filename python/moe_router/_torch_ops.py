@@ -83,7 +83,7 @@ def _rows(logits: torch.Tensor | None, hidden_states: torch.Tensor | None) -> to
 @functools.cache
 def _router(settings: str, index: int | None) -> _native.Router:
     """Kept for good, since a captured graph may run its kernels at any time."""
-    return _open.open_router(settings, index)
+    return _open.open_router(settings, _open.parse(settings), index)
 
 
 def _real_route(settings: str, *arguments: Any) -> list[torch.Tensor]:

@@ -39,8 +39,9 @@ const moer_tensor* Borrowed::take(const Arrays& arrays, nb::handle array, const 
                      "indices, and bool for a mask");
   }
   if (layout.rank > 2) {
-    refuse(name, "has shape " + text_of(nb::tuple(array.attr("shape"))) +
-                     ", wanted a matrix or a vector");
+    const nb::object shape = array.attr("shape");
+    refuse(name,
+           "has shape " + text_of(nb::list(nb::handle(shape))) + ", wanted a matrix or a vector");
   }
   if (access == Access::kAdd && !layout.writable) refuse(name, "is read-only");
   if (!describable(layout)) {

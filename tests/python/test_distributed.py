@@ -1,0 +1,91 @@
+"""Expert parallelism over two gloo ranks on the loopback interface."""
+
+import datetime
+import os
+
+import torch
+import torch.distributed as dist
+
+from moe_router import Router
+from support import SMALL, randn
+
+RANKS, EXPERTS, PHYSICAL, HIDDEN, TOKENS = 2, 8, 12, 16, 37
+PER_RANK = PHYSICAL // RANKS
+# The logical expert in each physical slot. Four have a replica, on the other rank or the same one.
+HOSTED = [0, 1, 2, 3, 3, 7, 4, 5, 6, 7, 0, 1]
+# Each rank's tokens. The idle rank of the last two still serves its experts.
+SPLITS = [(20, 17), (TOKENS, 0), (0, TOKENS)]
+
+
+def placement():
+    slots = [[slot for slot, e in enumerate(HOSTED) if e == expert] for expert in range(EXPERTS)]
+    return {
+        "logical_to_physical": torch.tensor([[*own, -1][:2] for own in slots]),
+        "replica_count": torch.tensor([len(own) for own in slots]),
+    }
+
+
+def run_experts(rows, logical_ids):
+    """Elementwise, so that a row's bits don't depend on its batch."""
+    return rows * randn(EXPERTS, HIDDEN, seed=1)[logical_ids]
+
+
+def route(router, hidden, **tensors):
+    gate = router.prepare_gate(randn(EXPERTS, HIDDEN, seed=2))
+    bias = 0.05 * randn(EXPERTS, seed=3)
+    return router.route(hidden_states=hidden, gate=gate, correction_bias=bias, **tensors)
+
+
+def exchange(tensor, sent, received):
+    result = tensor.new_empty(sum(received), *tensor.shape[1:])
+    dist.all_to_all_single(result, tensor.contiguous(), received, sent)
+    return result
+
+
+def parallel_layer(router, hidden):
+    load = torch.zeros(PHYSICAL, dtype=torch.int32)
+    weights, ids = route(router, hidden, expert_load=load, **placement())
+    order = ids.flatten().argsort(stable=True)
+    sent = load.view(RANKS, PER_RANK).sum(dim=1)
+    received = exchange(sent, [1] * RANKS, [1] * RANKS).tolist()
+    rows = exchange(hidden[order // ids.shape[1]], sent.tolist(), received)
+    slots = exchange(ids.flatten()[order], sent.tolist(), received)
+    assert (slots // PER_RANK == dist.get_rank()).all()
+    returned = exchange(run_experts(rows, torch.tensor(HOSTED)[slots]), received, sent.tolist())
+    dist.all_reduce(load)
+    picks = returned[order.argsort()].view(*ids.shape, HIDDEN)
+    return (picks * weights.unsqueeze(-1)).sum(dim=1), load
+
+
+def run_rank(rank, router, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo",
+        init_method=f"file://{folder}/store",
+        rank=rank,
+        world_size=RANKS,
+        timeout=datetime.timedelta(minutes=5),
+    )
+    hidden = randn(TOKENS, HIDDEN)
+    torch.save(
+        [parallel_layer(router, hidden.split(split)[rank]) for split in SPLITS],
+        folder / f"{rank}.pt",
+    )
+    dist.destroy_process_group()
+
+
+def test_two_ranks_with_replicas_equal_one_process_even_when_one_is_idle(tmp_path):
+    routing = {**SMALL, "use_correction_bias": True, "num_physical_experts": PHYSICAL}
+    router = Router(routing=routing, backend="cpu_generic")
+    torch.multiprocessing.spawn(run_rank, (router, tmp_path), nprocs=RANKS)
+
+    hidden = randn(TOKENS, HIDDEN)
+    weights, ids = route(router, hidden)
+    wanted = (run_experts(hidden.unsqueeze(1), ids) * weights.unsqueeze(-1)).sum(dim=1)
+    ranks = [torch.load(tmp_path / f"{rank}.pt") for rank in range(RANKS)]
+    for (first, load), (second, _) in zip(*ranks, strict=True):
+        assert torch.equal(torch.cat([first, second]), wanted)
+        by_expert = torch.zeros(EXPERTS).index_add(0, torch.tensor(HOSTED), load.float())
+        assert by_expert.tolist() == ids.flatten().bincount(minlength=EXPERTS).tolist()
+        assert load.all(), "each replica must get work, or placement goes untested"

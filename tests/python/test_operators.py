@@ -1,0 +1,227 @@
+"""The torch operators: compiling, exporting, tracing, fake tensors and gradients."""
+
+import gc
+import json
+import pickle
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from moe_router import InvalidArgumentError, Router, UnsupportedError, _torch_gates, grouped_topk
+from support import DEEPSEEK, SMALL, assert_same, randn, run_python
+
+HIDDEN = 24
+
+
+class Layer(torch.nn.Module):
+    """Uses each kind of argument: a prepared gate, a bias, extra outputs and counts."""
+
+    def __init__(self):
+        super().__init__()
+        self.router = Router(
+            routing={**SMALL, "use_correction_bias": True, "num_fused_shared_experts": 1}
+        )
+        self.gate = self.router.prepare_gate(randn(8, HIDDEN, seed=1), randn(8, seed=2))
+        self.register_buffer("bias", 0.1 * randn(8, seed=3))
+        self.register_buffer("load", torch.zeros(8, dtype=torch.int32))
+
+    def forward(self, hidden):
+        weights, ids, logits = self.router.route(
+            hidden_states=hidden,
+            gate=self.gate,
+            correction_bias=self.bias,
+            expert_load=self.load,
+            emit=("logits",),
+            ids_dtype=torch.int64,
+        )
+        return weights * 2, ids, *grouped_topk(logits, 2, 1, 2, True, 2.5, self.bias, 1)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_inductor_compiles_one_unbroken_graph_that_follows_a_refreshed_gate():
+    eager, layer = Layer(), Layer()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for tokens in (5, 33, 0):
+        hidden = randn(tokens, HIDDEN)
+        assert_same(compiled(hidden), eager(hidden))
+        for module in (eager, layer):
+            module.gate.refresh(randn(8, HIDDEN, seed=tokens), randn(8))
+    assert torch.equal(layer.load, eager.load)
+    assert layer.load.sum() == 2 * (5 + 33)
+
+
+def test_layers_and_batch_sizes_share_one_graph():
+    counter = CompileCounter()
+    compiled = torch.compile(Layer.forward, fullgraph=True, dynamic=True, backend=counter)
+    for tokens in (3, 17, 300):
+        layer, hidden = Layer(), randn(tokens, HIDDEN)
+        layer.gate.refresh(randn(8, HIDDEN, seed=tokens), randn(8))
+        assert_same(compiled(layer, hidden), layer(hidden))
+    assert counter.frame_count == 1
+
+
+def test_exported_graphs_and_pickles_work_in_a_fresh_process(tmp_path):
+    shapes = ({0: torch.export.Dim("tokens", min=0)},)
+    for strict in (False, True):
+        program = torch.export.export(
+            Layer(), (randn(5, HIDDEN),), dynamic_shapes=shapes, strict=strict
+        )
+        torch.export.save(program, tmp_path / f"{strict}.pt2")
+    layer, batches = Layer(), [randn(tokens, HIDDEN) for tokens in (0, 1, 9)]
+    with open(tmp_path / "calls.pickle", "wb") as file:
+        pickle.dump((layer.router, [(hidden, layer(hidden)) for hidden in batches]), file)
+    run_python(
+        """
+        import pickle
+        import moe_router  # first, so that it must wait for torch
+        import torch
+
+        modules = [torch.export.load(f"{strict}.pt2").module() for strict in (False, True)]
+        router, calls = pickle.load(open("calls.pickle", "rb"))
+        assert router.routing["num_experts"] == 8
+        for module in modules:
+            for hidden, wanted in calls:
+                torch.testing.assert_close(module(hidden), wanted, rtol=0, atol=0)
+            assert module.load.sum() == 20
+        """,
+        cwd=tmp_path,
+    )
+
+
+def route_arguments(router, keep_gate=False, emit="", i64_ids=False, **tensors):
+    schema = torch.ops.moe_router.route.default._schema.arguments
+    named = [tensors.get(argument.name) for argument in schema[1:-3]]
+    return json.dumps(router.config), *named, keep_gate, emit, i64_ids
+
+
+@pytest.mark.parametrize("tokens", [0, 5])
+def test_the_operators_pass_opcheck(tokens):
+    router = Router(routing={**SMALL, "num_fused_shared_experts": 2, "num_physical_experts": 11})
+    from_logits = route_arguments(
+        router,
+        logits=randn(tokens, 16).bfloat16()[:, 4:12],
+        padding_mask=randn(tokens) > 0,
+        emit="packed,expert_load,logical_ids",
+    )
+    from_hidden_states = route_arguments(
+        router,
+        hidden_states=randn(tokens, HIDDEN),
+        gate_weight=randn(8, HIDDEN),
+        keep_gate=True,
+        emit="logits",
+        i64_ids=True,
+    )
+    for arguments in (from_logits, from_hidden_states):
+        torch.library.opcheck(torch.ops.moe_router.route.default, arguments)
+    torch.library.opcheck(
+        torch.ops.moe_router.grouped_topk.default, (randn(tokens, 8), 2, 1, 2, True, 2.5, randn(8))
+    )
+
+
+def test_the_operators_gate_follows_its_tensors_and_goes_with_them():
+    router, hidden, weight, bias = Router(routing=SMALL), randn(3, 4), randn(8, 4), randn(8)
+    gc.collect()
+    cached = len(_torch_gates._gates)
+
+    def check(weight, bias):
+        tensors = {"hidden_states": hidden, "gate_weight": weight, "gate_bias": bias}
+        arguments = route_arguments(router, keep_gate=True, emit="logits", **tensors)
+        logits = torch.ops.moe_router.route(*arguments)[2]
+        torch.testing.assert_close(logits, hidden @ weight.T + bias)
+
+    check(weight, bias)
+    check(weight.neg_(), bias)
+    check(weight, bias.neg_())
+    check(weight, randn(8, seed=1))
+    with torch.inference_mode():
+        weight = weight.clone()
+        check(weight, bias)
+        check(weight.neg_(), bias)
+    assert len(_torch_gates._gates) == cached + 1
+    del weight
+    assert len(_torch_gates._gates) == cached
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_tracing_real_tensors_records_the_call_and_not_its_answer(pre_dispatch):
+    router = Router(routing=SMALL)
+    traced = make_fx(lambda logits: router.route(logits), pre_dispatch=pre_dispatch)(randn(4, 8))
+    assert_same(traced(randn(4, 8, seed=1)), router.route(randn(4, 8, seed=1)))
+
+
+def test_fake_and_meta_tensors_get_their_shapes():
+    router = Router(DEEPSEEK)
+    for context in (FakeTensorMode(), torch.device("meta")):
+        with context:
+            logits, bias = torch.empty(5, 256), torch.empty(256)
+        routed = router.route(logits, correction_bias=bias)
+        for weights, ids in (routed, grouped_topk(logits, 8, 4, 8, True, 2.5, bias, 1)):
+            assert (weights.shape, weights.dtype) == ((5, 8), torch.float32)
+            assert (ids.shape, ids.dtype) == ((5, 8), torch.int32)
+            assert (type(ids), ids.device) == (type(logits), logits.device)
+
+
+def test_a_subclass_sees_the_call():
+    class Marked(torch.Tensor):
+        pass
+
+    router, logits = Router(routing=SMALL), randn(3, 8)
+    outputs = router.route(logits.as_subclass(Marked))
+    assert type(outputs[0]) is Marked
+    assert_same([output.as_subclass(torch.Tensor) for output in outputs], router.route(logits))
+
+
+def test_a_wrong_expert_load_is_refused_on_the_operators_path_too():
+    with torch.device("cpu"), pytest.raises(InvalidArgumentError, match="expert_load"):
+        Router(routing=SMALL).route(randn(3, 8), expert_load=torch.zeros(8))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_forward_works_with_gradients_on_and_backward_is_an_error(compiled):
+    router, logits = Router(routing=SMALL), randn(3, 8).requires_grad_()
+    gate = router.prepare_gate(torch.nn.Parameter(randn(8, 8)))
+    for call in (
+        lambda: router.route(logits),
+        lambda: router.route(hidden_states=logits.detach(), gate=gate),
+        lambda: grouped_topk(logits, 2, 1, 2, True, 1.0, logits[0].detach(), 1),
+    ):
+        with torch.no_grad():
+            wanted = call()
+        routed = (torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call)()
+        assert_same(routed, wanted)
+        with pytest.raises(UnsupportedError, match="no gradient"):
+            (routed[0].sum() + logits.sum()).backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_differentiation_is_an_error():
+    router, logits = Router(routing=SMALL), randn(3, 8)
+    with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="no gradient"):
+        router.route(forward_ad.make_dual(logits, logits))
+    with pytest.raises(UnsupportedError, match="no gradient"):
+        torch.func.jvp(lambda given: router.route(given)[0], (logits,), (logits,))
+
+
+@pytest.mark.parametrize("kind", ["cuda", "xpu"])
+def test_a_gpu_gives_the_cpus_bits_on_torchs_current_stream(kind):
+    gpu = getattr(torch, kind)
+    if not gpu.is_available():
+        pytest.skip(f"torch has no {kind} device here")
+    router, logits, bias = Router(DEEPSEEK, device=kind), randn(4096, 256), randn(256, seed=1)
+    wanted = Router(DEEPSEEK).route(logits, correction_bias=bias)
+    for route in (router.route, torch.compile(router.route, fullgraph=True, backend="aot_eager")):
+        with gpu.stream(gpu.Stream()):
+            late = logits.to(kind)
+            for _ in range(200):  # keeps this stream busy, so that any other would read too soon
+                late = -late
+            assert_same([out.cpu() for out in route(late, correction_bias=bias.to(kind))], wanted)
+    with pytest.raises(InvalidArgumentError, match="correction_bias is on cpu"):
+        router.route(logits.to(kind), correction_bias=bias)
