@@ -1,0 +1,76 @@
+"""Tests against the real engines. scripts/test-engines runs them, each in its environment."""
+
+import os
+
+import pytest
+
+# No usage statistics, no probing for this host's address, and no downloads.
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    VLLM_HOST_IP="127.0.0.1",
+    SGLANG_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    CUDA_VISIBLE_DEVICES="",
+)
+os.environ.pop("MOE_ROUTER_CONFIG", None)
+pytest.register_assert_rewrite("engine_support")
+
+
+@pytest.fixture
+def our_calls(monkeypatch):
+    """The routers that were called. Without it, an adapter that did nothing would pass."""
+    from moe_router import Router
+
+    calls, route = [], Router.route
+
+    def counted(router, *args, **kwargs):
+        calls.append(router)
+        return route(router, *args, **kwargs)
+
+    monkeypatch.setattr(Router, "route", counted)
+    return calls
+
+
+@pytest.fixture(autouse=True)
+def eager_engine_functions():
+    """The engines compile their routing functions, which takes seconds for each set of flags."""
+    import torch
+
+    with torch.compiler.set_stance("force_eager"), torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="session")
+def minimax_m2(tmp_path_factory):
+    """A folder with a tiny MiniMax-M2 of random weights."""
+    import torch
+    import transformers
+
+    config = transformers.MiniMaxM2Config(
+        vocab_size=256,
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        head_dim=64,
+        rotary_dim=64,
+        num_local_experts=16,
+        num_experts_per_tok=4,
+        scoring_func="sigmoid",
+        use_routing_bias=True,
+        max_position_embeddings=128,
+        bos_token_id=1,
+        eos_token_id=2,
+        initializer_range=0.3,
+    )
+    torch.manual_seed(0)
+    model = transformers.MiniMaxM2ForCausalLM(config)
+    for layer in model.model.layers:
+        layer.mlp.e_score_correction_bias.normal_(0, 0.2)
+    folder = tmp_path_factory.mktemp("minimax_m2")
+    model.save_pretrained(folder)
+    return folder

@@ -1,0 +1,196 @@
+"""The SGLang and vLLM adapters' own logic. tests/engines runs them against the real engines."""
+
+import logging
+import os
+import subprocess
+import sys
+from importlib import metadata
+from types import ModuleType
+
+import numpy as np
+import pytest
+
+from moe_router import InvalidArgumentError, Router, RouterError, UnsupportedError, sglang, vllm
+from moe_router._engines import hooking, read_config
+from moe_router._engines.routers import Routers
+from moe_router._engines.sglang_rules import HashLayer, TopKLayer
+from moe_router._engines.vllm_rules import RouterLayer
+
+GROUPS = {"grouped": True, "num_expert_group": 4, "topk_group": 2}
+
+
+def sglang_layer(device="cpu", **flags):
+    return TopKLayer(device, 16, 4, **flags)
+
+
+def vllm_layer(kind="CPURouter", **flags):
+    return RouterLayer(kind, "cpu", 16, 4, **flags)
+
+
+def make_routers(**config):
+    return Routers(config, logging.getLogger("moe_router.test"))
+
+
+@pytest.mark.parametrize(
+    ("group", "module"), [("sglang.srt.plugins", sglang), ("vllm.general_plugins", vllm)]
+)
+def test_the_engine_finds_our_entry_point(group, module):
+    (entry,) = metadata.entry_points(group=group, name="moe_router")
+    assert entry.load() is module.register
+
+
+@pytest.mark.parametrize("environment", [{}, {"MOE_ROUTER_CONFIG": ""}])
+def test_without_the_variable_the_entry_points_import_nothing_heavy(environment):
+    script = (
+        "import sys; from moe_router import sglang, vllm; sglang.register(); vllm.register();"
+        "print(sorted({'torch', 'numpy', 'sglang', 'vllm'} & sys.modules.keys()))"
+    )
+    usual = {name: value for name, value in os.environ.items() if name != "MOE_ROUTER_CONFIG"}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=usual | environment)
+    assert printed.strip() == b"[]"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("absent.yaml", None, "absent.yaml"),
+        ("a.yaml", "thread: 2", "a.yaml:1"),
+        ("a.yaml", "backend: cpu_generik", "cpu_generik is not installed; there are .*cpu_generic"),
+        ("a.yaml", "backend: ./absent.so", "absent.so is not installed"),
+        ("a.yaml", "device: cuda:1", "wanted cuda"),
+        ("a.yaml", "routing: {top_k: 2}", "without `routing:`"),
+        (
+            "a.yaml",
+            "routing: {num_experts: 8, top_k: 2, scoring_func: softmax, renormalize: true}",
+            "has routing settings",
+        ),
+        ("a.yaml", "model: ./absent", "without `routing:` and `model:`"),
+        (
+            "config.json",
+            '{"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}',
+            "names a model",
+        ),
+    ],
+)
+def test_a_wrong_config_stops_either_engine(name, text, cause, tmp_path, monkeypatch):
+    if text is not None:
+        (tmp_path / name).write_text(text)
+    monkeypatch.setenv("MOE_ROUTER_CONFIG", str(tmp_path / name))
+    with pytest.raises(RouterError, match=f"MOE_ROUTER_CONFIG=.*{cause}"):
+        vllm.register()
+    with pytest.raises(SystemExit, match=cause):  # which `except Exception` does not catch
+        sglang.register()
+
+
+def test_the_yamls_settings_reach_the_router_with_what_the_layer_needs(tmp_path):
+    path = tmp_path / "router.yaml"
+    path.write_text("backend: [absent, cpu_generic]\nthreads: 1\nuses: [packed]\n")
+    info = make_routers(**read_config(str(path))).decide(vllm_layer(masks_padding=True)).info
+    assert (info["backend"]["name"], info["threads"]) == ("cpu_generic", 1)
+    assert set(info["uses"]) == {"packed", "padding_mask", "i64_ids"}
+
+
+def test_a_config_for_another_device_than_the_engines_is_refused():
+    with pytest.raises(InvalidArgumentError, match="device is cuda, but the engine runs on cpu"):
+        make_routers(device="cuda").decide(sglang_layer())
+
+
+def test_a_backend_that_cannot_be_made_is_an_error_and_no_layer_left():
+    with pytest.raises(RouterError, match="abacus"):
+        make_routers(backend_options={"max_isa": "abacus"}).decide(sglang_layer())
+
+
+@pytest.mark.parametrize(
+    ("layer", "routed", "shared"),
+    [
+        (sglang_layer(factor=2.5), 1, []),
+        (sglang_layer(factor=2.5, factor_in_weights=True), 2.5, []),
+        (sglang_layer(factor=2.5, shared_slots=1, **GROUPS), 1, [0.4]),
+        (sglang_layer(factor=2.5, factor_in_weights=True, shared_slots=1, **GROUPS), 2.5, [1]),
+        (vllm_layer(factor=2.5), 1, []),
+        (vllm_layer(factor=2.5, scoring_func="sigmoid"), 2.5, []),
+        (vllm_layer(factor=2.5, **GROUPS), 2.5, []),
+    ],
+)
+def test_the_scaling_factor_is_applied_where_the_engine_applies_it(layer, routed, shared):
+    logits = np.linspace(-2, 2, 16, dtype=np.float32)[None]
+    (weights,), _ = make_routers().decide(layer).route(logits)
+    assert weights[:4].sum() == pytest.approx(routed)
+    assert weights[4:].tolist() == pytest.approx(shared)
+
+
+@pytest.mark.parametrize(
+    ("layer", "scoring_func", "group_score"),
+    [
+        (sglang_layer(biased=True, **GROUPS), "sigmoid", "top2_sum"),
+        (sglang_layer(**GROUPS), "softmax", "max"),
+        (vllm_layer(biased=True, **GROUPS), "softmax", "top2_sum"),
+        (vllm_layer(**GROUPS), "softmax", "max"),
+    ],
+)
+def test_a_bias_changes_how_groups_are_scored(layer, scoring_func, group_score):
+    routing = layer.plan().routing
+    assert (routing["scoring_func"], routing["group_score"]) == (scoring_func, group_score)
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [
+        (sglang_layer(custom_function=True), "own routing function"),
+        (sglang_layer("cuda", bypassed=True), "routes by itself"),
+        (sglang_layer("cuda", biased=True), "ignores the layer's correction bias"),
+        (sglang_layer("cuda", trtllm_routed=True, renormalize=False), "raw logits"),
+        (sglang_layer("cuda", aiter=True), "AITER"),
+        (sglang_layer(unknown_flags="temperature"), "temperature"),
+        (sglang_layer(shared_slots=1), "only in one CUDA kernel"),
+        (sglang_layer(shared_slots=2, factor=1.0, **GROUPS), "several fused shared"),
+        (sglang_layer(shared_slots=1, **GROUPS), "per token"),
+        (sglang_layer(factor=0.0, factor_in_weights=True), "routed_scaling_factor"),
+        (sglang_layer(grouped=True, num_expert_group=3, topk_group=2), "does not divide"),
+        (HashLayer("cpu", 16, 4, 1, "softmax", 1.5), "per token"),
+        (vllm_layer(custom_function=True), "own routing function"),
+        (vllm_layer(biased=True), "ignores the layer's correction bias"),
+        (vllm_layer(image_bias=True), "image tokens"),
+        (vllm_layer(hashed=True), "token table"),
+        (vllm_layer("GroupedTopKRouter", shared_slots=1, **GROUPS), "fused shared"),
+        (vllm_layer("GroupedTopKRouter", grouped=True, num_expert_group=16), "groups of one"),
+    ],
+)
+def test_a_layer_that_we_cannot_reproduce_is_left_with_the_reason(layer, reason):
+    assert reason in make_routers().decide(layer)
+
+
+def test_a_model_is_logged_once_and_its_calls_add_nothing(caplog):
+    routers, plain, custom = make_routers(), sglang_layer(), sglang_layer(custom_function=True)
+    layers = {"l.0.topk": plain, "l.1.topk": custom, "l.2.topk": plain}
+    with caplog.at_level(logging.INFO):
+        for _ in range(2):
+            routers.report("Net", [(name, routers.decide(each)) for name, each in layers.items()])
+        assert isinstance(routers.find(plain), Router) and routers.find(custom) is None
+    (line,) = caplog.messages
+    assert line.startswith("moe-router in Net took l.{0,2}.topk for <Router: 4 of 16 experts")
+    assert line.endswith("left l.{1}.topk: the model has its own routing function")
+
+
+@pytest.fixture
+def modules(monkeypatch):
+    source, importer = ModuleType("engine"), ModuleType("importer")
+    source.pick = importer.pick = lambda logits, new_flag=1: logits
+    for module in (source, importer):
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    return source, importer
+
+
+def test_a_hook_reaches_modules_that_imported_the_function_by_name(modules):
+    hooking.hook("engine:pick", lambda original, logits: original(logits) + 1, ["logits"])
+    assert [module.pick(1) for module in modules] == [2, 2]
+    assert hooking.new_parameters(modules[0].pick, ["logits"]) == {"new_flag": 1}
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [("engine:gone", "gone"), ("engine.gone:pick", "gone"), ("engine:pick", "no parameter bias")],
+)
+def test_a_hook_that_is_missing_or_has_changed_is_refused(target, cause, modules):
+    with pytest.raises(UnsupportedError, match=cause):
+        hooking.hook(target, print, ["logits", "bias"])
