@@ -14,7 +14,7 @@ target_include_directories(moer_host PRIVATE src PUBLIC
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_definitions(moer_host PRIVATE BOOST_DLL_USE_STD_FS MOER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(moer_host PUBLIC moe_router::plugin_api PRIVATE
-  $<TARGET_NAME_IF_EXISTS:moer_host_config> moer_host_model moer_text
+  moer_host_config moer_host_model moer_text
   Boost::headers fmt::fmt-header-only Threads::Threads ${CMAKE_DL_LIBS})
 
 # nodelete: the pool's threads run this library's code, so dlclose must leave it mapped.

@@ -126,6 +126,11 @@ class Chooser {
     std::string text = automatic() ? "auto: the first that serves device " + config_.device
                                    : "named in the config";
     if (!refusals_.empty()) text += fmt::format("; passed over: {}", fmt::join(refusals_, "; "));
+    for (const fs::path& folder : config_.plugin_dirs) {
+      std::error_code unreadable;
+      if (fs::is_directory(folder, unreadable)) continue;
+      text += fmt::format("; plugin folder {} is not there", printable(folder.string()));
+    }
     return text;
   }
 

@@ -143,7 +143,6 @@ class Pool {
   }
 
   static void* worker_main(void* pool) {
-    pthread_setname_np(pthread_self(), "moe-router");
     std::fesetenv(FE_DFL_ENV);
     static_cast<Pool*>(pool)->serve();
   }
@@ -162,6 +161,7 @@ class Pool {
         break;
       }
       cores.apply_to(thread);
+      pthread_setname_np(thread, "moe-router");
       pthread_detach(thread);
     }
     pthread_sigmask(SIG_SETMASK, &callers, nullptr);
