@@ -6,3 +6,5 @@ target_compile_options(moer_baseline PRIVATE -O3 -march=native -ffast-math -ffp-
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(moer_baseline PRIVATE -mprefer-vector-width=512)
 endif()
+
+add_subdirectory(selection)

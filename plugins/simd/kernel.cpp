@@ -41,7 +41,7 @@ HWY_NOINLINE void take_given_ids(Tile& tile, int list_size, int32_t* ids) {
 }
 
 template <int K>
-HWY_NOINLINE void route_tile(Tile& tile) {
+HWY_NOINLINE void route_tile(Tile& tile, const LoadCounter& load) {
   Picks<K> picks;
   if (tile.batch.ids_are_given()) {
     take_given_ids(tile, K, picks.ids);
@@ -54,7 +54,7 @@ HWY_NOINLINE void route_tile(Tile& tile) {
     }
   }
   weigh(tile, picks);
-  emit(tile, picks);
+  emit(tile, picks, load);
 }
 
 template <int K>
@@ -63,6 +63,7 @@ void select_rows(const Plan& plan, const kit::Batch& batch, const kit::View& log
   const kit::StandardFloatMode float_mode;
   Tile tile{plan, batch, scratch, logits.dtype, 0, {}, {}, {}};
   if (!batch.ids_are_given()) prepare_scratch(tile, count);
+  const LoadCounter load(tile, count);
 
   const bool has_padding = batch.num_valid_tokens || batch.padding_mask;
   const int64_t row_bytes = logits.stride * kit::size_of(logits.dtype);
@@ -77,7 +78,7 @@ void select_rows(const Plan& plan, const kit::Batch& batch, const kit::View& log
       tile.logits[lane++] = static_cast<const std::byte*>(logits.data) + done * row_bytes;
     }
     tile.count = lane;
-    if (lane > 0) route_tile<K>(tile);
+    if (lane > 0) route_tile<K>(tile, load);
   }
 }
 

@@ -24,7 +24,7 @@ MOER_INLINE void for_each_vector(const Element* row, int size, const Body& body)
   body(last, load_floats(row + last));
 }
 
-// Step 2 into a row of f32. Returns its highest value in each lane.
+// Step 2 into a row of f32.
 inline HWY_NOINLINE void clean(const void* from, moer_dtype dtype, int size, float* to) {
   with_element(dtype, [&](auto* type) HWY_ATTR {
     for_each_vector(static_cast<decltype(type)>(from), size, [to](int offset, Floats z) HWY_ATTR {

@@ -65,6 +65,12 @@ struct Batch {
     return id >= 0 && id < routing.num_experts ? static_cast<int32_t>(id) : kNoExpert;
   }
 
+  // The end of step 7.
+  [[nodiscard]] MOER_INLINE float scale(int32_t logical, float weight) const {
+    if (!expert_scale || logical == kNoExpert) return weight;
+    return Exact::scaled(weight, expert_scale.number(logical));
+  }
+
   // The number whose remainder chooses among an expert's replicas.
   [[nodiscard]] MOER_INLINE uint64_t replica_turn(int64_t row) const {
     constexpr uint32_t kGoldenRatio = 2654435769U;  // 2^32 / phi, as in vLLM
@@ -106,11 +112,8 @@ struct Batch {
   [[nodiscard]] MOER_INLINE int32_t store_routed(int64_t row, int slot, int32_t logical,
                                                  float weight) const {
     if (logical_ids) logical_ids.row<int32_t>(row)[slot] = logical;
-    if (expert_scale && logical != kNoExpert) {
-      weight = Exact::scaled(weight, expert_scale.number(logical));
-    }
     const int32_t physical = place(row, logical);
-    store(row, slot, physical, weight);
+    store(row, slot, physical, scale(logical, weight));
     return physical;
   }
 

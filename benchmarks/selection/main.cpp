@@ -1,0 +1,138 @@
+// Times selection beside its peers, and prints one line of JSON per measurement.
+#include <fmt/format.h>
+
+#include <array>
+#include <cmath>
+#include <cstdio>
+#include <map>
+#include <sstream>
+
+#include "baseline.hpp"
+#include "caller.hpp"
+#include "timing.hpp"
+
+namespace moe_router::bench {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kUsage =
+    "usage: bench_selection SUITE TOKENS,... CONFIG...\n"
+    "SUITE is bf16 or f32 (beside the baseline and the floors), hard, serving or threads\n";
+
+struct Job {
+  std::string suite;
+  fs::path config;
+  moer_routing routing;
+  int64_t tokens;
+};
+
+void measure(const Job& job, const Caller& ours, const std::map<std::string, Contender>& named) {
+  std::vector<Contender> contenders;
+  contenders.reserve(named.size());
+  for (const auto& entry : named) contenders.push_back(entry.second);
+  const std::vector<double> times = time_in_turns(contenders);
+  fmt::print(R"({{"suite": "{}", "model": "{}", "tokens": {}, "isa": "{}", "microseconds": {{)",
+             job.suite, job.config.stem().string(), job.tokens, ours.router().backend_info().isa);
+  size_t index = 0;
+  for (const auto& entry : named) {
+    fmt::print(R"({}"{}": {:.4f})", index == 0 ? "" : ", ", entry.first, times[index]);
+    ++index;
+  }
+  fmt::print("}}}}\n");
+  std::fflush(stdout);
+}
+
+// Ties and the baseline's rounding may swap experts, so rows are compared by their sorted weights.
+void check_agreement(const Job& job, const Inputs& inputs, Baseline& baseline) {
+  constexpr int64_t kRows = 1024;
+  const int k = job.routing.top_k;
+  Caller ours(job.config, inputs, kRows);
+  ours();
+  std::vector<float> own = ours.weights();
+  std::vector<float> theirs(own.size());
+  std::vector<int32_t> ids(own.size());
+  baseline.route(inputs.row(0), inputs.dtype, kRows, ids.data(), theirs.data());
+  const auto near = [](float a, float b) { return std::abs(a - b) <= 1e-4F * std::abs(a); };
+  int64_t differing = 0;
+  for (int64_t at = 0; at < kRows * k; at += k) {
+    std::sort(&own[at], &own[at] + k);
+    std::sort(&theirs[at], &theirs[at] + k);
+    differing += std::equal(&own[at], &own[at] + k, &theirs[at], near) ? 0 : 1;
+  }
+  // Tied groups change which experts are on offer, in a few rows of a hundred.
+  if (differing > (job.routing.num_expert_group > 1 ? kRows / 20 : kRows / 500)) {
+    throw std::runtime_error(fmt::format("{}: the baseline disagrees in {} of {} rows",
+                                         job.config.string(), differing, kRows));
+  }
+}
+
+void time_peers(const Job& job) {
+  const Inputs inputs(job.routing, job.suite == "f32" ? MOER_F32 : MOER_BF16, Kind::kUsual);
+  Baseline baseline(job.routing, inputs.bias);
+  check_agreement(job, inputs, baseline);
+  Caller ours(job.config, inputs, job.tokens);
+  std::vector<int32_t> ids(ours.ids().size());
+  std::vector<float> weights(ids.size());
+  Rotation rotation(job.tokens);
+  const auto next = [&] { return inputs.row(rotation.next()); };
+  measure(job, ours,
+          {{"moe-router", repeating(std::ref(ours))},
+           {"baseline", repeating([&] {
+              baseline.route(next(), inputs.dtype, job.tokens, ids.data(), weights.data());
+            })},
+           {"scoring", repeating([&] { baseline.score(next(), inputs.dtype, job.tokens); })},
+           {"reading", repeating([&] { read_all(next(), job.tokens * inputs.row_bytes); })}});
+}
+
+void time_hard_inputs(const Job& job) {
+  const std::array<std::pair<const char*, Kind>, 4> kinds{{{"equal keys", Kind::kEqualKeys},
+                                                           {"ascending keys", Kind::kAscendingKeys},
+                                                           {"rows of NaN", Kind::kNanRows},
+                                                           {"bias near 7", Kind::kCloseBias}}};
+  const Inputs usual_inputs(job.routing, MOER_BF16, Kind::kUsual);
+  Caller usual(job.config, usual_inputs, job.tokens);
+  for (const auto& [name, kind] : kinds) {
+    if (kind == Kind::kCloseBias && job.routing.use_correction_bias == 0) continue;
+    const Inputs inputs(job.routing, MOER_BF16, kind);
+    Caller hard(job.config, inputs, job.tokens);
+    measure(job, usual,
+            {{"moe-router", repeating(std::ref(usual))}, {name, repeating(std::ref(hard))}});
+  }
+}
+
+void time_setup(const Job& job, Setup setup) {
+  const Inputs inputs(job.routing, MOER_BF16, Kind::kUsual);
+  Caller plain(job.config, inputs, job.tokens);
+  Caller other(job.config, inputs, job.tokens, setup);
+  measure(job, plain,
+          {{"moe-router", repeating(std::ref(plain))}, {job.suite, repeating(std::ref(other))}});
+}
+
+void run(const Job& job) {
+  if (job.tokens < 1 || job.tokens > kPoolRows) {
+    throw std::runtime_error(fmt::format("TOKENS holds {}, wanted 1 to {}", job.tokens, kPoolRows));
+  }
+  if (job.suite == "bf16" || job.suite == "f32") return time_peers(job);
+  if (job.suite == "hard") return time_hard_inputs(job);
+  if (job.suite == "serving") return time_setup(job, {.serving = true});
+  if (job.suite == "threads") return time_setup(job, {.threads = 2});
+  throw std::runtime_error(kUsage);
+}
+
+}  // namespace
+}  // namespace moe_router::bench
+
+int main(int argc, char** argv) try {
+  if (argc < 4) throw std::runtime_error(moe_router::bench::kUsage);
+  for (int i = 3; i < argc; ++i) {
+    const moer_routing routing = moe_router::Config(argv[i]).routing();
+    std::istringstream list(argv[2]);
+    for (std::string tokens; std::getline(list, tokens, ',');) {
+      moe_router::bench::run({argv[1], argv[i], routing, std::stoll(tokens)});
+    }
+  }
+} catch (const std::exception& failure) {
+  std::fprintf(stderr, "%s\n", failure.what());
+  return 1;
+}
