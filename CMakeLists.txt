@@ -9,6 +9,7 @@ if(SKBUILD)
   include(python/cmake/RequireHeaders.cmake)
 endif()
 include(cmake/Settings.cmake)
+include(cmake/Fmt.cmake)
 include(cmake/Plugins.cmake)
 
 add_subdirectory(plugin_api)

@@ -1,9 +1,8 @@
 add_subdirectory(reference)
 
-find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 add_library(moer_conformance STATIC child.cpp host_target.cpp refusals.cpp suite.cpp trial.cpp)
 target_link_libraries(moer_conformance PUBLIC moer_reference moe_router::host
-  PRIVATE fmt::fmt-header-only nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+  PRIVATE moer_fmt nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 target_compile_options(moer_conformance PRIVATE $<$<CONFIG:Release>:-O1>)

@@ -1,5 +1,4 @@
 find_package(Boost 1.74 REQUIRED CONFIG)
-find_package(fmt REQUIRED)
 find_package(Threads REQUIRED)
 
 add_subdirectory(src/config)
@@ -15,7 +14,7 @@ target_include_directories(moer_host PRIVATE src PUBLIC
 target_compile_definitions(moer_host PRIVATE BOOST_DLL_USE_STD_FS MOER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(moer_host PUBLIC moe_router::plugin_api PRIVATE
   moer_host_config moer_host_model moer_text
-  Boost::headers fmt::fmt-header-only Threads::Threads ${CMAKE_DL_LIBS})
+  Boost::headers moer_fmt Threads::Threads ${CMAKE_DL_LIBS})
 
 # nodelete: the pool's threads run this library's code, so dlclose must leave it mapped.
 set(map ${CMAKE_CURRENT_SOURCE_DIR}/host.map)

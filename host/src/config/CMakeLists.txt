@@ -1,8 +1,7 @@
-find_package(fmt REQUIRED)
 
 add_library(moer_text STATIC text.cpp)
 target_include_directories(moer_text PUBLIC ..)
-target_link_libraries(moer_text PUBLIC moe_router::plugin_api fmt::fmt-header-only)
+target_link_libraries(moer_text PUBLIC moe_router::plugin_api moer_fmt)
 
 # Debian's static yaml-cpp is not position-independent, so a shared library can't take it in.
 find_package(yaml-cpp REQUIRED)
