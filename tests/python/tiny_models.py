@@ -1,0 +1,135 @@
+"""A tiny model of each MoE family in the installed transformers, which its source says it has."""
+
+import copy
+import dataclasses
+import functools
+import re
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import CONFIG_MAPPING, AutoModel, PreTrainedConfig
+from transformers.models.auto.configuration_auto import model_type_to_module_name
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+VOCABULARY = 64
+LAYERS = 4
+
+# A config field such as n_routed_experts, moe_num_experts or num_experts_per_tok.
+_EXPERTS_FIELD = re.compile(r"^    \w*experts\w*: ", re.MULTILINE)
+
+
+@functools.cache
+def moe_model_types():
+    """The outermost model type of each folder whose configs count experts."""
+    models = Path(transformers.__file__).parent / "models"
+    folders = {
+        path.parent.name
+        for path in models.glob("*/configuration_*.py")
+        if _EXPERTS_FIELD.search(path.read_text(encoding="utf-8"))
+    }
+    types = [name for name in CONFIG_MAPPING if model_type_to_module_name(name) in folders]
+    return sorted(set(types) - {inner for name in types for inner in _inner_types(CONFIG_MAPPING[name])})
+
+
+def _inner_types(config_class):
+    for inner in _inner_classes(config_class).values():
+        yield inner.model_type
+        yield from _inner_types(inner)
+
+
+def _inner_classes(config_class):
+    return {
+        name: spec.get_config_class(spec.model_type) if spec.model_type in CONFIG_MAPPING else spec.config_class
+        for name, spec in config_class.sub_configs_defaults.items()
+    }
+
+
+def _fields(value, names):
+    return dict.fromkeys(names.split(), value)
+
+
+def _mrope(*section):
+    return {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(section)}
+
+
+# No routing setting is left at a value that would hide a mistake, such as a scale of 1.
+_TINY = {
+    **_fields(32, "hidden_size d_model embed_dim out_hidden_size output_dim text_hidden_size"),
+    **_fields(16, "intermediate_size moe_intermediate_size shared_expert_intermediate_size ffn_hidden_size"),
+    **_fields(16, "expert_ffn_hidden_size moe_shared_expert_intermediate_size intermediate_size_mlp dense_intermediate_size"),
+    **_fields(16, "shared_intermediate_size moe_hidden_size share_expert_dim router_hidden_size hidden_size_per_layer_input"),
+    **_fields(16, "kv_lora_rank q_lora_rank o_lora_rank"),
+    **_fields(2, "num_attention_heads num_key_value_heads n_heads kv_n_heads num_heads index_n_heads o_groups"),
+    **_fields(2, "linear_num_key_heads linear_num_value_heads linear_num_heads"),
+    **_fields(16, "linear_key_head_dim linear_value_head_dim linear_head_dim"),
+    **_fields(LAYERS, "num_hidden_layers n_layers num_layers"),
+    **_fields(1, "depth"),
+    **_fields(VOCABULARY, "vocab_size vocab_size_per_layer_input"),
+    **_fields(1, "bos_token_id eos_token_id"),
+    **_fields(0, "pad_token_id"),
+    **_fields(12, "num_experts num_local_experts n_routed_experts moe_num_experts"),
+    **_fields(3, "num_experts_per_tok top_k_experts moe_topk moe_top_k moe_k n_group"),
+    **_fields(2, "topk_group zero_expert_num"),
+    **_fields(1.75, "routed_scaling_factor route_scale router_scaling_factor moe_routed_scaling_factor moe_router_scaling_factor"),
+    **_fields(32, "projector_hidden_size projection_hidden_dim projector_input_dim projector_output_dim"),
+    **_fields(32, "vision_output_dim adapter_out_dim adapter_input_size downsample_hidden_size"),
+    **_fields(32, "thinker_hidden_size decoder_dim encoder_ffn_dim shared_experts_intermediate_size"),
+    **_fields(2, "swa_num_attention_heads swa_num_key_value_heads encoder_attention_heads encoder_layers"),
+    **_fields(2, "num_code_groups num_quantizers"),
+    "moe_router_logit_softcapping": 2.0,
+    "enable_moe_block": True,
+}  # fmt: skip
+
+# What else a config class needs, by its model type.
+_MIXED = ["linear_attention", "full_attention"] * 2
+_SPARSE = ["dense", "sparse", "sparse", "sparse"]
+_SAM = {"downsample_channels": [32, 32], "output_channels": 16, "mlp_dim": 16}
+_SPECIAL = {
+    "bailing_hybrid": {"layer_group_size": 2},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_ocr2_sam_vision_model": _SAM,
+    "deepseek_ocr2_text": {"mlp_layer_types": _SPARSE},
+    "deepseek_v2": {"topk_method": "group_limited_greedy"},
+    "dots1": {"n_shared_experts": 1},
+    "dots3_note_vision_encoder": {"pyramid_num_routed": [-1, 2, 8, 12], "adapter_in_dim": 32},
+    "ernie4_5_vl_moe_text": {"moe_intermediate_size": [16, 8], "rope_parameters": _mrope(3, 3, 2)},
+    "glm4v_moe_text": {"rope_parameters": _mrope(2, 1, 1)},
+    "granitemoehybrid": {"mamba_n_heads": 2, "mamba_chunk_size": 8, "layer_types": _MIXED},
+    "hunyuan_v1_moe": {"head_dim": 16, "num_experts": [12, 8, 12, 6], "moe_topk": [3, 2, 1, 3]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": {"layer_types": _MIXED},
+    "kolibri1_1": {"index_num_heads": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "llama4_text": {"interleave_moe_layer_step": 2},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+    "muse_spark_audio": {"hidden_sizes": [8, 8, 8, 8]},
+    "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 8, "chunk_size": 8},
+    "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 16},
+    "qwen4_exp_text": {
+        **_fields(2, "indexer_n_heads indexer_compress_ratio"),
+        "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 8},
+    "step3p5": {"sliding_window": 8},
+    "unlimited_ocr_sam_vision_model": _SAM,
+    "zaya": {"num_experts_per_tok": 1},
+}
+
+
+def _tiny_arguments(config_class):
+    fields = {field.name for field in dataclasses.fields(config_class)}
+    arguments = {name: value for name, value in _TINY.items() if name in fields}
+    for name, inner in _inner_classes(config_class).items():
+        arguments[name] = _tiny_arguments(inner)
+    return arguments | copy.deepcopy(_SPECIAL.get(config_class.model_type, {}))
+
+
+def tiny_config(model_type, **changes) -> PreTrainedConfig:
+    config_class = CONFIG_MAPPING[model_type]
+    return config_class(**_tiny_arguments(config_class) | changes)
+
+
+def model_class(config):
+    """The class that holds every router of the family."""
+    if config.model_type == "qwen3_omni_moe":
+        return transformers.Qwen3OmniMoeForConditionalGeneration
+    return transformers.MODEL_MAPPING[type(config)]
