@@ -1,5 +1,8 @@
 """One Mixture-of-Experts router for every device, on NumPy arrays and torch tensors."""
 
+import importlib
+from types import ModuleType
+
 from moe_router import _native, _torch_loader
 from moe_router._config import backends
 from moe_router._errors import (
@@ -24,5 +27,13 @@ __all__ = [
     "grouped_topk",
 ]
 __version__: str = _native.version()
+
+
+def __getattr__(name: str) -> ModuleType:
+    # On first use, since it imports torch.
+    if name == "transformers":
+        return importlib.import_module("moe_router.transformers")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 _torch_loader.register_operators_with_torch()

@@ -3,17 +3,25 @@
 import copy
 import dataclasses
 import functools
+import json
 import re
 from pathlib import Path
 
 import torch
 import transformers
-from transformers import CONFIG_MAPPING, AutoModel, PreTrainedConfig
+from transformers import CONFIG_MAPPING
 from transformers.models.auto.configuration_auto import model_type_to_module_name
-from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+from moe_router import _config
 
 VOCABULARY = 64
 LAYERS = 4
+EXPERTS = 12
+
+_CAUSAL = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+_MULTIMODAL = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+_CORRECTION_BIAS = re.compile(r"(correction_bias|expert_bias|balancing_biases)$")
+_IN_MOE = re.compile(r"\.(experts|gate|router|input_linear|output_linear)\.")
 
 # A config field such as n_routed_experts, moe_num_experts or num_experts_per_tok.
 _EXPERTS_FIELD = re.compile(r"^    \w*experts\w*: ", re.MULTILINE)
@@ -29,18 +37,26 @@ def moe_model_types():
         if _EXPERTS_FIELD.search(path.read_text(encoding="utf-8"))
     }
     types = [name for name in CONFIG_MAPPING if model_type_to_module_name(name) in folders]
-    return sorted(set(types) - {inner for name in types for inner in _inner_types(CONFIG_MAPPING[name])})
+    nested = {inner.model_type for name in types for inner in nested_classes(CONFIG_MAPPING[name])}
+    return sorted(set(types) - nested)
 
 
-def _inner_types(config_class):
+def nested_classes(config_class):
     for inner in _inner_classes(config_class).values():
-        yield inner.model_type
-        yield from _inner_types(inner)
+        yield inner
+        yield from nested_classes(inner)
+
+
+def counts_experts(config_class):
+    names = [field.name for field in dataclasses.fields(config_class)]
+    return any("experts" in name or name == "ffn_config" for name in names)
 
 
 def _inner_classes(config_class):
     return {
-        name: spec.get_config_class(spec.model_type) if spec.model_type in CONFIG_MAPPING else spec.config_class
+        name: spec.get_config_class(spec.model_type)
+        if spec.model_type in CONFIG_MAPPING
+        else spec.config_class
         for name, spec in config_class.sub_configs_defaults.items()
     }
 
@@ -65,10 +81,10 @@ _TINY = {
     **_fields(16, "linear_key_head_dim linear_value_head_dim linear_head_dim"),
     **_fields(LAYERS, "num_hidden_layers n_layers num_layers"),
     **_fields(1, "depth"),
-    **_fields(VOCABULARY, "vocab_size vocab_size_per_layer_input"),
+    **_fields(VOCABULARY, "vocab_size vocab_size_per_layer_input unpadded_vocab_size"),
     **_fields(1, "bos_token_id eos_token_id"),
     **_fields(0, "pad_token_id"),
-    **_fields(12, "num_experts num_local_experts n_routed_experts moe_num_experts"),
+    **_fields(EXPERTS, "num_experts num_local_experts n_routed_experts moe_num_experts"),
     **_fields(3, "num_experts_per_tok top_k_experts moe_topk moe_top_k moe_k n_group"),
     **_fields(2, "topk_group zero_expert_num"),
     **_fields(1.75, "routed_scaling_factor route_scale router_scaling_factor moe_routed_scaling_factor moe_router_scaling_factor"),
@@ -81,22 +97,31 @@ _TINY = {
     "enable_moe_block": True,
 }  # fmt: skip
 
-# What else a config class needs, by its model type.
+# What else a config class needs, by its model type, or by its name if it has none.
 _MIXED = ["linear_attention", "full_attention"] * 2
 _SPARSE = ["dense", "sparse", "sparse", "sparse"]
 _SAM = {"downsample_channels": [32, 32], "output_channels": 16, "mlp_dim": 16}
 _SPECIAL = {
     "bailing_hybrid": {"layer_group_size": 2},
-    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {
+            "hidden_size": 32,
+            "ffn_hidden_size": 16,
+            "moe_num_experts": 12,
+            "moe_top_k": 3,
+        },
+    },
     "deepseek_ocr2_sam_vision_model": _SAM,
     "deepseek_ocr2_text": {"mlp_layer_types": _SPARSE},
     "deepseek_v2": {"topk_method": "group_limited_greedy"},
     "dots1": {"n_shared_experts": 1},
+    "dots3_note_text": {"layer_types": ["full_attention"] * LAYERS},
     "dots3_note_vision_encoder": {"pyramid_num_routed": [-1, 2, 8, 12], "adapter_in_dim": 32},
     "ernie4_5_vl_moe_text": {"moe_intermediate_size": [16, 8], "rope_parameters": _mrope(3, 3, 2)},
     "glm4v_moe_text": {"rope_parameters": _mrope(2, 1, 1)},
     "granitemoehybrid": {"mamba_n_heads": 2, "mamba_chunk_size": 8, "layer_types": _MIXED},
-    "hunyuan_v1_moe": {"head_dim": 16, "num_experts": [12, 8, 12, 6], "moe_topk": [3, 2, 1, 3]},
+    "hunyuan_v1_moe": {"head_dim": 16, "moe_topk": [3, 2, 1, 3]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": {"layer_types": _MIXED},
     "kolibri1_1": {"index_num_heads": 1},
@@ -105,31 +130,67 @@ _SPECIAL = {
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "muse_spark_audio": {"hidden_sizes": [8, 8, 8, 8]},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 8, "chunk_size": 8},
+    "Qwen3OmniMoeTalkerConfig": {"spatial_merge_size": 2},
     "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 16},
     "qwen4_exp_text": {
         **_fields(2, "indexer_n_heads indexer_compress_ratio"),
-        "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 8},
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 256,
+        "indexer_budget": 8,
+    },
     "step3p5": {"sliding_window": 8},
     "unlimited_ocr_sam_vision_model": _SAM,
     "zaya": {"num_experts_per_tok": 1},
 }
 
 
-def _tiny_arguments(config_class):
+def _tiny_arguments(config_class, changes):
     fields = {field.name for field in dataclasses.fields(config_class)}
     arguments = {name: value for name, value in _TINY.items() if name in fields}
     for name, inner in _inner_classes(config_class).items():
-        arguments[name] = _tiny_arguments(inner)
-    return arguments | copy.deepcopy(_SPECIAL.get(config_class.model_type, {}))
+        arguments[name] = _tiny_arguments(inner, changes)
+    arguments |= copy.deepcopy(_SPECIAL.get(config_class.model_type or config_class.__name__, {}))
+    return arguments | changes if counts_experts(config_class) else arguments
 
 
-def tiny_config(model_type, **changes) -> PreTrainedConfig:
+def tiny_config(model_type, **changes):
+    """`changes` go to whichever config, outer or inner, counts experts."""
     config_class = CONFIG_MAPPING[model_type]
-    return config_class(**_tiny_arguments(config_class) | changes)
+    return config_class(**_tiny_arguments(config_class, changes))
 
 
-def model_class(config):
-    """The class that holds every router of the family."""
-    if config.model_type == "qwen3_omni_moe":
-        return transformers.Qwen3OmniMoeForConditionalGeneration
-    return transformers.MODEL_MAPPING[type(config)]
+def tiny_model(model_type, *, with_head=False, **changes):
+    config = tiny_config(model_type, **changes)
+    torch.manual_seed(0)
+    if model_type == "qwen3_omni_moe":
+        model = transformers.Qwen3OmniMoeForConditionalGeneration(config)
+    else:
+        heads = [_MULTIMODAL, _CAUSAL] if with_head else []
+        mapping = next(
+            each for each in [*heads, transformers.MODEL_MAPPING] if type(config) in each
+        )
+        model = mapping[type(config)](config)
+    # Fresh biases are zero and fresh weights tiny, which would hide most mistakes in routing.
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if name.endswith("tid2eid"):
+                tensor.copy_(torch.rand(len(tensor), EXPERTS).argsort()[:, : tensor.shape[1]])
+            elif name.endswith("per_expert_scale"):
+                tensor.uniform_(0.5, 2)
+            elif _CORRECTION_BIAS.search(name):
+                tensor.normal_(std=0.1)
+            elif _IN_MOE.search(name) and tensor.is_floating_point():
+                tensor.normal_(mean=float("norm" in name or "scale" in name), std=0.2)
+    return model.eval()
+
+
+def token_ids(batch=2, positions=7):
+    return torch.randint(
+        2, VOCABULARY, (batch, positions), generator=torch.Generator().manual_seed(1)
+    )
+
+
+def described(config, layer=None):
+    """What the host's table makes of a config or a dict: (routing, model)."""
+    found = json.loads(_config.load({"model": config}, {"layer": layer}).describe())
+    return found["config"]["routing"], found["model"]

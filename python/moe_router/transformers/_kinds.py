@@ -107,7 +107,13 @@ def _jetmoe(site: Site, hidden_states: Tensor) -> tuple[Any, ...]:
     weights, ids = site.pick(logits)
     order = ids.flatten().argsort()
     sizes = torch.bincount(ids.flatten(), minlength=logits.shape[1]).tolist()
-    return order, order // ids.shape[1], weights.type_as(hidden_states).flatten()[order], sizes, logits
+    return (
+        order,
+        order // ids.shape[1],
+        weights.type_as(hidden_states).flatten()[order],
+        sizes,
+        logits,
+    )
 
 
 def _laguna(site: Site, hidden_states: Tensor) -> tuple[Tensor, ...]:
@@ -163,7 +169,9 @@ _TABLE: dict[str, Kind] = {
     "AriaText FlexOlmo Lfm2Moe Mellum Mistral4 Olmoe Qwen2Moe Qwen3Moe Qwen3Next "
     "Qwen3OmniMoeTalkerText Qwen3OmniMoeThinkerText Qwen3VLMoeText Qwen3_5Moe Qwen4ExpText "
     "Qwen4MoeText": Kind(cast=_as_logits),
-    "DeepseekOcr2Text DeepseekV2 Dots3NoteVision HYV3 MistralLarge4Text UnlimitedOcrText": Kind(_in_f32),
+    "DeepseekOcr2Text DeepseekV2 Dots3NoteVision HYV3 MistralLarge4Text UnlimitedOcrText": Kind(
+        _in_f32
+    ),
     "GraniteMoe GraniteMoeHybrid GraniteMoeSWA GraniteMoeShared": Kind(_plain_widened, _as_hidden),
     "Cohere2Moe Jamba": Kind(cast=_as_hidden),
     "MiniMax Mixtral": Kind(),
@@ -190,7 +198,9 @@ _TABLE: dict[str, Kind] = {
     "Laguna": Kind(_plain_widened, _as_hidden, _own_bias, _laguna, block_scale=_BLOCK_SCALE),
     "LaraMini": Kind(_in_f32, _as_hidden),
     "Llama4": Kind(cast=_as_logits, call=_llama4),
-    "LongcatFlash": Kind(lambda module, rows: _in_f32(module.classifier, rows), _as_logits, _own_bias),
+    "LongcatFlash": Kind(
+        lambda module, rows: _in_f32(module.classifier, rows), _as_logits, _own_bias
+    ),
     "MiniCPM5Moe": Kind(_in_f32_despite_autocast, bias=_own_bias),
     "MiniMaxM2": Kind(_in_weight_type),
     "MiniMaxM3VL Step3p7": Kind(_in_weight_type, bias=_own_bias, block_scale=_BLOCK_SCALE),
@@ -212,5 +222,7 @@ def kind_name(module: nn.Module) -> str | None:
     # Code that ships with a model often reuses these names for classes that work differently.
     if not owner.__module__.startswith("transformers.models."):
         return None
-    name = owner.__name__.removesuffix("TopKRouter").removesuffix("TopkRouter").removesuffix("Router")
+    name = (
+        owner.__name__.removesuffix("TopKRouter").removesuffix("TopkRouter").removesuffix("Router")
+    )
     return name if name in KINDS else None

@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 from torch import nn
 
 from moe_router import InvalidArgumentError, Router, RouterError, _config
+from moe_router._layer_log import log_layers
 from moe_router.transformers._kinds import KINDS, kind_name
 from moe_router.transformers._site import Site, sites_of
 
@@ -21,7 +21,6 @@ _logger = logging.getLogger("moe_router.transformers")
 
 # Only for telling the user what was left.
 _LOOKS_LIKE_A_ROUTER = re.compile(r"(?<!Dbrx)Router$|Gating$|Mo[eE]Gate$")
-_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _FROM_THE_MODEL = {"config", "device", "layer", "model", "routing"}
 
 
@@ -71,7 +70,7 @@ def patch(model: nn.Module, **settings: Any) -> Patch:
         raise
     for site in sites:
         site.install()
-    _log(type(model).__name__, sites, left)
+    log_layers(_logger, type(model).__name__, {site.name: site.router for site in sites} | left)
     return Patch(tuple(site.name for site in sites), left, sites)
 
 
@@ -127,7 +126,9 @@ class _Planner:
         routing = dict(described["config"]["routing"])
         if (attribute := KINDS[known].block_scale) is not None:
             applied = getattr(around[0], attribute, 1.0)
-            routing["routed_scaling_factor"] = _f32(routing["routed_scaling_factor"]) / _f32(applied)
+            routing["routed_scaling_factor"] = _f32(routing["routed_scaling_factor"]) / _f32(
+                applied
+            )
         site = Site(name, module, known, self._router(routing, _device(module)))
         dtype = next(each.dtype for each in owner.parameters() if each.is_floating_point())
         if objection := site.objection(described["model"]["hidden_size"], dtype):
@@ -136,7 +137,8 @@ class _Planner:
 
     def _describe(self, config: Any, name: str) -> dict[str, Any]:
         found = self._resolve(config, None)
-        if isinstance(found, RouterError) and (numbers := _LAYER_NUMBER.findall(name)):
+        numbers = [part for part in name.split(".") if part.isdigit()]
+        if isinstance(found, RouterError) and numbers:
             found = self._resolve(config, int(numbers[-1]))  # its layers may differ
         if isinstance(found, RouterError):
             raise _Leave(found)
@@ -170,25 +172,3 @@ def _device(module: nn.Module) -> str:
     if device.type == "meta":
         raise InvalidArgumentError("the model is on the meta device: load its weights, then patch")
     return str(device)
-
-
-def _log(model_name: str, sites: list[Site], left: dict[str, str]) -> None:
-    by_backend, by_reason = defaultdict(list), defaultdict(list)
-    for site in sites:
-        by_backend[repr(site.router)].append(site.name)
-    for name, reason in left.items():
-        by_reason[reason].append(name or "the whole model")
-    parts = [f"took {_folded(names)} for {router}" for router, names in by_backend.items()]
-    parts += [f"left {_folded(names)}: {reason}" for reason, names in by_reason.items()]
-    level = logging.WARNING if left else logging.INFO
-    _logger.log(level, "moe-router in %s %s", model_name, "; ".join(parts))
-
-
-def _folded(names: Iterable[str]) -> str:
-    """Such as "layers.{1,2,3}.mlp.gate"."""
-    numbers = defaultdict(list)
-    for name in names:
-        found = _LAYER_NUMBER.search(name)
-        pattern = _LAYER_NUMBER.sub("{#}", name, count=1)
-        numbers[pattern].append(found[0] if found else "")
-    return ", ".join(pattern.replace("#", ",".join(each)) for pattern, each in numbers.items())
