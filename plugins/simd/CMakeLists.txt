@@ -36,6 +36,8 @@ target_include_directories(moer_simd_headers INTERFACE ${PROJECT_SOURCE_DIR}/plu
 target_include_directories(moer_simd_headers SYSTEM INTERFACE ${MOER_HIGHWAY_INCLUDE_DIR})
 target_compile_definitions(moer_simd_headers INTERFACE HWY_DISABLE_PCLMUL_AES)
 
-add_library(moer_simd STATIC isa.cpp plan.cpp selector.cpp)
+add_library(moer_simd STATIC isa.cpp place.cpp plan.cpp selector.cpp)
 target_link_libraries(moer_simd PUBLIC moer_simd_headers)
 moer_add_per_isa_sources(moer_simd kernel.cpp)
+# The kernel says itself what to unroll and vectorize; -O3's guesses are slower, and slow to build.
+set_source_files_properties(kernel.cpp PROPERTIES COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2>")

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "simd/place.hpp"
 #include "simd/tile.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -15,7 +16,8 @@ class LoadCounter {
  public:
   MOER_INLINE LoadCounter(const Tile& tile, int64_t rows) : batch_(tile.batch) {
     const int experts = batch_.routing.num_physical_experts;
-    if (!batch_.expert_load || !tile.plan.counts_locally || rows * batch_.routing.top_k < experts) return;
+    if (!batch_.expert_load || !tile.plan.counts_locally || rows * batch_.routing.top_k < experts)
+      return;
     local_ = tile.at<uint32_t>(tile.plan.load) + 1;  // empty slots land at -1
     std::fill_n(local_ - 1, experts + 1, 0);
   }
@@ -43,7 +45,8 @@ class LoadCounter {
 
  private:
   MOER_INLINE void add(int32_t id, uint32_t count) const {
-    std::atomic_ref(*batch_.expert_load.row<uint32_t>(id)).fetch_add(count, std::memory_order_relaxed);
+    std::atomic_ref(*batch_.expert_load.row<uint32_t>(id))
+        .fetch_add(count, std::memory_order_relaxed);
   }
 
   const kit::Batch& batch_;
@@ -71,7 +74,8 @@ MOER_INLINE void copy_slots(const Tile& tile, const Slot* from, const kit::View 
 
 // Calls body(row, slot, id, weight) for each routed slot.
 template <class Body>
-MOER_INLINE void for_each_slot(const Tile& tile, int list_size, int32_t* ids, float* weights, const Body& body) {
+MOER_INLINE void for_each_slot(const Tile& tile, int list_size, int32_t* ids, float* weights,
+                               const Body& body) {
   const int top_k = tile.batch.routing.top_k;
   for (int lane = 0; lane < tile.count; ++lane, ids += list_size, weights += list_size) {
     const int64_t row = tile.rows[lane];
@@ -85,23 +89,15 @@ inline HWY_NOINLINE void scale(const Tile& tile, int list_size, int32_t* ids, fl
   });
 }
 
-inline HWY_NOINLINE void place(const Tile& tile, int list_size, int32_t* HWY_RESTRICT ids) {
-  const kit::Batch& batch = tile.batch;
-  const int top_k = batch.routing.top_k;
-  for (int lane = 0; lane < tile.count; ++lane, ids += list_size) {
-    const int64_t row = tile.rows[lane];
-    for (int slot = 0; slot < top_k; ++slot) ids[slot] = batch.place(row, ids[slot]);
-  }
-}
-
 inline HWY_NOINLINE void store_each(const Tile& tile, int list_size, int32_t* ids, float* weights) {
-  for_each_slot(tile, list_size, ids, weights, [&](int64_t row, int slot, int32_t id, float weight) {
-    tile.batch.store(row, slot, id, weight);
-  });
+  for_each_slot(tile, list_size, ids, weights,
+                [&](int64_t row, int slot, int32_t id, float weight) {
+                  tile.batch.store(row, slot, id, weight);
+                });
 }
 
 inline HWY_NOINLINE void store_shared(const Tile& tile) {
-  const kit::Batch& batch = tile.batch;
+  const kit::Batch batch = tile.batch;  // a copy that the stores can't change stays in registers
   for (int i = 0; i < batch.routing.num_fused_shared_experts; ++i) {
     for (int lane = 0; lane < tile.count; ++lane) batch.store_shared(tile.rows[lane], i, false);
   }
@@ -113,7 +109,8 @@ MOER_INLINE void fill_empty_slots(const Tile& tile, Picks<K>& picks) {
   for (int i = 0; i < tile.count * K; i += kLanes) {
     const Ints ids = hn::Load(kInts, picks.ids + i);
     const auto empty = hn::RebindMask(kFloats, hn::Lt(ids, hn::Zero(kInts)));
-    hn::Store(hn::IfThenZeroElse(empty, hn::Load(kFloats, picks.values + i)), kFloats, picks.values + i);
+    hn::Store(hn::IfThenZeroElse(empty, hn::Load(kFloats, picks.values + i)), kFloats,
+              picks.values + i);
     hn::Store(hn::Max(ids, padding_id), kInts, picks.ids + i);
   }
 }
@@ -123,7 +120,7 @@ MOER_INLINE void emit(const Tile& tile, Picks<K>& picks, const LoadCounter& load
   const kit::Batch& batch = tile.batch;
   if (batch.logical_ids) copy_slots<K>(tile, picks.ids, batch.logical_ids);
   if (batch.expert_scale) scale(tile, K, picks.ids, picks.values);
-  if (batch.replica_count) place(tile, K, picks.ids);
+  if (batch.replica_count) place(batch, tile.rows, tile.count, picks.ids, K);
   if (batch.expert_load) load.count(picks.ids, tile.count * K);
   if (batch.packed || batch.ids.dtype != MOER_I32) {
     store_each(tile, K, picks.ids, picks.values);

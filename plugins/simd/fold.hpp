@@ -14,16 +14,26 @@ struct Highest {
   static MOER_INLINE Floats join(Floats a, Floats b) { return hn::Max(a, b); }
 };
 
+#if HWY_TARGET != HWY_SCALAR
+// Trades each lane i for lane i ^ kDistance.
+template <int kDistance>
+MOER_INLINE Floats swap_lanes(Floats values) {
+  if constexpr (kDistance == 1) return hn::Shuffle2301(values);
+  if constexpr (kDistance == 2) return hn::Shuffle1032(values);
+  if constexpr (kDistance == 4) return hn::SwapAdjacentBlocks(values);
+  return hn::ConcatLowerUpper(kFloats, values, values);
+}
+#endif
+
 // Folds each run of kRun lanes by halves, and leaves the result in all of them.
 template <class Fold, int kRun>
 MOER_INLINE Floats fold_lanes(Floats values) {
-  if constexpr (kRun == 1) {
-    return values;
-  } else {
-    const Ints partners = hn::Xor(hn::Iota(kInts, 0), hn::Set(kInts, kRun / 2));
-    const Floats swapped = hn::TableLookupLanes(values, hn::IndicesFromVec(kFloats, partners));
-    return fold_lanes<Fold, kRun / 2>(Fold::join(values, swapped));
+#if HWY_TARGET != HWY_SCALAR
+  if constexpr (kRun > 1) {
+    return fold_lanes<Fold, kRun / 2>(Fold::join(values, swap_lanes<kRun / 2>(values)));
   }
+#endif
+  return values;
 }
 
 // The same for runs that may span several vectors.
@@ -34,6 +44,7 @@ MOER_INLINE Floats fold(const Floats* values) {
   } else {
     constexpr int kHalf = kRun / kLanes / 2;
     Floats joined[kHalf];
+    HWY_UNROLL(4)
     for (int i = 0; i < kHalf; ++i) joined[i] = Fold::join(values[i], values[i + kHalf]);
     return fold<Fold, kRun / 2>(joined);
   }

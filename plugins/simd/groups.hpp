@@ -10,29 +10,41 @@
 HWY_BEFORE_NAMESPACE();
 namespace moe_router::simd::MOER_ISA {
 
-// The best K keys of one group, in each lane. Reads up to a vector past the group.
-template <int K>
-MOER_INLINE Lists<K> best_of_group(const int32_t* keys, int size) {
-  const Ints none = hn::Set(kInts, kNoKey);
-  const int last = (size - 1) / kLanes * kLanes;
-  Lists<K> best;
-  best.at[K - 1] = none;
-  best.at[0] = hn::IfThenElse(hn::FirstN(kInts, size - last), hn::LoadU(kInts, keys + last), none);
-  for (int offset = 0; offset < last; offset += kLanes) {
-    Ints next = hn::LoadU(kInts, keys + offset);
-    order(best.at[0], next);
-    if constexpr (K == 2) best.at[1] = hn::Max(best.at[1], next);
-  }
-  return best;
-}
-
-// Scores each group by the sum of its best K keys.
+// Scores each group by the sum of its best K keys. Reads up to a vector past the last group.
 template <int K>
 MOER_INLINE void score_groups(const int32_t* keys, int groups, int size, int32_t* group_keys) {
+  const Ints none = hn::Set(kInts, kNoKey);
+  const ptrdiff_t last = (size - 1) / kLanes * kLanes;
+  const auto in_last = hn::FirstN(kInts, size - last);
+  // Groups go kAbreast at a time, and any past the last repeat it.
+  constexpr int kAbreast = std::min(kLanes, 4);
   for (int first = 0; first < groups; first += kLanes) {
     const int count = std::min(kLanes, groups - first);
     Lists<K> best[kLanes];
-    for (int i = 0; i < count; ++i) best[i] = best_of_group<K>(keys + (first + i) * size, size);
+    for (int done = 0; done < count; done += kAbreast) {
+      const int32_t* starts[kAbreast];
+      Ints top[kAbreast];
+      Ints second[kAbreast];
+      HWY_UNROLL(4)
+      for (int i = 0; i < kAbreast; ++i) {
+        starts[i] = keys + std::min(first + done + i, groups - 1) * size;
+        top[i] = hn::IfThenElse(in_last, hn::LoadU(kInts, starts[i] + last), none);
+        second[i] = none;
+      }
+      for (ptrdiff_t offset = 0; offset < last; offset += kLanes) {
+        HWY_UNROLL(4)
+        for (int i = 0; i < kAbreast; ++i) {
+          Ints next = hn::LoadU(kInts, starts[i] + offset);
+          order(top[i], next);
+          second[i] = hn::Max(second[i], next);
+        }
+      }
+      HWY_UNROLL(4)
+      for (int i = 0; i < kAbreast; ++i) {
+        best[done + i].at[K - 1] = second[i];
+        best[done + i].at[0] = top[i];
+      }
+    }
     merge_lanes(best, count);
     Ints score = best[0].at[0];
     if constexpr (K == 2) score = key_of(hn::Add(value_of(score), value_of(best[0].at[1])));
@@ -86,38 +98,52 @@ MOER_INLINE int32_t* group_shifts(const Tile& tile, int lane) {
   return tile.at<int32_t>(tile.plan.group_shifts) + lane * tile.batch.routing.topk_group;
 }
 
-// Packs the kept groups' keys together as the row's candidates.
-inline HWY_NOINLINE void keep_groups(const Tile& tile, int lane, const int32_t* keys) {
-  const moer_routing& routing = tile.batch.routing;
-  const int size = tile.plan.group_size;
-  auto* group_keys = tile.at<int32_t>(tile.plan.group_keys);
-  if (routing.group_score == MOER_GROUP_SCORE_TOP2_SUM && size > 1) {
-    score_groups<2>(keys, routing.num_expert_group, size, group_keys);
-  } else {
-    score_groups<1>(keys, routing.num_expert_group, size, group_keys);
-  }
-  int32_t* chosen = group_shifts(tile, lane);
-  choose_groups(tile, group_keys, chosen);
-
-  int32_t* to = tile.keys(lane);
-  const int kept = routing.topk_group;
+// Packs the chosen groups' keys together, and turns `chosen` into their shifts.
+MOER_INLINE void pack_groups(const int32_t* keys, int size, int kept, int32_t* chosen,
+                             int32_t* to) {
   for (int i = 0; i < kept; ++i, to += size) {
     const int32_t* from = keys + chosen[i] * size;
+    chosen[i] = (chosen[i] - i) * size;
     for (int offset = 0; offset < size; offset += kLanes) {
       hn::StoreU(hn::LoadU(kInts, from + offset), kInts, to + offset);
     }
-    chosen[i] = (chosen[i] - i) * size;
   }
   hn::StoreU(hn::Set(kInts, kNoKey), kInts, to);
 }
 
+// From all experts' keys to the candidates. A loop per stage lets the CPU overlap the rows.
+inline HWY_NOINLINE void keep_groups(const Tile& tile) {
+  const moer_routing& routing = tile.batch.routing;
+  const Plan& plan = tile.plan;
+  const int groups = routing.num_expert_group;
+  const int size = plan.group_size;
+  const auto keys = [&](int lane) {
+    return tile.at<int32_t>(plan.all_keys) + lane * plan.row_stride;
+  };
+  const auto group_keys = [&](int lane) {
+    return tile.at<int32_t>(plan.group_keys) + lane * plan.group_stride;
+  };
+  for (int lane = 0; lane < tile.count; ++lane) {
+    if (routing.group_score == MOER_GROUP_SCORE_TOP2_SUM && size > 1) {
+      score_groups<2>(keys(lane), groups, size, group_keys(lane));
+    } else {
+      score_groups<1>(keys(lane), groups, size, group_keys(lane));
+    }
+  }
+  for (int lane = 0; lane < tile.count; ++lane)
+    choose_groups(tile, group_keys(lane), group_shifts(tile, lane));
+  for (int lane = 0; lane < tile.count; ++lane) {
+    pack_groups(keys(lane), size, routing.topk_group, group_shifts(tile, lane), tile.keys(lane));
+  }
+}
+
 // Turns the candidate positions in a row's `slots` into ids.
 MOER_INLINE void positions_to_ids(const Tile& tile, int lane, int32_t* slots) {
-  // Divides exactly, as position * group_size < 2^24.
-  const uint64_t inverse = (1U << 24) / static_cast<uint32_t>(tile.plan.group_size) + 1;
+  const uint64_t inverse = tile.plan.group_size_inverse;
   const int32_t* shifts = group_shifts(tile, lane);
   const int top_k = tile.batch.routing.top_k;
-  for (int slot = 0; slot < top_k; ++slot) slots[slot] += shifts[slots[slot] * inverse >> 24];
+  for (int slot = 0; slot < top_k; ++slot)
+    slots[slot] += shifts[slots[slot] * inverse >> kInverseBits];
 }
 
 }  // namespace moe_router::simd::MOER_ISA

@@ -14,6 +14,7 @@ namespace {
 // What stays the same from tile to tile.
 HWY_NOINLINE void prepare_scratch(const Tile& tile, int64_t rows) {
   if (kit::keys_are_scores(tile.batch.routing)) prepare_bias(tile);
+  if (tile.plan.candidates == tile.plan.padded) return;
   for (int lane = 0; lane < std::min<int64_t>(rows, kLanes); ++lane) {
     for (int i = tile.plan.candidates / kLanes * kLanes; i < tile.plan.padded; i += kLanes) {
       hn::Store(hn::Set(kInts, kNoKey), kInts, tile.keys(lane) + i);
@@ -21,13 +22,11 @@ HWY_NOINLINE void prepare_scratch(const Tile& tile, int64_t rows) {
   }
 }
 
-HWY_NOINLINE void find_candidates(Tile& tile) {
-  const bool drops_groups = tile.plan.drops_groups;
-  for (int lane = 0; lane < tile.count; ++lane) {
-    int32_t* keys = drops_groups ? tile.at<int32_t>(tile.plan.row_keys) : tile.keys(lane);
-    make_keys(tile, lane, keys);
-    if (drops_groups) keep_groups(tile, lane, keys);
-  }
+MOER_INLINE void find_candidates(Tile& tile) {
+  const Plan& plan = tile.plan;
+  if (!plan.drops_groups) return make_keys(tile, tile.keys(0), plan.key_stride);
+  make_keys(tile, tile.at<int32_t>(plan.all_keys), plan.row_stride);
+  keep_groups(tile);
 }
 
 HWY_NOINLINE void take_given_ids(Tile& tile, int list_size, int32_t* ids) {
@@ -61,7 +60,7 @@ template <int K>
 void select_rows(const Plan& plan, const kit::Batch& batch, const kit::View& logits, int64_t first,
                  int64_t count, std::byte* scratch) {
   const kit::StandardFloatMode float_mode;
-  Tile tile{plan, batch, scratch, logits.dtype, 0, {}, {}, {}};
+  Tile tile(plan, batch, scratch, logits.dtype);
   if (!batch.ids_are_given()) prepare_scratch(tile, count);
   const LoadCounter load(tile, count);
 

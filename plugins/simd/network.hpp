@@ -91,26 +91,56 @@ MOER_INLINE void keep_best(Lists<K>& best, const Lists<K>& other) {
   sort_bitonic<K>(best.at);
 }
 
-// Merges the lanes of each of `count` rows, so that lane r of rows[0] is row r's best K.
-// Each round joins neighbouring lanes and packs two rows into one, so rows share the work.
 template <int K>
+HWY_NOINLINE void call_keep_best(Lists<K>& best, const Lists<K>& other) {
+  keep_best(best, other);
+}
+
+#if HWY_TARGET != HWY_SCALAR
+// `a` and `b` each hold kRows rows, repeating across the lanes. Makes two vectors that both hold
+// the 2 * kRows rows in that way, and between them have every lane of `a` and `b`.
+template <int kRows>
+MOER_INLINE void pair_rows(Ints a, Ints b, Ints& first, Ints& second) {
+  if constexpr (kRows == 1) {
+    first = hn::InterleaveLower(kInts, a, b);
+    second = hn::InterleaveUpper(kInts, a, b);
+  } else if constexpr (kRows == 2) {
+    const hn::Repartition<uint64_t, decltype(kInts)> pairs;
+    first = hn::BitCast(kInts,
+                        hn::InterleaveLower(pairs, hn::BitCast(pairs, a), hn::BitCast(pairs, b)));
+    second = hn::BitCast(kInts,
+                         hn::InterleaveUpper(pairs, hn::BitCast(pairs, a), hn::BitCast(pairs, b)));
+  } else if constexpr (2 * kRows == kLanes) {
+    first = hn::ConcatLowerLower(kInts, b, a);
+    second = hn::ConcatUpperUpper(kInts, b, a);
+  } else {
+    first = hn::OddEvenBlocks(b, a);
+    second = hn::SwapAdjacentBlocks(hn::OddEvenBlocks(a, b));
+  }
+}
+#endif
+
+// Merges the lanes of each of `count` rows, so that lane r of rows[0] is row r's best K.
+// Each round halves a row's lanes and packs twice the rows into a vector, so rows share the work.
+template <int K, int kRows = 1>
 MOER_INLINE void merge_lanes([[maybe_unused]] Lists<K>* rows, [[maybe_unused]] int count) {
 #if HWY_TARGET != HWY_SCALAR
-  for (int width = kLanes; width > 1; width /= 2, count = (count + 1) / 2) {
-    for (int left = 0; left < count; left += 2) {
-      const int right = std::min(left + 1, count - 1);
-      Lists<K> even;
-      Lists<K> odd;
-      HWY_UNROLL(16)
-      for (int i = 0; i < K; ++i) {
-        even.at[i] = hn::ConcatEven(kInts, rows[right].at[i], rows[left].at[i]);
-        odd.at[i] = hn::ConcatOdd(kInts, rows[right].at[i], rows[left].at[i]);
-      }
-      keep_best(even, odd);
-      HWY_UNROLL(16)
-      for (int i = 0; i < K; ++i) rows[left / 2].at[i] = even.at[i];
+  for (int left = 0; left < count; left += 2) {
+    const Lists<K>& a = rows[left];
+    const Lists<K>& b = rows[std::min(left + 1, count - 1)];
+    Lists<K> first;
+    Lists<K> second;
+    HWY_UNROLL(8)
+    for (int i = 0; i < K; ++i) pair_rows<kRows>(a.at[i], b.at[i], first.at[i], second.at[i]);
+    if constexpr (K < kMaxUnrolled) {
+      keep_best(first, second);
+    } else {
+      call_keep_best(first, second);
     }
+    HWY_UNROLL(8)
+    for (int i = 0; i < K; ++i) rows[left / 2].at[i] = first.at[i];
   }
+  if constexpr (2 * kRows < kLanes) merge_lanes<K, 2 * kRows>(rows, (count + 1) / 2);
 #endif
 }
 

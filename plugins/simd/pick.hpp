@@ -15,6 +15,7 @@ namespace moe_router::simd::MOER_ISA {
 
 MOER_INLINE int count_above(const int32_t* keys, int size, int32_t bar) {
   Ints count = hn::Zero(kInts);
+  HWY_UNROLL(4)
   for (int offset = 0; offset < size; offset += kLanes) {
     const auto above = hn::Gt(hn::Load(kInts, keys + offset), hn::Set(kInts, bar));
     count = hn::Sub(count, hn::VecFromMask(kInts, above));
@@ -117,11 +118,13 @@ MOER_INLINE void pick(const Tile& tile, Picks<K>& picks) {
   merge_lanes(best, count);
 
   HWY_ALIGN int32_t positions[K][kLanes];
+  HWY_UNROLL(8)
   for (int slot = 0; slot < K; ++slot) {
     const Ints position = hn::AndNot(best[0].at[slot], tag_bits);
     hn::Store(slot < top_k ? position : hn::Set(kInts, kit::kNoExpert), kInts, positions[slot]);
   }
   for (int lane = 0; lane < count; ++lane) {
+    HWY_UNROLL(8)
     for (int slot = 0; slot < K; ++slot) picks.ids[lane * K + slot] = positions[slot][lane];
   }
   if (tile.dtype == MOER_F32 || kit::keys_are_scores(tile.batch.routing)) {

@@ -18,9 +18,12 @@ Plan::Plan(const moer_routing& routing, int lanes)
     : list_size(static_cast<int>(std::bit_ceil(static_cast<unsigned>(routing.top_k)))),
       drops_groups(routing.topk_group < routing.num_expert_group),
       group_size(routing.num_experts / routing.num_expert_group),
+      group_size_inverse((1U << kInverseBits) / group_size + 1),
       candidates(routing.topk_group * group_size),
       padded(round_up(candidates, list_size * lanes)),
       key_stride(padded + lanes),
+      row_stride(round_up(routing.num_experts, lanes) + lanes),
+      group_stride(round_up(routing.num_expert_group, lanes)),
       sums_all(routing.scoring_func == MOER_SCORING_SOFTMAX && routing.renormalize == 0),
       counts_locally(routing.num_physical_experts <= kMaxLocalCounts),
       scratch_size(0) {
@@ -29,14 +32,12 @@ Plan::Plan(const moer_routing& routing, int lanes)
     scratch_size += round_up<size_t>(words * sizeof(int32_t), kScratchAlignment);
     return offset;
   };
-  // Vectors may reach past the end of a row.
-  const int row_words = routing.num_experts + kit::kPartialSums;
-  const int groups = drops_groups ? routing.num_expert_group : 0;
-  bias = reserve(row_words);
-  row = reserve(row_words);
-  row_keys = reserve(drops_groups ? row_words : 0);
-  group_keys = reserve(round_up(groups, lanes));
-  group_order = reserve(groups > kMaxCountedGroups ? groups : 0);
+  bias = reserve(row_stride);
+  row = reserve(row_stride + kRowSlack);
+  all_keys = reserve(drops_groups ? lanes * row_stride : 0);
+  group_keys = reserve(drops_groups ? lanes * group_stride : 0);
+  group_order =
+      reserve(routing.num_expert_group > kMaxCountedGroups ? routing.num_expert_group : 0);
   group_shifts = reserve(drops_groups ? lanes * routing.topk_group : 0);
   keys = reserve(lanes * key_stride);
   load = reserve(counts_locally ? routing.num_physical_experts + 1 : 0);

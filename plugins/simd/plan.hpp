@@ -12,20 +12,29 @@ constexpr size_t kScratchAlignment = 64;
 // Up to here groups are ranked by comparing all pairs.
 constexpr int kMaxCountedGroups = 64;
 
+// Vectors may reach this many elements past a row in scratch.
+constexpr int kRowSlack = 64;
+
+// position * group_size_inverse >> kInverseBits is position / group_size, as both are below 2^12.
+constexpr int kInverseBits = 24;
+
 struct Plan {
   Plan(const moer_routing& routing, int lanes);
 
   int list_size;      // top_k, rounded up to a power of two
   bool drops_groups;  // whether step 5 can rule anything out
   int group_size;
+  uint32_t group_size_inverse;
   int candidates;       // experts that step 6 chooses from
   int padded;           // candidates, rounded up to whole lists of vectors
   int key_stride;       // from one row's candidate keys to the next's
+  int row_stride;       // the same for all experts' keys, before step 5
+  int group_stride;     // and for the groups' keys
   bool sums_all;        // whether weights need the softmax over all experts
   bool counts_locally;  // whether scratch has room to count expert_load
 
   // Byte offsets into a worker's scratch.
-  size_t bias, row, row_keys, group_keys, group_order, group_shifts, keys, load;
+  size_t bias, row, all_keys, group_keys, group_order, group_shifts, keys, load;
   size_t scratch_size;
 };
 

@@ -26,12 +26,17 @@ struct Softmax {
 };
 
 struct Tile {
+  // The arrays are left unset, since clearing them shows at T = 1.
+  MOER_INLINE Tile(const Plan& its_plan, const kit::Batch& its_batch, std::byte* its_scratch,
+                   moer_dtype type)
+      : plan(its_plan), batch(its_batch), scratch(its_scratch), dtype(type) {}
+
   const Plan& plan;
   const kit::Batch& batch;
   std::byte* scratch;
   moer_dtype dtype;  // of the logits
 
-  int count;
+  int count = 0;
   int64_t rows[kLanes];
   const void* logits[kLanes];
   Softmax softmax[kLanes];

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "simd/fold.hpp"
-#include "simd/tile.hpp"
+#include "simd/logits.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace moe_router::simd::MOER_ISA {
@@ -17,28 +17,21 @@ MOER_INLINE void fetch_logits(const Tile& tile, Picks<K>& picks) {
   with_element(tile.dtype, [&](auto* type) HWY_ATTR {
     for (int lane = 0; lane < tile.count; ++lane) {
       const auto* row = static_cast<decltype(type)>(tile.logits[lane]);
-      for (int slot = lane * K; slot < lane * K + K; ++slot) {
-        picks.values[slot] = widen(row[std::max(picks.ids[slot], 0)]);
-      }
+      const int32_t* ids = picks.ids + lane * K;
+      float* values = picks.values + lane * K;
+      HWY_UNROLL(8)
+      for (int slot = 0; slot < K; ++slot) values[slot] = widen(row[std::max(ids[slot], 0)]);
     }
   });
 }
 
-// Applies `step` to each vector of `values`.
-template <class Step>
-MOER_INLINE void transform(float* values, int size, const Step& step) {
-  for (int i = 0; i < size; i += kLanes) {
-    hn::Store(step(i, hn::Load(kFloats, values + i)), kFloats, values + i);
-  }
-}
-
 // Steps 2 and 3, as far as they treat each slot alone.
 inline HWY_NOINLINE void score_slots(const moer_routing& routing, float* values, int size) {
-  transform(values, size, [&](int, Floats z) HWY_ATTR {
-    z = Exact::clean(z);
-    if (HWY_UNLIKELY(routing.logit_softcap != 0)) z = Exact::softcap(z, routing.logit_softcap);
-    return routing.scoring_func == MOER_SCORING_SOFTMAX ? z : Exact::score(routing.scoring_func, z);
-  });
+  transform(values, size, [](int, Floats z) HWY_ATTR { return Exact::clean(z); });
+  if (routing.logit_softcap != 0) softcap(values, size, routing.logit_softcap);
+  if (routing.scoring_func == MOER_SCORING_SOFTMAX) return;
+  transform(values, size,
+            [&](int, Floats z) HWY_ATTR { return Exact::score(routing.scoring_func, z); });
 }
 
 template <int K>
@@ -63,9 +56,9 @@ MOER_INLINE void with_row_fold(Picks<K>& picks, int size, float empty, const Ste
   for (int start = 0; start < size; start += kVectors * kLanes) {
     Floats values[kVectors];
     for (int i = 0; i < kVectors; ++i) {
-      const Floats id = hn::BitCast(kFloats, hn::Load(kInts, picks.ids + start + i * kLanes));
+      const Ints id = hn::Load(kInts, picks.ids + start + i * kLanes);
       const Floats value = hn::Load(kFloats, picks.values + start + i * kLanes);
-      const auto is_empty = hn::Lt(hn::BitCast(kInts, id), hn::Zero(kInts));
+      const auto is_empty = hn::Lt(id, hn::Zero(kInts));
       values[i] = hn::IfThenElse(hn::RebindMask(kFloats, is_empty), hn::Set(kFloats, empty), value);
     }
     const Floats folded = fold<Fold, K>(values);

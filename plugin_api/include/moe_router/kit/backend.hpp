@@ -116,7 +116,9 @@ void add_core_slots(moer_plugin& table) {
   table.workspace = [](const moer_backend* backend, moer_workspace_args* args, moer_error* error) {
     return guarded(error, [&] {
       const WorkspaceNeed need =
-          self<Backend>(backend).workspace(adopt(*args, "moer_workspace_args"));
+          args->struct_size == sizeof(*args)
+              ? self<Backend>(backend).workspace(*args)
+              : self<Backend>(backend).workspace(adopt(*args, "moer_workspace_args"));
       args->size = need.size;
       args->alignment = need.alignment;
     });
