@@ -47,6 +47,9 @@ class Keys {
 
   [[nodiscard]] bool groups_are_close(const std::vector<int32_t>& a,
                                       const std::vector<int32_t>& b) const {
+    const auto same = [&](int32_t left, int32_t right) { return twins(left, right); };
+    if (std::equal(a.begin(), a.end(), b.begin(), same) && are_settled(a) && are_settled(b))
+      return false;
     double lead = 0;
     double allowed = 0;
     for (size_t i = 0; i < a.size(); ++i) {
@@ -55,6 +58,17 @@ class Keys {
     }
     // Sums that overflow tie, however far apart they were.
     return lead <= allowed || (overflows(a) && overflows(b));
+  }
+
+  // Whether they lead their group under every rounding.
+  [[nodiscard]] bool are_settled(const std::vector<int32_t>& leaders) const {
+    const int size = routing_.num_experts / routing_.num_expert_group;
+    const int first = leaders[0] / size * size;
+    for (int32_t other = first; other < first + size; ++other) {
+      if (other == leaders.front() || other == leaders.back()) continue;
+      if (may_swap(other, leaders.front()) || may_swap(other, leaders.back())) return false;
+    }
+    return true;
   }
 
   [[nodiscard]] bool overflows(const std::vector<int32_t>& leaders) const {

@@ -72,6 +72,13 @@ TEST_CASE("other picks are right only where rounding decides") {
   CHECK(is_wrong(compare(test, picking(test, {{1, 2}})), "ids"));  // two groups, of one kept
 }
 
+TEST_CASE("groups with equal inputs tie by id under every rounding") {
+  Case test = small_case({{0.5, 0.25, 0.25, 0.5}}, 1);
+  test.routing.num_expert_group = 2;
+  test.routing.group_score = MOER_GROUP_SCORE_TOP2_SUM;
+  CHECK(is_wrong(compare(test, picking(test, {{3}})), "ids[0, 0] is 3, wanted 0"));
+}
+
 TEST_CASE("a change to any output of a serving case is wrong") {
   constexpr moer_uses kOutputUses = MOER_USE_LOGICAL_IDS | MOER_USE_PACKED | MOER_USE_EXPERT_LOAD;
   for (uint64_t seed = 1; seed <= 60; ++seed) {

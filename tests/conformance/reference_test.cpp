@@ -3,6 +3,7 @@
 
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <set>
 #include <utility>
@@ -10,6 +11,7 @@
 #include "conformance/reference/generate.hpp"
 #include "conformance/small_case.hpp"
 #include "moe_router/kit/backend.hpp"
+#include "moe_router/kit/floats.hpp"
 
 using namespace moe_router;
 using namespace moe_router::conformance;
@@ -132,6 +134,28 @@ TEST_CASE("cases pass only the tensors allowed, and every two that can go togeth
   CHECK(pairs.size() == 12 * 11 / 2 - 2);
 }
 
+TEST_CASE("one lost bit of a score, or of a logit, changes the set of picks in several cases") {
+  int by_score = 0;
+  int by_logit = 0;
+  for (uint64_t seed = 1; seed <= 600; ++seed) {
+    const Case test = make_case(seed, {.max_logits = 10000});
+    for (int64_t row = 0; row < test.tokens(); ++row) {
+      ScoredRow scored = score_row(test, test.in.logits, row);
+      const std::vector<int32_t> right = choose(test, row, scored);
+      for (int e = 0; e < test.routing.num_experts; ++e) {
+        const float value = scored.keys_are_logits ? scored.keys[e] : scored.scores[e];
+        scored.keys[e] = kit::float_of(kit::bits_of(value) & ~1U) + scored.biases[e];
+      }
+      if (std::is_permutation(right.begin(), right.end(), choose(test, row, scored).begin()))
+        continue;
+      ++(scored.keys_are_logits ? by_logit : by_score);
+      break;
+    }
+  }
+  CHECK(by_score >= 5);
+  CHECK(by_logit >= 5);
+}
+
 TEST_CASE("a seed gives the same case with every compiler") {
   uint64_t digest = 0;
   for (uint64_t seed = 1; seed <= 300; ++seed) {
@@ -142,6 +166,6 @@ TEST_CASE("a seed gives the same case with every compiler") {
       for (const unsigned char byte : (test.in.*field.tensor).bytes) digest = digest * 31 + byte;
     }
   }
-  // Renew this number when the generator changes on purpose.
+  // Renew this number when the generator or the exact arithmetic changes on purpose.
   CHECK(digest == 367308714496088731U);
 }
