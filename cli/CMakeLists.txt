@@ -6,6 +6,7 @@ add_executable(moer_cli
   bench_command.cpp
   command.cpp
   config_options.cpp
+  conformance_command.cpp
   describe.cpp
   info_commands.cpp
   main.cpp
@@ -14,7 +15,7 @@ add_executable(moer_cli
   show_routes.cpp
   timing.cpp)
 set_target_properties(moer_cli PROPERTIES OUTPUT_NAME moe-router)
-target_link_libraries(moer_cli PRIVATE moe_router::host moer_checkpoint CLI11::CLI11
+target_link_libraries(moer_cli PRIVATE moe_router::host moer_checkpoint moer_conformance CLI11::CLI11
                       nlohmann_json::nlohmann_json)
 # They run once and hold the heaviest headers, which take several times as long to optimize.
 set_source_files_properties(main.cpp describe.cpp PROPERTIES COMPILE_OPTIONS -O0)

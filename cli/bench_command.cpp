@@ -1,11 +1,11 @@
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
 
 #include "cli/config_options.hpp"
 #include "cli/describe.hpp"
+#include "cli/progress.hpp"
 #include "cli/random_input.hpp"
 #include "cli/timing.hpp"
 #include "config/text.hpp"
@@ -15,24 +15,6 @@ namespace {
 
 // One input over and over would teach the branch predictor its answer.
 constexpr int64_t kLeastRows = 8192;
-
-// One line on a terminal that rewrites itself, and is gone when the object is.
-class Progress {
- public:
-  Progress() = default;
-  ~Progress() { show(""); }
-  Progress(const Progress&) = delete;
-  Progress& operator=(const Progress&) = delete;
-
-  void show(const std::string& line) {
-    if (on_terminal_ && line != shown_) std::fprintf(stderr, "\r%s\x1b[K", line.c_str());
-    shown_ = line;
-  }
-
- private:
-  bool on_terminal_ = isatty(STDERR_FILENO) != 0;
-  std::string shown_;
-};
 
 struct Point {
   int64_t tokens;

@@ -56,5 +56,6 @@ std::unique_ptr<Command> route_command();
 std::unique_ptr<Command> info_command();
 std::unique_ptr<Command> backends_command();
 std::unique_ptr<Command> bench_command();
+std::unique_ptr<Command> conformance_command();
 
 }  // namespace moe_router::cli

@@ -22,6 +22,7 @@ constexpr std::array kSubcommands{
     Subcommand{"info", info_command, "Show the resolved settings, and the chosen backend with why"},
     Subcommand{"backends", backends_command, "List the plugins that can be found"},
     Subcommand{"bench", bench_command, "Time the C API's route call"},
+    Subcommand{"conformance", conformance_command, "Test one backend against the reference"},
 };
 
 constexpr const char* kFooter = R"(Examples:
