@@ -1,0 +1,25 @@
+if(NOT TARGET moe_router_cpu_generic)
+  return()
+endif()
+
+# A client and a plugin that see only the headers as they were released.
+set(frozen ${CMAKE_CURRENT_SOURCE_DIR}/frozen/1.0)
+set(template ${PROJECT_SOURCE_DIR}/plugin_api/template)
+
+add_executable(frozen_client client.c)
+target_include_directories(frozen_client PRIVATE ${frozen})
+target_link_libraries(frozen_client PRIVATE $<TARGET_LINKER_FILE:moer_host>)
+add_dependencies(frozen_client moer_host)
+set_target_properties(frozen_client PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}
+                      BUILD_RPATH ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+
+add_library(frozen_plugin MODULE ${template}/backend.c ${template}/route.c)
+target_include_directories(frozen_plugin PRIVATE ${frozen})
+target_compile_definitions(frozen_plugin PRIVATE BACKEND_NAME="frozen")
+target_link_libraries(frozen_plugin PRIVATE m)
+set_target_properties(frozen_plugin PROPERTIES OUTPUT_NAME moe_router_frozen
+                      LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+moer_add_test(abi SOURCES abi_test.cpp layout_test.cpp
+              DEPENDS frozen_client frozen_plugin moer_cli moe_router_cpu_generic)
+target_compile_definitions(test_abi PRIVATE MOER_CC="${CMAKE_C_COMPILER}")

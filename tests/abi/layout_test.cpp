@@ -1,0 +1,81 @@
+// Sizes and offsets on 64-bit targets. A struct may gain fields at its end; no offset may change.
+#include <doctest/doctest.h>
+
+#include <cstddef>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+#include "moe_router/plugin.h"
+
+namespace {
+
+struct Field {
+  std::string_view name;
+  size_t offset;
+  size_t size;
+  size_t released_offset;
+};
+
+void check_layout(std::string_view name, size_t size, size_t released_size,
+                  std::initializer_list<Field> fields) {
+  INFO(std::string(name));
+  size_t end = 0;
+  for (const Field& field : fields) {
+    INFO(std::string(field.name));
+    CHECK(field.offset == field.released_offset);
+    CHECK_MESSAGE(field.offset == end, "implicit padding comes before it");
+    end = field.offset + field.size;
+  }
+  CHECK(size == released_size);
+  CHECK_MESSAGE(size == end, "padding, or a field that is not listed, comes last");
+}
+
+}  // namespace
+
+// NOLINTBEGIN(bugprone-macro-parentheses,bugprone-sizeof-expression)
+#define AT(field, offset) \
+  Field { #field, offsetof(Struct, field), sizeof(Struct::field), offset }
+#define LAYOUT(type, size, ...)                               \
+  do {                                                        \
+    using Struct = type;                                      \
+    check_layout(#type, sizeof(Struct), size, {__VA_ARGS__}); \
+  } while (false)
+
+TEST_CASE("every struct keeps its size and offsets, and has no implicit padding") {
+  LAYOUT(moer_error, 24, AT(struct_size, 0), AT(message, 8), AT(capacity, 16));
+  LAYOUT(moer_tensor, 48, AT(struct_size, 0), AT(data, 8), AT(dtype, 16), AT(rank, 20),
+         AT(shape, 24), AT(row_stride, 40));
+  LAYOUT(moer_routing, 72, AT(struct_size, 0), AT(num_experts, 8), AT(top_k, 12),
+         AT(scoring_func, 16), AT(renormalize, 20), AT(renormalize_epsilon, 24),
+         AT(use_correction_bias, 28), AT(num_expert_group, 32), AT(topk_group, 36),
+         AT(group_score, 40), AT(routed_scaling_factor, 44), AT(logit_softcap, 48),
+         AT(num_fused_shared_experts, 52), AT(shared_expert_weight, 56),
+         AT(num_physical_experts, 60), AT(replica_choice, 64), AT(padding_id, 68));
+  LAYOUT(moer_stream, 24, AT(struct_size, 0), AT(kind, 8), AT(runtime_major, 12), AT(handle, 16));
+  LAYOUT(moer_thread_pool, 32, AT(struct_size, 0), AT(context, 8), AT(parallel_for, 16),
+         AT(num_workers, 24));
+  LAYOUT(moer_gate_args, 32, AT(struct_size, 0), AT(gate_weight, 8), AT(gate_bias, 16),
+         AT(stream, 24));
+  LAYOUT(moer_workspace_args, 48, AT(struct_size, 0), AT(max_tokens, 8), AT(gate, 16), AT(pool, 24),
+         AT(size, 32), AT(alignment, 40));
+  LAYOUT(moer_route_args, 184, AT(struct_size, 0), AT(logits, 8), AT(hidden_states, 16),
+         AT(gate, 24), AT(correction_bias, 32), AT(expert_scale, 40), AT(forced_ids, 48),
+         AT(token_ids, 56), AT(token_to_experts, 64), AT(logical_to_physical, 72),
+         AT(replica_count, 80), AT(num_valid_tokens, 88), AT(padding_mask, 96), AT(weights, 104),
+         AT(ids, 112), AT(logical_ids, 120), AT(packed, 128), AT(expert_load, 136),
+         AT(logits_out, 144), AT(workspace, 152), AT(workspace_size, 160), AT(stream, 168),
+         AT(pool, 176));
+  LAYOUT(moer_backend_info, 32, AT(struct_size, 0), AT(isa, 8), AT(device_name, 16), AT(flags, 24));
+  LAYOUT(moer_device_args, 48, AT(struct_size, 0), AT(device_index, 8), AT(stream, 16),
+         AT(num_options, 24), AT(option_keys, 32), AT(option_values, 40));
+  LAYOUT(moer_probe_args, 32, AT(struct_size, 0), AT(device, 8), AT(flags, 16), AT(serves, 24));
+  LAYOUT(moer_create_args, 40, AT(struct_size, 0), AT(device, 8), AT(routing, 16), AT(uses, 24),
+         AT(backend, 32));
+  LAYOUT(moer_plugin, 136, AT(struct_size, 0), AT(abi_major, 8), AT(abi_minor, 12), AT(name, 16),
+         AT(device, 24), AT(probe, 32), AT(create, 40), AT(destroy, 48), AT(describe, 56),
+         AT(workspace, 64), AT(route, 72), AT(prepare_gate, 80), AT(refresh_gate, 88),
+         AT(destroy_gate, 96), AT(allocate, 104), AT(deallocate, 112), AT(copy, 120),
+         AT(synchronize, 128));
+}
+// NOLINTEND(bugprone-macro-parentheses,bugprone-sizeof-expression)
