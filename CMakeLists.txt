@@ -18,6 +18,7 @@ add_subdirectory(plugins)
 add_subdirectory(conformance)
 add_subdirectory(checkpoint)
 add_subdirectory(cli)
+include(cmake/Install.cmake)
 
 if(SKBUILD)
   add_subdirectory(python)

@@ -33,6 +33,7 @@ endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${moer_flags}>")
 
 include(GNUInstallDirs)
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME runtime)
 
 # Where the scripts keep toolchains, outside the checkout. scripts/lib.sh has the same rule.
 if(DEFINED ENV{MOE_ROUTER_CACHE})

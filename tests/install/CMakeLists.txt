@@ -1,0 +1,15 @@
+if(NOT TARGET moe_router_cpu_generic)
+  return()
+endif()
+
+set(installed moer_cli)
+foreach(name cpu_generic cpu_amx cuda xpu)
+  if(TARGET moe_router_${name})
+    list(APPEND installed moe_router_${name})
+  endif()
+endforeach()
+
+moer_add_test(install SOURCES install_test.cpp DEPENDS ${installed})
+target_compile_definitions(test_install PRIVATE MOER_CMAKE="${CMAKE_COMMAND}"
+  MOER_CC="${CMAKE_C_COMPILER}" MOER_CXX="${CMAKE_CXX_COMPILER}" MOER_SANITIZE="${MOER_SANITIZE}"
+  MOER_GENERATOR="${CMAKE_GENERATOR}" MOER_LIBDIR="${CMAKE_INSTALL_LIBDIR}")
