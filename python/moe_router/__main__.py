@@ -11,7 +11,7 @@ from moe_router._errors import RouterError
 
 def main() -> None:
     try:
-        folders = [os.environ.get(_config.PLUGIN_PATH, ""), *_config.plugin_folders()]
+        folders = [*_config.plugin_folders(), os.environ.get(_config.PLUGIN_PATH, "")]
     except RouterError as error:
         sys.exit(f"moe-router: {error}")
     if any(folders):

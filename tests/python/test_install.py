@@ -13,9 +13,17 @@ from support import ROOT, SMALL, run
 
 pytestmark = pytest.mark.slow
 
-# The GPU plugins take minutes to compile, and have tests of their own.
-CPU_ONLY = ["-Ccmake.define.MOER_CUDA=OFF", "-Ccmake.define.MOER_XPU=OFF"]
 RUNTIMES = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+))\.so\.\d+")
+
+
+def build_settings():
+    # The GPU plugins take minutes to compile, and have tests of their own.
+    settings = ["build-dir=build", "cmake.define.MOER_CUDA=OFF", "cmake.define.MOER_XPU=OFF"]
+    # The flags of build/, so that ccache has the objects already.
+    cache = ROOT / "build" / "CMakeCache.txt"
+    if cache.exists() and "MOER_WERROR:BOOL=ON" in cache.read_text():
+        settings.append("cmake.define.MOER_WERROR=ON")
+    return settings
 
 
 @pytest.fixture(scope="module")
@@ -40,14 +48,18 @@ class Environment:
         own = ("PYTHONPATH", "LD_LIBRARY_PATH", "MOE_ROUTER_PLUGIN_PATH")
         self.variables = {key: value for key, value in os.environ.items() if key not in own}
         if shutil.which("ccache"):
-            # With paths made relative, a build in another folder reuses the objects of build/.
-            self.variables.update(CMAKE_CXX_COMPILER_LAUNCHER="ccache", CCACHE_BASEDIR="/")
+            # With paths made relative to the source, builds in different folders share objects.
+            launcher = folder / "launcher"
+            launcher.write_text('#!/bin/sh\nCCACHE_BASEDIR=$(dirname "$PWD") exec ccache "$@"\n')
+            launcher.chmod(0o755)
+            self.variables["CMAKE_CXX_COMPILER_LAUNCHER"] = str(launcher)
 
     def run(self, program, *arguments):
         return run(self.bin / program, *arguments, cwd=self.folder, env=self.variables)
 
     def pip(self, command, *arguments):
-        return self.run("python", "-m", "pip", command, "-Cbuild-dir=build", *CPU_ONLY, *arguments)
+        settings = [f"--config-settings={setting}" for setting in build_settings()]
+        return self.run("python", "-m", "pip", command, *settings, *arguments)
 
     def check_that_it_routes(self):
         self.run(
