@@ -29,7 +29,7 @@ def torch_router(routing: Mapping[str, Any]) -> TorchRouter:
     scale, cap = routing.get("routed_scaling_factor", 1), routing.get("logit_softcap", 0)
 
     def keep_groups(keys: torch.Tensor) -> torch.Tensor:
-        grouped = keys.unflatten(-1, (groups, -1))
+        grouped = torch.unflatten(keys, -1, (groups, -1))
         ranks = grouped.topk(2, dim=-1).values.sum(dim=-1) if top2_sum else grouped.amax(dim=-1)
         best = ranks.topk(kept_groups, dim=-1, sorted=False).indices
         dropped = torch.ones_like(ranks, dtype=torch.bool).scatter_(-1, best, False)
