@@ -72,8 +72,11 @@ Child::Message Child::next(std::chrono::seconds patience) {
   }
   const int status = end();
   if (hung_) return {News::kWrong, fmt::format("hung: no answer in {} s", patience.count())};
-  if (WIFSIGNALED(status))
-    return {News::kWrong, fmt::format("crashed: {}", strsignal(WTERMSIG(status)))};
+  if (WIFSIGNALED(status)) {
+    const char* hint =
+        WTERMSIG(status) == SIGSEGV ? ", as a read or write outside a tensor would cause" : "";
+    return {News::kWrong, fmt::format("crashed: {}{}", strsignal(WTERMSIG(status)), hint)};
+  }
   return {News::kWrong, fmt::format("crashed: exited with status {}", WEXITSTATUS(status))};
 }
 

@@ -114,8 +114,7 @@ class Trials {
     }
   }
 
-  // Returns what is wrong with its refusals.
-  std::string meet(const Router& router, uint64_t seed) {
+  void meet(const Router& router) {
     const Json info = Json::parse(router.describe());
     const Json& backend = info.at("backend");
     path_ = backend.at("path");
@@ -124,6 +123,10 @@ class Trials {
     config_.set("backend", Json(path_).dump());
     tell_(News::kBackend, fmt::format("{} ({}) from {}", backend.at("name").get<std::string>(),
                                       router.backend_info().isa, path_));
+  }
+
+  // Returns what is wrong with them.
+  std::string try_refusals(const Router& router, uint64_t seed) {
     const Case plain = make_case(seed, {.routing = router.routing(), .tokens = 3});
     const RefusalReport refusals = check_refusals(table_of(path_), device_, plain);
     tell_(News::kRefusals, std::to_string(refusals.checks));
@@ -131,10 +134,8 @@ class Trials {
   }
 
   Verdict judge(const Router& router, uint64_t seed) {
-    if (path_.empty()) {
-      if (const std::string fault = meet(router, seed); !fault.empty())
-        return {Level::kWrong, fault};
-    }
+    const bool is_first = path_.empty();
+    if (is_first) meet(router);
     const Case test = make_case(seed, {.uses = router.uses(), .routing = routing_});
     tell_(News::kCase, test.describe());
     Target target = host_target(router);
@@ -142,10 +143,13 @@ class Trials {
     const Call call(test, target);
     target.route(call.args());
     Verdict verdict = call.judge();
+    if (verdict.level == Level::kWrong) return verdict;
 
+    std::string fault = is_first ? try_refusals(router, seed) : "";
     const bool invariant = (router.backend_info().flags & MOER_INFO_BATCH_INVARIANT_GATE) != 0;
-    if (verdict.level == Level::kWrong || !invariant || !test.out.logits) return verdict;
-    const std::string fault = batch_dependence(test, call.outputs().logits, target);
+    if (fault.empty() && invariant && test.out.logits) {
+      fault = batch_dependence(test, call.outputs().logits, target);
+    }
     return fault.empty() ? verdict : Verdict{Level::kWrong, fault};
   }
 
