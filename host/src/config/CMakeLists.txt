@@ -10,6 +10,6 @@ if(NOT TARGET yaml-cpp::yaml-cpp) # before 0.8
 endif()
 
 add_library(moer_host_config OBJECT config.cpp routing_table.cpp scalars.cpp settings.cpp
-            unknown_key.cpp uses.cpp yaml.cpp)
+            unknown_key.cpp uses.cpp yaml.cpp yaml_text.cpp)
 target_include_directories(moer_host_config PUBLIC ../../include)
 target_link_libraries(moer_host_config PUBLIC moer_text yaml-cpp::yaml-cpp)

@@ -16,6 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 using Kind = Node::Kind;
 
+constexpr size_t kMaxNameSize = 128;
 constexpr int kMaxThreads = 4096;
 constexpr int kMaxLayer = 1'000'000;
 
@@ -34,7 +35,7 @@ struct Entry {
 
   [[nodiscard]] std::string text(std::string_view what) const {
     if (node.kind != Kind::kScalar || trimmed(node.text).empty()) wanted(what);
-    return std::string(trimmed(node.text));
+    return node.text;
   }
 
   [[nodiscard]] int integer(int least, int most) const {
@@ -85,8 +86,9 @@ struct Entry {
 };
 
 bool is_name(std::string_view text) {
-  return !text.empty() && lower_case(text).find_first_not_of(
-                              "abcdefghijklmnopqrstuvwxyz0123456789_-") == std::string::npos;
+  return !text.empty() && text.size() <= kMaxNameSize &&
+         lower_case(text).find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_-.") ==
+             std::string::npos;
 }
 
 void read_device(moer_config& config, const Entry& entry) {
@@ -96,7 +98,7 @@ void read_device(moer_config& config, const Entry& entry) {
   config.plain.device = device.substr(0, colon);
   config.plain.device_stated = !entry.is_null();
   config.plain.device_index = -1;
-  if (!is_name(config.plain.device)) entry.wanted(kWanted);
+  if (!is_name(config.plain.device) || device.find('.') != std::string::npos) entry.wanted(kWanted);
   if (colon == std::string::npos) return;
   config.plain.device_index = parse_integer(device.substr(colon + 1)).value_or(-1);
   if (config.plain.device_index < 0) entry.wanted(kWanted);
@@ -138,6 +140,7 @@ void read_backend_options(moer_config& config, const Entry& entry) {
       config.backend_options.erase(node.key);
       continue;
     }
+    if (!is_name(node.key)) refuse(option.where(), in_quotes(node.key) + " is no option's name");
     if (node.kind != Kind::kScalar) option.wanted("one word, number or boolean");
     const std::optional<bool> flag = node.quoted ? std::nullopt : parse_boolean(node.text);
     config.backend_options[node.key] = flag ? fmt::format("{}", *flag) : node.text;

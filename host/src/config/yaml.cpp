@@ -5,12 +5,11 @@
 #include <yaml-cpp/exceptions.h>
 #include <yaml-cpp/parser.h>
 
-#include <charconv>
 #include <map>
 #include <sstream>
-#include <utility>
 
 #include "config/text.hpp"
+#include "config/yaml_text.hpp"
 #include "moe_router/kit/error.hpp"
 
 namespace moe_router::config {
@@ -191,50 +190,6 @@ class TreeBuilder final : public YAML::EventHandler {
   int last_document_ = -1;
 };
 
-// yaml-cpp reads a tab-indented key as one of the outer map, or blames another line.
-void refuse_tab_indents(std::string_view text, const Origin& origin) {
-  int line = 1;
-  bool in_indent = true;
-  bool has_tab = false;
-  for (const char byte : text) {
-    if (byte == '\n') {
-      ++line;
-      in_indent = true;
-      has_tab = false;
-    } else if (byte == '\t') {
-      has_tab = true;
-    } else if (byte != ' ' && std::exchange(in_indent, false) && has_tab && byte != '#') {
-      refuse(origin.at(line), "the line is indented with a tab; YAML wants spaces");
-    }
-  }
-}
-
-uint32_t escaped_unit(std::string_view text) {
-  uint32_t unit = 0;
-  if (text.size() >= 6 && text.starts_with("\\u"))
-    std::from_chars(&text[2], &text[5] + 1, unit, 16);
-  return unit;
-}
-
-// JSON is YAML, but for tabs as indentation and characters escaped as surrogate pairs.
-std::string json_as_yaml(std::string_view json) {
-  std::string yaml;
-  for (bool in_indent = true; !json.empty();) {
-    const uint32_t high = escaped_unit(json);
-    const uint32_t low = high >> 10 == 0xD800 >> 10 ? escaped_unit(json.substr(6)) : 0;
-    size_t taken = json.starts_with("\\\\") ? 2 : 1;
-    if (low >> 10 == 0xDC00 >> 10) {
-      yaml += fmt::format("\\U{:08x}", 0x10000 + ((high & 0x3FF) << 10 | (low & 0x3FF)));
-      taken = 12;
-    } else {
-      yaml += in_indent && json[0] == '\t' ? " " : json.substr(0, taken);
-    }
-    in_indent = json[0] == '\n' || (in_indent && (json[0] == ' ' || json[0] == '\t'));
-    json.remove_prefix(taken);
-  }
-  return yaml;
-}
-
 }  // namespace
 
 std::string Origin::at(int line) const {
@@ -246,8 +201,7 @@ void refuse(std::string_view where, std::string_view reason) {
 }
 
 Node parse_yaml(std::string_view text, const Origin& origin) {
-  const std::string yaml = trimmed(text).starts_with('{') ? json_as_yaml(text) : std::string(text);
-  refuse_tab_indents(yaml, origin);
+  const std::string yaml = prepare_yaml(text, origin);
   std::istringstream stream(yaml);
   TreeBuilder builder(yaml, origin);
   try {
@@ -255,11 +209,11 @@ Node parse_yaml(std::string_view text, const Origin& origin) {
     while (parser.HandleNextDocument(builder)) {
     }
   } catch (const YAML::Exception& failure) {
-    const std::string cause = failure.msg == YAML::ErrorMsg::MAP_VALUE
-                                  ? "a ':' out of place; check the indentation, and that a space "
-                                    "follows the ':' on the line above"
-                                  : failure.msg.substr(0, 200);
-    refuse(origin.at(std::max(failure.mark.line, 0) + 1), "not valid YAML: " + cause);
+    const bool colon = failure.msg == YAML::ErrorMsg::MAP_VALUE;
+    refuse_syntax(yaml, origin, std::max(failure.mark.line, 0) + 1,
+                  colon ? "a ':' out of place; check the indentation, and that a space follows "
+                          "the ':' on the line above"
+                        : failure.msg.substr(0, 200));
   }
   return builder.take_root();
 }
