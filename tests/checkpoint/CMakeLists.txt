@@ -1,0 +1,1 @@
+moer_add_test(safetensors SOURCES safetensors_test.cpp LIBRARIES moer_checkpoint)
