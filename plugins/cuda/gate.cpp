@@ -25,12 +25,11 @@ Gate::Gate(const Context& context, const moer_gate_args& args)
     : dtype_(args.gate_weight->dtype),
       experts_(padded(args.gate_weight->shape[0])),
       width_(padded(args.gate_weight->shape[1])),
-      max_rows_(rows_within(32 << 20, experts_)),
-      max_copied_rows_(std::min(max_rows_, rows_within(64 << 20, width_))),
+      max_rows_(std::min(rows_within(32 << 20, experts_), rows_within(64 << 20, width_))),
       own_type_(dtype_, experts_, width_, max_rows_),
       weight_(context.buffer(experts_ * width_ * kit::size_of(dtype_))),
       bias_(args.gate_bias != nullptr ? context.buffer(experts_ * sizeof(float)) : nullptr) {
-  if (dtype_ != MOER_F32) widened_.emplace(MOER_F32, experts_, width_, max_copied_rows_);
+  if (dtype_ != MOER_F32) widened_.emplace(MOER_F32, experts_, width_, max_rows_);
   refresh(args);
   warm_up(context, stream_of(args.stream));
 }
@@ -46,10 +45,6 @@ void Gate::refresh(const moer_gate_args& args) const {
 
 kit::WorkspaceNeed Gate::workspace(int64_t max_tokens) const {
   return {max_tokens == 0 ? 0 : regions(max_tokens).end, kWorkspaceAlignment};
-}
-
-int64_t Gate::rows_per_job(const moer_tensor& hidden) const {
-  return reads_in_place(hidden) ? max_rows_ : max_copied_rows_;
 }
 
 void Gate::project(const moer_route_args& args, simt::Job& job, cudaStream_t stream) const {
@@ -84,7 +79,7 @@ Gate::Regions Gate::regions(int64_t tokens) const {
   Regions at{};
   at.logits = Matmul::scratch_size(experts_, rows);
   at.hidden = at.logits + f32_region(rows, experts_);
-  at.weight = at.hidden + f32_region(std::min(tokens, max_copied_rows_), width_);
+  at.weight = at.hidden + f32_region(rows, width_);
   at.end = at.weight + (widened_ ? f32_region(experts_, width_) : 0);
   return at;
 }
@@ -98,21 +93,17 @@ bool Gate::reads_in_place(const moer_tensor& hidden) const {
 }
 
 void Gate::warm_up(const Context& context, cudaStream_t stream) const {
-  // One block of zeros stands for the hidden states and for the widened weight.
   const Regions at = regions(max_rows_);
-  const uint64_t zeros_size =
-      std::max<uint64_t>(max_rows_ * width_ * kit::size_of(dtype_),
-                         std::max(at.weight - at.hidden, at.end - at.weight));
-  const std::shared_ptr<void> memory = context.buffer(at.hidden + zeros_size);
+  const std::shared_ptr<void> memory = context.buffer(at.end);
   auto* workspace = static_cast<char*>(memory.get());
-  void* zeros = workspace + at.hidden;
+  void* hidden = workspace + at.hidden;
   auto* logits = reinterpret_cast<float*>(workspace + at.logits);
-  check(cudaMemsetAsync(zeros, 0, zeros_size, stream), "clearing memory");
+  check(cudaMemsetAsync(hidden, 0, at.end - at.hidden, stream), "clearing memory");
   for (int64_t rows = 1; rows <= max_rows_; rows *= 2) {
-    own_type_.run({weight_.get(), {zeros, width_, dtype_}, rows, logits, workspace}, stream);
-    if (widened_ && rows <= max_copied_rows_) {
-      widened_->run({zeros, {zeros, width_, MOER_F32}, rows, logits, workspace}, stream);
-    }
+    own_type_.run({weight_.get(), {hidden, width_, dtype_}, rows, logits, workspace}, stream);
+    if (!widened_) continue;
+    widened_->run({workspace + at.weight, {hidden, width_, MOER_F32}, rows, logits, workspace},
+                  stream);
   }
   check(cudaStreamSynchronize(stream), "preparing a gate");
 }

@@ -19,8 +19,7 @@ class Gate {
 
   [[nodiscard]] kit::WorkspaceNeed workspace(int64_t max_tokens) const;
 
-  // The most rows that one job of this call may have.
-  [[nodiscard]] int64_t rows_per_job(const moer_tensor& hidden) const;
+  [[nodiscard]] int64_t rows_per_job() const { return max_rows_; }
 
   // Queues the product for the job's rows, and points the job at its result.
   void project(const moer_route_args& args, simt::Job& job, cudaStream_t stream) const;
@@ -39,7 +38,6 @@ class Gate {
   int64_t experts_;  // these two are padded with zeros, to align the rows
   int64_t width_;
   int64_t max_rows_;
-  int64_t max_copied_rows_;
   Matmul own_type_;
   std::optional<Matmul> widened_;  // absent for an f32 weight
   std::shared_ptr<void> weight_;

@@ -11,20 +11,17 @@ struct Warp {
   static constexpr int kWidth = kWarpWidth;
   static constexpr unsigned kAll = 0xFFFFFFFFU;
 
-  // `a / b` compiles to these steps and a branch for extreme exponents, which keeps a lane's
-  // divisions from overlapping. A sigmoid needs no such branch: it divides 0..1 by 1..2, and by
-  // exactly 1 if the numerator is under 2^-24.
-  struct SigmoidLanes : kit::ScalarLanes {
-    static MOER_INLINE float div(float a, float b) {
-      float inverse = 0.0F;
+  // `a / b` compiles to these steps and a branch for extreme exponents, and that branch keeps a
+  // lane's divisions from overlapping.
+  static MOER_INLINE float quotient(float a, float b) {
+    float inverse = 0.0F;
 #if defined(__CUDA_ARCH__)
-      asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
 #endif
-      inverse = fma(inverse, fma(-b, inverse, 1.0F), inverse);
-      const float quotient = a * inverse;
-      return fma(inverse, fma(-b, quotient, a), quotient);
-    }
-  };
+    inverse = fmaf(inverse, fmaf(-b, inverse, 1.0F), inverse);
+    const float estimate = a * inverse;
+    return fmaf(inverse, fmaf(-b, estimate, a), estimate);
+  }
 
   uint32_t* own_scratch;
 

@@ -43,8 +43,7 @@ class Backend {
     cudaStream_t stream = stream_of(args.stream);
     const Gate* gate = kit::gate_of<Gate>(args.gate);
     const Context::Scope scope(context_);
-    const int64_t max_rows =
-        gate != nullptr ? gate->rows_per_job(*args.hidden_states) : kMaxRowsPerLaunch;
+    const int64_t max_rows = gate != nullptr ? gate->rows_per_job() : kMaxRowsPerLaunch;
     simt::for_each_job(plan_, routing_, args, max_rows, [&](simt::Job& job) {
       if (gate != nullptr) gate->project(args, job, stream);
       launch_(job, stream);

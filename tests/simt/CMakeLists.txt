@@ -1,7 +1,4 @@
-add_library(moer_simt_cases STATIC cases.cpp)
-target_include_directories(moer_simt_cases PUBLIC ..)
-target_link_libraries(moer_simt_cases PUBLIC moer_reference moer_simt ${CMAKE_DL_LIBS})
-target_compile_options(moer_simt_cases PRIVATE -O1)
+include(Cases.cmake)
 
 find_package(Boost REQUIRED COMPONENTS context)
 add_library(moer_stand_in STATIC lanes.cpp stand_in.cpp)

@@ -1,9 +1,9 @@
 #include <doctest/doctest.h>
 #include <sys/mman.h>
 
+#include <cstring>
 #include <set>
 
-#include "moe_router/kit/backend.hpp"
 #include "simt/cases.hpp"
 #include "simt/stand_in.hpp"
 
@@ -26,10 +26,6 @@ std::string report_of(Body body) {
   }
 }
 
-bool holds(const std::string& text, const char* part) {
-  return text.find(part) != std::string::npos;
-}
-
 TEST_CASE("the kernel gives the reference's bits on random cases") {
   for (const int width : {16, 32}) CHECK_NOTHROW(stand_in(width).check_random(400, 6000));
 }
@@ -37,18 +33,9 @@ TEST_CASE("the kernel gives the reference's bits on random cases") {
 TEST_CASE("every kernel gives the reference's bits, on plain and on hard logits") {
   for (const int width : {16, 32}) {
     CAPTURE(width);
-    const Subject subject = stand_in(width);
+    CHECK_NOTHROW(stand_in(width).check_each_kernel(width));
     std::set<std::pair<int, simt::Kind>> kernels;
-    uint64_t seed = 0;
     for (const moer_routing& routing : settings_for_each_kernel(width)) {
-      for (const moer_dtype dtype : {MOER_F32, MOER_BF16, MOER_F16}) {
-        CHECK_NOTHROW(subject.check(plain_case(++seed, routing, 4, dtype)));
-      }
-      for (int i = 0; i < 8; ++i) {
-        const moer_uses uses = i % 2 == 0 ? 0 : kit::kAllUses & ~MOER_USE_HIDDEN_STATES;
-        CHECK_NOTHROW(subject.check(
-            conformance::make_case(++seed, {.uses = uses, .routing = routing, .tokens = 6})));
-      }
       const simt::Plan plan = simt::plan_for(routing, width);
       simt::with_kernel(plan, simt::usual_kind(plan, routing),
                         [&](auto kernel) { kernels.emplace(kernel.kKeys, kernel.kKind); });
@@ -92,9 +79,9 @@ TEST_CASE("the stand-in reports a vote that a lane never reaches") {
   const std::string report = report_of([](const auto& warp) {
     if (warp.lane() != 5) warp.ballot(true);
   });
-  CHECK(holds(report, "lane 0 waits at"));
-  CHECK(holds(report, "simt_test.cpp"));
-  CHECK(holds(report, "lane 5 has returned"));
+  CHECK(mentions(report, "lane 0 waits at"));
+  CHECK(mentions(report, "simt_test.cpp"));
+  CHECK(mentions(report, "lane 5 has returned"));
 }
 
 TEST_CASE("the stand-in reports lanes that shuffle in different places") {
@@ -105,7 +92,7 @@ TEST_CASE("the stand-in reports lanes that shuffle in different places") {
       warp.exchange(2, 16);
     }
   });
-  CHECK(holds(report, "lane 16 waits at"));
+  CHECK(mentions(report, "lane 16 waits at"));
   CHECK(report_of([](const auto& warp) { warp.exchange(warp.lane(), 16); }).empty());
 }
 

@@ -38,7 +38,6 @@ template <int kLanes>
 class StandInWarp {
  public:
   static constexpr int kWidth = kLanes;
-  using SigmoidLanes = kit::ScalarLanes;
   using Site = Lanes::Site;
 
   StandInWarp(Lanes& lanes, int lane) : lanes_(lanes), lane_(lane) {}
@@ -46,6 +45,13 @@ class StandInWarp {
   [[nodiscard]] int lane() const { return lane_; }
   [[nodiscard]] uint32_t* scratch() const { return lanes_.scratch(); }
   static void add_one(int32_t* count) { __atomic_fetch_add(count, 1, __ATOMIC_RELAXED); }
+  // NaN for operands that a GPU need not get right.
+  static float quotient(float a, float b) {
+    const auto fit = [](float unit, float other) {
+      return unit >= 1 && unit <= 2 && other >= 0x1p-90F && other <= 0x1p90F;
+    };
+    return fit(a, b) || fit(b, a) ? a / b : NAN;
+  }
 
   uint32_t exchange(uint32_t value, int bits, Site site = Site::current()) const {
     return lanes_.meet(lane_, value, site)[lane_ ^ bits];

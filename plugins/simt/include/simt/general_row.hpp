@@ -62,7 +62,7 @@ class GeneralRow {
       const float steer = bias ? bias.number(expert) : 0.0F;
       float value = clean_logit(job_, row, expert);
       if (job_.plan.keys_are_scores) {
-        value = score<Warp>(routing_, softmax, capped(routing_, value)) + Exact::clean(steer);
+        value = score(routing_, softmax, capped(routing_, value)) + Exact::clean(steer);
       }
       key(expert) = kit::ordered_bits(value);
     });

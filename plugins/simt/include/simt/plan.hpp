@@ -46,7 +46,7 @@ constexpr int kScratchAlignment = 16;
 constexpr int kReciprocalBits = 20;
 
 struct Plan {
-  int32_t keys_per_lane;  // one of AnySizes
+  int32_t keys_per_lane;  // of the kernel for any call
   int32_t full_keys;      // one of FullSizes if the experts and groups fill the lanes, else 0
   int32_t scratch_words;  // per warp
   int32_t group_size;     // 0 where groups cannot change the picks
@@ -74,7 +74,9 @@ int fewest_keys(Sizes<kKeys...> /*sizes*/, int needed) {
   return kGeneral;
 }
 
-inline Plan plan_for(const moer_routing& routing, int width) {
+// A backend that compiles fewer kernels than AnySizes names its own, which end in kGeneral.
+template <class Compiled = AnySizes>
+Plan plan_for(const moer_routing& routing, int width) {
   const int experts = routing.num_experts;
   const int groups = routing.num_expert_group;
   // With groups of one, the best k experts are among the kept groups anyway.
@@ -85,7 +87,7 @@ inline Plan plan_for(const moer_routing& routing, int width) {
   plan.keys_are_scores = kit::keys_are_scores(routing);
   if (grouped) plan.group_size = experts / groups;
   if (routing.top_k <= width && (!grouped || groups <= width)) {
-    plan.keys_per_lane = fewest_keys(AnySizes{}, keys);
+    plan.keys_per_lane = fewest_keys(Compiled{}, keys);
   }
   if (plan.keys_per_lane == kGeneral) {
     plan.scratch_words = round_up(scratch_index(experts) + (grouped ? groups : 0), width);
@@ -119,9 +121,9 @@ void with_size(Sizes<kKeys...> /*sizes*/, int keys, Use& use) {
 }  // namespace detail
 
 // Calls use(Kernel<...>) with the kernel that serves every call of this plan.
-template <class Use>
+template <class Compiled = AnySizes, class Use>
 void with_kernel(const Plan& plan, Use use) {
-  detail::with_size<Kind::kAny>(AnySizes{}, plan.keys_per_lane, use);
+  detail::with_size<Kind::kAny>(Compiled{}, plan.keys_per_lane, use);
 }
 
 // The same for calls of one kind.

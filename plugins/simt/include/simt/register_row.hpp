@@ -103,18 +103,29 @@ class RegisterRow {
     const moer_routing& routing = job_.batch.routing;
     each([&](int j) { scores[j] = z[j]; });
     if (routing.logit_softcap != 0.0F) {
-      each([&](int j) { scores[j] = Exact::softcap(z[j], routing.logit_softcap); });
+      one_by_one(scores, [&](float value) { return Exact::softcap(value, routing.logit_softcap); });
     }
-    if (routing.scoring_func == MOER_SCORING_SIGMOID) {
-      each([&](int j) { scores[j] = sigmoid<Warp>(scores[j]); });
-    } else if (routing.scoring_func == MOER_SCORING_SOFTMAX) {
-      return softmax(scores);
-    } else if (routing.scoring_func == MOER_SCORING_SQRTSOFTPLUS) {
-      each([&](int j) { scores[j] = Exact::sqrtsoftplus(scores[j]); });
+    if (routing.scoring_func == MOER_SCORING_SOFTMAX) return softmax(scores);
+    bool quick = routing.scoring_func == MOER_SCORING_SIGMOID;
+    each([&](int j) { quick &= scores[j] > kModerateLogit; });
+    if (quick) {
+      each([&](int j) { scores[j] = moderate_sigmoid<Warp>(scores[j]); });
     } else {
-      each([&](int j) { scores[j] = Exact::given_score(scores[j]); });
+      one_by_one(scores, [&](float value) { return Exact::score(routing.scoring_func, value); });
     }
     return {};
+  }
+
+  // For functions that branch, and so would not overlap if unrolled. Turning the array round needs
+  // one copy of their code and no index into registers.
+  template <class Function>
+  static MOER_DEVICE void one_by_one(float (&values)[kKeys], Function function) {
+    MOER_NO_UNROLL
+    for (int done = 0; done < kKeys; ++done) {
+      const float result = function(values[0]);
+      unrolled<kKeys - 1>([&](int j) { values[j] = values[j + 1]; });
+      values[kKeys - 1] = result;
+    }
   }
 
   MOER_DEVICE Softmax softmax(float (&values)[kKeys]) const {

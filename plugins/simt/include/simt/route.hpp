@@ -51,7 +51,7 @@ MOER_DEVICE void score_picks(const Warp& warp, const Job& job, Row row, Picks<kT
     picks.softmax = {highest_of(warp, highest), 1.0F};
   }
   each_pick(warp, job, picks,
-            [&](int turn) { picks.scores[turn] = score<Warp>(routing, picks.softmax, z[turn]); });
+            [&](int turn) { picks.scores[turn] = score(routing, picks.softmax, z[turn]); });
 }
 
 // Step 7.

@@ -47,16 +47,22 @@ MOER_DEVICE float capped(const moer_routing& routing, float z) {
   return routing.logit_softcap != 0.0F ? Exact::softcap(z, routing.logit_softcap) : z;
 }
 
-template <class Warp>
-MOER_DEVICE float sigmoid(float z) {
-  return kit::ExactLanes<typename Warp::SigmoidLanes>::sigmoid(z);
-}
+// Exact::sigmoid for z above kModerateLogit, by a division that spends no branch on extremes.
+constexpr float kModerateLogit = -60.0F;
 
 template <class Warp>
+struct ModerateLanes : kit::ScalarLanes {
+  static MOER_INLINE float div(float a, float b) { return Warp::quotient(a, b); }
+};
+
+template <class Warp>
+MOER_DEVICE float moderate_sigmoid(float z) {
+  return kit::ExactLanes<ModerateLanes<Warp>>::sigmoid(z);
+}
+
 MOER_DEVICE float score(const moer_routing& routing, const Softmax& softmax, float z) {
-  if (routing.scoring_func == MOER_SCORING_SIGMOID) return sigmoid<Warp>(z);
   if (routing.scoring_func == MOER_SCORING_SOFTMAX) return softmax.score(z);
-  return routing.scoring_func == MOER_SCORING_NONE ? Exact::given_score(z) : Exact::sqrtsoftplus(z);
+  return Exact::score(routing.scoring_func, z);
 }
 
 // Step 5's score of a group of two or more.

@@ -1,12 +1,13 @@
 // What the kernel asks of a warp, and the reductions built on that. A Warp has:
 //
 //   static constexpr int kWidth;                  16 or 32
-//   using SigmoidLanes;                           kit::ScalarLanes, or a quicker equal for sigmoid
 //   int lane() const;
 //   uint32_t* scratch() const;                    Plan::scratch_words that the lanes share, aligned
 //   to
 //                                                 kScratchAlignment bytes
 //   static void add_one(int32_t*);                atomic across the device
+//   static float quotient(float a, float b);      a / b, for a and b from 2^-90 to 2^90 of which
+//                                                 one is from 1 to 2
 //
 // and these, which all lanes must reach together:
 //
