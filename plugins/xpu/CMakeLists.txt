@@ -1,0 +1,16 @@
+include(Icpx.cmake)
+if(NOT MOER_ICPX)
+  moer_plugin_missing(xpu "icpx was not found; run eval \"$(scripts/xpu-env)\" or source oneAPI")
+  return()
+endif()
+if(MOER_SANITIZE)
+  moer_plugin_missing(xpu "the SYCL runtime does not run under g++'s sanitizers")
+  return()
+endif()
+
+set(map ${PROJECT_SOURCE_DIR}/plugin_api/plugin.map)
+set(plugin ${MOER_PLUGIN_DIR}/libmoe_router_xpu.so)
+file(MAKE_DIRECTORY ${MOER_PLUGIN_DIR})
+moer_build_sycl(moe_router_xpu ${plugin} SOURCE plugin.cpp LIBRARY moer_simt DEPENDS ${map}
+                LINK -shared -Wl,--version-script=${map})
+install(PROGRAMS ${plugin} DESTINATION ${CMAKE_INSTALL_LIBDIR}/moe_router)

@@ -1,0 +1,94 @@
+// The real plugin, on an Intel GPU or else on the OpenCL CPU device.
+#include <doctest/doctest.h>
+
+#include "caller.hpp"
+#include "moe_router/kit/error.hpp"
+#include "simt/cases.hpp"
+
+namespace moe_router::test {
+namespace {
+
+Subject xpu(conformance::BackendOptions options = {}, const moer_stream* stream = nullptr) {
+  options.emplace_back("allow_cpu_device", "true");
+  return {open_plugin(MOER_XPU_PLUGIN), options, stream};
+}
+
+const moer_routing kGrouped = settings(64, 6, MOER_SCORING_SIGMOID, 8);
+
+TEST_CASE("xpu gives the reference's bits with sub-groups of 16 and 32") {
+  for (const int width : {16, 32}) {
+    CAPTURE(width);
+    const Subject subject = xpu({{"sub_group_size", std::to_string(width)}});
+    CHECK_NOTHROW(subject.check_random(150, 20000));
+    CHECK_NOTHROW(subject.check_each_kernel(width));
+  }
+}
+
+TEST_CASE("the gate takes every pair of types") { CHECK_NOTHROW(xpu().check_gate_types()); }
+
+TEST_CASE("a batch larger than the workspace is routed in parts") {
+  const Case test =
+      gate_case(1, settings(4096, 2, MOER_SCORING_SOFTMAX), {1030, 2, MOER_BF16, MOER_F32});
+  CHECK_NOTHROW(xpu().check(test));
+  CHECK(xpu().workspace_size(test, 1000000) == xpu().workspace_size(test, 1030));
+}
+
+TEST_CASE("a row's logits do not depend on its batch") {
+  const Case batch = gate_case(2, kGrouped, {7, 300, MOER_F32, MOER_F32});
+  Case alone = gate_case(2, kGrouped, {1, 300, MOER_F32, MOER_F32});
+  alone.in.gate_weight = batch.in.gate_weight;
+  alone.in.gate_bias = batch.in.gate_bias;
+  for (int h = 0; h < 300; ++h)
+    alone.in.hidden_states.set_bits(0, h, batch.in.hidden_states.bits(6, h));
+  const auto logits_of = [](const Case& test) {
+    const conformance::Target target = xpu().target(test);
+    const conformance::Call call(test, target);
+    target.route(call.args());
+    return call.outputs().logits;
+  };
+  const conformance::Tensor many = logits_of(batch);
+  const conformance::Tensor one = logits_of(alone);
+  for (int expert = 0; expert < 64; ++expert) CHECK(many.bits(6, expert) == one.bits(0, expert));
+}
+
+TEST_CASE("route queues its work on the caller's queue and does not wait") {
+  for (const bool in_order : {true, false}) {
+    CallersQueue queue(in_order);
+    const Case test = gate_case(3, kGrouped, {33, 200, MOER_BF16, MOER_BF16});
+    const conformance::Target target = xpu({}, queue.stream()).target(test);
+    const conformance::Call call(test, target);
+    CHECK(queue.runs_without_waiting([&] { target.route(call.args()); }));
+    CHECK_NOTHROW(require_identical(call.judge(), test));
+  }
+}
+
+TEST_CASE("a recorded graph follows new inputs, weights and token counts") {
+  CallersQueue queue(true);
+  CHECK_NOTHROW(xpu({}, queue.stream())
+                    .check_replay(kGrouped, {33, 200, MOER_BF16, MOER_F32},
+                                  [&](const auto& submit) { return queue.record(submit); }));
+}
+
+TEST_CASE("threads share a router") { CHECK_NOTHROW(xpu().check_threads()); }
+
+TEST_CASE("a wrong queue, device or option is refused by name") {
+  const CallersQueue queue(true);
+  moer_stream stream = *queue.stream();
+  stream.runtime_major += 1;
+  CHECK(mentions(xpu({}, &stream).refusal(), "oneAPI release"));
+  stream.kind = MOER_STREAM_CUDA;
+  CHECK(mentions(xpu({}, &stream).refusal(), "MOER_STREAM_SYCL"));
+  CHECK(mentions(xpu({{"sub_group_size", "8"}}).refusal(), "16 or 32"));
+  CHECK(mentions(xpu({{"max_isa", "avx2"}}).refusal(), "max_isa"));
+
+  const Case test = plain_case(4, kGrouped, 3, MOER_F32);
+  const conformance::Target target = xpu().target(test);
+  const conformance::Call call(test, target);
+  moer_route_args args = call.args();
+  args.stream = queue.stream();
+  CHECK_THROWS_WITH(target.route(args),
+                    "the queue has another device or context than the router was created with");
+}
+
+}  // namespace
+}  // namespace moe_router::test
