@@ -32,7 +32,7 @@ endfunction()
 
 add_library(moer_simd_headers INTERFACE)
 target_link_libraries(moer_simd_headers INTERFACE moe_router::plugin_api)
-target_include_directories(moer_simd_headers INTERFACE ${PROJECT_SOURCE_DIR}/plugins)
+target_include_directories(moer_simd_headers INTERFACE ..)
 target_include_directories(moer_simd_headers SYSTEM INTERFACE ${MOER_HIGHWAY_INCLUDE_DIR})
 target_compile_definitions(moer_simd_headers INTERFACE HWY_DISABLE_PCLMUL_AES)
 

@@ -74,7 +74,7 @@ MOER_INLINE void add_bias(const Tile& tile, const Element* row, int32_t* keys, c
   }
 }
 
-inline HWY_NOINLINE void score_keys(Tile& tile, int lane, int32_t* keys) {
+inline HWY_NOINLINE HWY_FLATTEN void score_keys(Tile& tile, int lane, int32_t* keys) {
   const moer_routing& routing = tile.batch.routing;
   if (routing.scoring_func == MOER_SCORING_SOFTMAX) {
     const float* terms = sum_softmax(tile, lane);
