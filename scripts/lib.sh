@@ -36,3 +36,33 @@ need_python_tools() {
   fi
   (($# == 0)) || "$cache/tools/bin/pip" install --quiet "$@" >&2
 }
+
+# Installs what a build needs, and any more packages that are named.
+need_build_tools() {
+  local packages
+  mapfile -t packages <"$root/scripts/build-packages.txt"
+  need_packages "${packages[@]}" "$@"
+  "$root/scripts/onednn-env"
+}
+
+# configure FOLDER [CMAKE OPTION ...]: says which plugins are left out, and why.
+configure() {
+  local folder=$1 first=() log
+  shift
+  if [[ ! -e $folder/CMakeCache.txt ]]; then
+    first=(-G Ninja)
+    if command -v ccache >/dev/null; then
+      first+=(-DCMAKE_C_COMPILER_LAUNCHER=ccache -DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
+    fi
+  fi
+  log=$(cmake -S "$root" -B "$folder" "${first[@]}" "$@") || die "$log"
+  grep 'Leaving out' <<<"$log" >&2 || true
+}
+
+# run_ctest FOLDER [CTEST OPTION ...]: ends with what the tests skipped, and why.
+run_ctest() {
+  local folder=$1
+  shift
+  ctest --test-dir "$folder" --output-on-failure --no-tests=error --parallel "$(nproc)" "$@"
+  grep -ah '^SKIPPED' "$folder/Testing/Temporary/LastTest.log" | sort -u || true
+}
