@@ -25,6 +25,10 @@ constexpr int kTileRows = kLanes == 16 || HWY_ARCH_ARM_A64 ? 12 : 6;
 constexpr int kChains = 8;
 constexpr int kMaxVectors = std::min<int>(kChains, kMaxPanelWidth / kLanes);
 
+// How far ahead one row asks for 16-bit weights, whose widening leaves the CPU little to look
+// ahead with. Measured: half and twice this are a little slower.
+constexpr int kRowPrefetchBytes = 1024;
+
 // What tiles multiply: hidden states as f32, a chunk in each line of `staged`.
 template <class Element>
 struct Operands {
@@ -34,10 +38,14 @@ struct Operands {
   int64_t width;
   float* logits;
   int64_t stride;
+  // Tiles of several rows read a panel in strips, which hardware does not foresee. So between them
+  // they ask for the next panel's chunk, in order.
+  const std::byte* upcoming;
 
   void skip_experts(int64_t experts) {
     weight += std::is_same_v<Element, Bf16> ? 2 * experts : experts;
     logits += experts;
+    upcoming += experts * kChunk * sizeof(Element);
   }
 };
 
@@ -53,6 +61,20 @@ MOER_INLINE Floats load_weights(const Element* pair, int64_t width, int second, 
   }
 }
 
+template <int kBytes, int kLocality>
+MOER_INLINE void prefetch(const void* from) {
+  MOER_UNROLL for (int byte = 0; byte < kBytes; byte += kCacheLine) {
+    __builtin_prefetch(static_cast<const std::byte*>(from) + byte, 0, kLocality);
+  }
+}
+
+// GCC would put this sum off until the next one needs it, and run out of registers meanwhile.
+MOER_INLINE void settle([[maybe_unused]] Floats& sum) {
+#if HWY_ARCH_X86 && HWY_TARGET != HWY_SCALAR
+  asm("" : "+v"(sum.raw));
+#endif
+}
+
 // Adds to the logits of kVectors vectors of experts. The lines are one chunk of several rows, or,
 // with kOneRow, neighbouring chunks of one row.
 template <int kLines, int kVectors, bool kOneRow, class Element>
@@ -61,7 +83,9 @@ HWY_NOINLINE void multiply_tile(const Operands<Element>& in) {
   MOER_UNROLL for (auto& line : sums) {
     MOER_UNROLL for (Floats& sum : line) sum = hn::Zero(kFloats);
   }
+  constexpr int kPairBytes = 2 * kVectors * kLanes * sizeof(Element);
   const Element* pair = in.weight;
+  const std::byte* upcoming = in.upcoming;
   for (const float* hidden = in.staged; hidden != in.staged + in.columns; hidden += 2) {
     MOER_UNROLL for (int second = 0; second < 2; ++second) {
       // Makes the compiler load a bf16 pair twice: there is no register to keep it in.
@@ -71,7 +95,16 @@ HWY_NOINLINE void multiply_tile(const Operands<Element>& in) {
         const Element* from = kOneRow ? pair + line * kChunk * in.width : pair;
         MOER_UNROLL for (int v = 0; v < kVectors; ++v) {
           sums[line][v] = hn::MulAdd(value, load_weights(from, in.width, second, v), sums[line][v]);
+          settle(sums[line][v]);
         }
+      }
+    }
+    if constexpr (!kOneRow) {
+      prefetch<kPairBytes, 2>(upcoming);
+      upcoming += kPairBytes;
+    } else if constexpr (sizeof(Element) == 2 && kPairBytes >= kCacheLine) {
+      MOER_UNROLL for (int line = 0; line < kLines; ++line) {
+        prefetch<kPairBytes, 3>(pair + line * kChunk * in.width + kRowPrefetchBytes / 2);
       }
     }
     pair += 2 * in.width;
@@ -191,13 +224,18 @@ class Product {
 
   [[nodiscard]] Operands<Element> operands(int64_t row, int64_t panel, int64_t first,
                                            int64_t columns) const {
-    const auto* elements = reinterpret_cast<Element*>(weight_.data + panel * weight_.bytes_each);
+    const bool last = panel + 1 == block_.end_panel;
     return {staged_,
             columns,
-            elements + first * weight_.width,
+            reinterpret_cast<const Element*>(weights_at(panel, first)),
             weight_.width,
             block_.logits + row * weight_.padded_experts + panel * weight_.width,
-            weight_.padded_experts};
+            weight_.padded_experts,
+            last ? weights_at(block_.first_panel, first + kChunk) : weights_at(panel + 1, first)};
+  }
+
+  [[nodiscard]] const std::byte* weights_at(int64_t panel, int64_t column) const {
+    return weight_.data + panel * weight_.bytes_each + column * weight_.width * sizeof(Element);
   }
 
   const Panels& weight_;
