@@ -22,9 +22,10 @@ set_target_properties(moer_onednn PROPERTIES
                       BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
 
 set(destination ${CMAKE_INSTALL_LIBDIR}/moe_router/onednn)
-install(TARGETS moer_onednn LIBRARY DESTINATION ${destination})
+install(TARGETS moer_onednn LIBRARY DESTINATION ${destination} COMPONENT runtime)
 install(FILES ${isolated} NOTICE ${onednn_prefix}/share/doc/onednn/LICENSE
-        ${onednn_prefix}/share/doc/onednn/THIRD-PARTY-PROGRAMS DESTINATION ${destination})
+        ${onednn_prefix}/share/doc/onednn/THIRD-PARTY-PROGRAMS
+        DESTINATION ${destination} COMPONENT runtime)
 
 # Intel's library as it came: the benchmark's peer, and an engine's own oneDNN in the tests.
 add_library(moer_plain_onednn SHARED IMPORTED GLOBAL)
