@@ -8,3 +8,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 add_subdirectory(selection)
+add_subdirectory(gate)
