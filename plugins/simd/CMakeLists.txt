@@ -25,6 +25,9 @@ function(moer_add_per_isa_sources target)
     # Highway then uses target attributes. A -march flag would leak into merged inline functions.
     if(highway_target MATCHES "SSE|AVX")
       target_compile_definitions(${target}_${isa} PRIVATE HWY_BASELINE_TARGETS=${highway_target})
+    elseif(isa STREQUAL "neon")  # SVE's vectors have no size, and can't be held in arrays
+      target_compile_definitions(${target}_${isa} PRIVATE
+        "HWY_DISABLED_TARGETS=(HWY_SVE+HWY_SVE2+HWY_SVE_256+HWY_SVE2_128)")
     endif()
     target_sources(${target} PRIVATE $<TARGET_OBJECTS:${target}_${isa}>)
   endforeach()
