@@ -9,6 +9,7 @@ add_executable(moer_cli
   conformance_command.cpp
   describe.cpp
   info_commands.cpp
+  layer_input.cpp
   main.cpp
   random_input.cpp
   route_command.cpp

@@ -3,6 +3,7 @@
 #include "checkpoint/safetensors.hpp"
 #include "cli/config_options.hpp"
 #include "cli/describe.hpp"
+#include "cli/layer_input.hpp"
 #include "cli/random_input.hpp"
 #include "cli/show_routes.hpp"
 #include "cli/timing.hpp"
@@ -53,8 +54,9 @@ class Route final : public Command {
 
   [[nodiscard]] Tensors gather_inputs(const Config& config) const {
     const moer_routing routing = config.routing();
-    Tensors inputs = is_random() ? Tensors{} : read_inputs(input_);
-    if (is_random()) random_.fill(inputs, routing, random_tokens_);
+    if (!is_random()) return with_layer_tensors(config, read_inputs(input_));
+    Tensors inputs = layer_tensors_for_random(config, random_.hidden != 0);
+    random_.fill(inputs, routing, random_tokens_);
     return inputs;
   }
 

@@ -232,7 +232,7 @@ constexpr Family kFamilies[] = {
   {"sarvam_mla",           sizes(4096, 32), any_routed(128),       per_tok(8),   grouped(2.5), dense(1), kGate},
   {"sarvam_moe",           sizes(4096, 19), any_routed(128),       per_tok(6),   grouped(2.5), dense(1), kExpertBias},
   {"solar_open",           sizes(4096, 48), routed(128),           per_tok(8),   grouped(1), kEvery, kGate},
-  {"step3p5",              sizes(4096, 45), {"moe_num_experts n_routed_experts num_local_experts", 288}, {"moe_top_k num_experts_per_tok", 8},
+  {"step3p5",              sizes(4096, 45), {"moe_num_experts n_routed_experts", 288}, {"moe_top_k num_experts_per_tok", 8},
                            biased({"moe_router_scaling_factor", 1}), {listed, {"", 3}},
                            {"moe.gate.weight mlp.gate.weight", "moe.router_bias mlp.gate.e_score_correction_bias"}},
   {"unlimited_ocr_text",   sizes(1280, 12), any_routed(64),        per_tok(6),   kDeepSeekV2, dense(1), kGate},

@@ -13,8 +13,6 @@ namespace {
 
 using namespace model;
 
-// A quantized model's config can list each of its tensors, which takes a few megabytes.
-constexpr size_t kMaxBytes = size_t{16} << 20;
 constexpr std::string_view kType = "model_type";
 
 struct Identified {
@@ -146,16 +144,16 @@ class Reader {
     return first;
   }
 
-  // Only numbers and the table's own words go into it, so nothing needs escaping.
-  [[nodiscard]] std::string describe(const Routing& routing, std::optional<int64_t> layer) const {
+  [[nodiscard]] std::string describe(const Routing& routing, std::optional<int64_t> layer,
+                                     const std::string& folder) const {
     std::vector<std::string> notes = ignored_keys(keys_, routing);
     if (layer && !family_.tensors.note.empty()) notes.emplace_back(family_.tensors.note);
     for (std::string& note : notes) note = json_string(note);
     return fmt::format(
-        R"({{"family": "{}", "hidden_size": {}, "num_layers": {}, "moe_layers": [{}], )"
+        R"({{"family": "{}", "folder": {}, "hidden_size": {}, "num_layers": {}, "moe_layers": [{}], )"
         R"("hash_layers": [{}], "layer": {}, "tensors": {}, "gate_scale": {}, "notes": [{}]}})",
-        family_.model_type, keys_.count(family_.sizes.hidden), kinds_.size(),
-        fmt::join(routed_, ", "),
+        family_.model_type, folder.empty() ? "null" : json_string(folder),
+        keys_.count(family_.sizes.hidden), kinds_.size(), fmt::join(routed_, ", "),
         fmt::join(layers_that_are(kinds_, LayerKind::kHashed, LayerKind::kHashed), ", "),
         layer ? std::to_string(*layer) : "null", layer ? tensor_names(routing, *layer) : "null",
         keys_.number(family_.tensors.gate_scale), fmt::join(notes, ", "));
@@ -188,25 +186,27 @@ class Reader {
   std::vector<int64_t> routed_;
 };
 
-Model from_text(std::string_view text, const std::string& origin, std::optional<int64_t> layer) {
+Model from_text(std::string_view text, const std::string& origin, std::optional<int64_t> layer,
+                const std::string& folder) {
   const Keys root = Keys::parse(text, origin);
   const Reader reader(identify(root, type_of(root)));
   const Routing routing = layer ? reader.routing_of(*layer) : reader.common_routing();
-  return {origin, routing.as_text(), reader.describe(routing, layer)};
+  return {origin, routing.as_text(), reader.describe(routing, layer, folder)};
 }
 
 }  // namespace
 
 Model parse_model(std::string_view json, const std::string& origin, std::optional<int64_t> layer) {
-  check_size(json.size(), kMaxBytes, origin);
-  return from_text(decode_text(json, origin), origin, layer);
+  check_size(json.size(), kMaxModelConfigBytes, origin);
+  return from_text(decode_text(json, origin), origin, layer, "");
 }
 
 Model read_model(const std::filesystem::path& file_or_folder, std::optional<int64_t> layer) {
   std::error_code unknown;  // read_text says what is wrong with the path
   const bool folder = std::filesystem::is_directory(file_or_folder, unknown);
   const auto path = folder ? file_or_folder / "config.json" : file_or_folder;
-  return from_text(read_text(path, kMaxBytes), printable(path.string()), layer);
+  return from_text(read_text(path, kMaxModelConfigBytes), printable(path.string()), layer,
+                   absolute(path).parent_path());
 }
 
 }  // namespace moe_router

@@ -1,0 +1,187 @@
+#include "checkpoint/layer.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/safetensors.hpp"
+#include "config/text.hpp"
+#include "moe_router/kit/error.hpp"
+#include "moe_router/kit/floats.hpp"
+
+namespace moe_router::checkpoint {
+namespace {
+
+constexpr const char* kGate = "gate_weight";
+constexpr const char* kTransposedGate = "gate_weight_transposed";
+
+// Multimodal models put all sorts of prefixes before their text model's layers. These words mark
+// the other stacks, which have layers of the same numbers.
+bool is_in_another_stack(std::string_view prefix) {
+  const auto words = {"mtp", "nextn", "talker", "vision", "visual", "audio"};
+  return std::any_of(words.begin(), words.end(),
+                     [&](const char* word) { return prefix.find(word) != std::string_view::npos; });
+}
+
+bool has_ending(std::string_view name, std::string_view ending) {
+  if (!name.ends_with(ending)) return false;
+  const std::string_view prefix = name.substr(0, name.size() - ending.size());
+  return (prefix.empty() || prefix.ends_with('.')) && !is_in_another_stack(prefix);
+}
+
+std::vector<std::string> names_ending(const TensorFiles& files,
+                                      const std::vector<std::string>& endings) {
+  std::vector<std::string> names;
+  for (const auto& [name, file] : files) {
+    for (const std::string& ending : endings) {
+      if (has_ending(name, ending)) names.push_back(name);
+    }
+  }
+  return names;
+}
+
+[[noreturn]] void refuse_quantized(const std::filesystem::path& file, const std::string& evidence) {
+  throw Error(MOER_UNSUPPORTED,
+              fmt::format("{}: the gate is quantized: {}. Bring logits, or a gate_weight in F32, "
+                          "BF16 or F16",
+                          printable(file.string()), evidence));
+}
+
+// GPTQ, AWQ, compressed-tensors, ModelOpt, FP8 blocks, MLX and bitsandbytes, by what they store.
+void refuse_quantizer_tensors(const TensorFiles& files, const std::vector<std::string>& gates) {
+  constexpr std::string_view kWeight = "weight";
+  std::vector<std::string> endings;
+  for (const std::string& gate : gates) {
+    if (!gate.ends_with(kWeight)) continue;
+    for (const char* part : {"qweight", "weight_packed", "weight_scale", "weight_scale_inv",
+                             "scale", "scales", "weight.absmax", "SCB"}) {
+      endings.push_back(gate.substr(0, gate.size() - kWeight.size()) + part);
+    }
+  }
+  for (const std::string& name : names_ending(files, endings)) {
+    refuse_quantized(files.at(name), "it comes with " + in_quotes(name));
+  }
+}
+
+Tensor transposed(const Tensor& tensor) {
+  const int64_t rows = tensor.shape[0];
+  const int64_t columns = tensor.shape[1];
+  const int size = kit::size_of(tensor.dtype);
+  Tensor result = zeros(tensor.dtype, {columns, rows});
+  for (int64_t at = 0; at < rows * columns; ++at) {
+    std::memcpy(&result.bytes[(at % columns * rows + at / columns) * size],
+                &tensor.bytes[at * size], size);
+  }
+  return result;
+}
+
+// In f32, so that the product loses next to nothing.
+Tensor scaled(const Tensor& tensor, float factor) {
+  const size_t size = kit::size_of(tensor.dtype);
+  Tensor result = zeros(MOER_F32, tensor.shape);
+  for (size_t at = 0; at < tensor.bytes.size() / size; ++at) {
+    uint32_t bits = 0;
+    std::memcpy(&bits, &tensor.bytes[at * size], size);
+    const float value = factor * (tensor.dtype == MOER_F32    ? kit::float_of(bits)
+                                  : tensor.dtype == MOER_BF16 ? kit::from_bf16(bits)
+                                                              : kit::from_f16(bits));
+    std::memcpy(&result.bytes[at * sizeof(value)], &value, sizeof(value));
+  }
+  return result;
+}
+
+}  // namespace
+
+std::optional<Layer> Layer::of(std::string_view described_config) {
+  const auto described = nlohmann::json::parse(described_config);
+  const auto& model = described.at("model");
+  if (model.is_null() || model.at("layer").is_null()) return {};
+  const auto& routing = described.at("config").at("routing");
+  Layer layer;
+  layer.number_ = model.at("layer");
+  if (!model.at("folder").is_null()) layer.folder_ = model.at("folder").get<std::string>();
+  layer.num_experts_ = routing.at("num_experts");
+  layer.top_k_ = routing.at("top_k");
+  layer.hidden_size_ = model.at("hidden_size");
+  layer.gate_scale_ = model.at("gate_scale");
+  layer.model_has_hash_layers_ = !model.at("hash_layers").empty();
+  model.at("notes").get_to(layer.notes_);
+  model.at("tensors").get_to(layer.endings_);
+  if (layer.has(kTransposedGate)) {
+    const Endings& more = layer.endings_[kTransposedGate];
+    layer.endings_[kGate].insert(layer.endings_[kGate].end(), more.begin(), more.end());
+  }
+  return layer;
+}
+
+Tensors Layer::read(const std::vector<std::string>& roles) const {
+  if (roles.empty()) return {};
+  if (folder_.empty()) {
+    throw Error(MOER_INVALID_ARGUMENT,
+                fmt::format("layer {} needs {}, and the model's config came without a folder",
+                            number_, joined(roles)));
+  }
+  const TensorFiles files = find_tensors(folder_, fmt::format(".{}.", number_));
+  Tensors tensors;
+  for (const std::string& role : roles) tensors[role] = read_one(files, role);
+  return tensors;
+}
+
+std::string Layer::find(const TensorFiles& files, const std::string& role) const {
+  const Endings& endings = endings_.at(role);
+  if (role == kGate) refuse_quantizer_tensors(files, endings);
+  const auto names = names_ending(files, endings);
+  if (names.empty()) {
+    refuse_file(folder_, fmt::format("holds no {} for layer {}: no tensor's name ends in {}", role,
+                                     number_, joined(endings, " or ")));
+  }
+  if (names.size() > 1) {
+    refuse_file(folder_, fmt::format("both {} and {} could be the {} of layer {}",
+                                     in_quotes(names[0]), in_quotes(names[1]), role, number_));
+  }
+  return names.front();
+}
+
+Tensor Layer::read_one(const TensorFiles& files, const std::string& role) const {
+  const std::string name = find(files, role);
+  const std::filesystem::path& path = files.at(name);
+  const SafetensorsFile file(path);
+  if (!file.entries().contains(name)) {
+    refuse_file(path, fmt::format("holds no {}, though the index says so", in_quotes(name)));
+  }
+  const TensorEntry& entry = file.entries().at(name);
+  const auto check_shape = [&](const Shape& wanted) {
+    if (entry.shape == wanted) return;
+    refuse_file(path, fmt::format("{} has shape {}, and the config wants {}", in_quotes(name),
+                                  shape_text(entry.shape), shape_text(wanted)));
+  };
+
+  if (role == kGate) {
+    if (entry.dtype != "F32" && entry.dtype != "BF16" && entry.dtype != "F16" &&
+        entry.dtype != "F64") {
+      refuse_quantized(path,
+                       fmt::format("{} has type {}", in_quotes(name), in_quotes(entry.dtype)));
+    }
+    const bool flip =
+        has(kTransposedGate) && !names_ending({{name, path}}, endings_.at(kTransposedGate)).empty();
+    check_shape(flip ? Shape{hidden_size_, num_experts_} : Shape{num_experts_, hidden_size_});
+    Tensor gate = flip ? transposed(file.read(name)) : file.read(name);
+    if (gate_scale_ != 1) gate = scaled(gate, gate_scale_);
+    return gate;
+  }
+  if (role == "token_to_experts") {
+    check_shape({entry.shape.empty() ? 1 : entry.shape[0], top_k_});
+    return file.read(name);
+  }
+  // ERNIE stores a row of biases for text, and one more if it has a router for images.
+  const bool rows = entry.shape == Shape{1, num_experts_} || entry.shape == Shape{2, num_experts_};
+  if (!rows) check_shape({num_experts_});
+  Tensor vector = file.read(name);
+  vector.shape = {num_experts_};
+  vector.bytes.resize(num_experts_ * kit::size_of(vector.dtype));
+  return vector;
+}
+
+}  // namespace moe_router::checkpoint

@@ -1,0 +1,47 @@
+// One layer's router tensors, from a model's folder.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "checkpoint/model_folder.hpp"
+#include "checkpoint/tensor.hpp"
+
+namespace moe_router::checkpoint {
+
+// A tensor's role is its name in a call: gate_weight, gate_bias, correction_bias, expert_scale or
+// token_to_experts.
+class Layer {
+ public:
+  // From moer_config_describe's JSON. Nothing, unless the config names a model and a layer.
+  static std::optional<Layer> of(std::string_view described_config);
+
+  [[nodiscard]] int64_t number() const { return number_; }
+  [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
+  [[nodiscard]] bool model_has_hash_layers() const { return model_has_hash_layers_; }
+  [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
+  // Whether this layer of this family has such a tensor.
+  [[nodiscard]] bool has(const std::string& role) const { return endings_.contains(role); }
+
+  // Reads these tensors and no others, in the shapes that a call takes. A tensor that is absent,
+  // quantized or of another shape throws an Error that names it.
+  [[nodiscard]] Tensors read(const std::vector<std::string>& roles) const;
+
+ private:
+  using Endings = std::vector<std::string>;
+
+  [[nodiscard]] std::string find(const TensorFiles& files, const std::string& role) const;
+  [[nodiscard]] Tensor read_one(const TensorFiles& files, const std::string& role) const;
+
+  int64_t number_ = 0;
+  std::filesystem::path folder_;
+  int64_t num_experts_ = 0;
+  int64_t top_k_ = 0;
+  int64_t hidden_size_ = 0;
+  float gate_scale_ = 1;
+  bool model_has_hash_layers_ = false;
+  std::vector<std::string> notes_;
+  std::map<std::string, Endings> endings_;
+};
+
+}  // namespace moe_router::checkpoint

@@ -1,0 +1,81 @@
+#include "cli/layer_input.hpp"
+
+#include <fmt/format.h>
+
+#include "checkpoint/layer.hpp"
+#include "config/text.hpp"
+
+namespace moe_router::cli {
+namespace {
+
+using checkpoint::Layer;
+
+void note(const std::string& text) { fmt::print(stderr, "moe-router: note: {}\n", text); }
+
+[[noreturn]] void refuse(const Layer& layer, std::string_view reason) {
+  throw Error(MOER_INVALID_ARGUMENT, fmt::format("layer {} {}", layer.number(), reason));
+}
+
+Tensors read_missing(const Config& config, const Layer& layer, const Tensors& inputs,
+                     bool with_gate) {
+  if (with_gate && !layer.has("gate_weight") && !inputs.contains("gate_weight")) {
+    refuse(layer, "has no gate_weight: " + joined(layer.notes(), "; "));
+  }
+  const bool picks = !inputs.contains("forced_ids");
+  const std::pair<std::string, bool> needs[] = {
+      {"gate_weight", with_gate},
+      {"gate_bias", with_gate},
+      {"correction_bias", picks && config.routing().use_correction_bias != 0},
+      {"expert_scale", true},
+      {"token_to_experts", picks},
+  };
+  std::vector<std::string> roles;
+  for (const auto& [role, needed] : needs) {
+    if (!needed || !layer.has(role)) continue;
+    if (inputs.contains(role)) {
+      note(fmt::format("INPUT's {} takes the place of layer {}'s", role, layer.number()));
+    } else {
+      roles.push_back(role);
+    }
+  }
+  Tensors tensors = layer.read(roles);
+  for (const std::string& text : layer.notes()) note(text);
+  return tensors;
+}
+
+// One INPUT should serve each layer of a model in which only some layers look at the tokens.
+void settle_token_ids(const Layer& layer, Tensors& inputs) {
+  if (layer.has("token_to_experts") && !inputs.contains("forced_ids")) {
+    if (!inputs.contains("token_ids")) {
+      refuse(layer, "is a hash layer, which takes its experts from a table: INPUT needs token_ids");
+    }
+  } else if (layer.model_has_hash_layers() && !inputs.contains("token_to_experts") &&
+             inputs.erase("token_ids") != 0) {
+    note(fmt::format("token_ids play no part in layer {} here", layer.number()));
+  }
+}
+
+}  // namespace
+
+Tensors with_layer_tensors(const Config& config, Tensors inputs) {
+  if (const auto layer = Layer::of(config.describe())) {
+    settle_token_ids(*layer, inputs);
+    inputs.merge(read_missing(config, *layer, inputs, inputs.contains("hidden_states")));
+  }
+  return inputs;
+}
+
+Tensors layer_tensors_for_random(const Config& config, bool with_gate) {
+  const auto layer = Layer::of(config.describe());
+  if (!layer) return {};
+  if (!layer->folder().empty() && checkpoint::has_weights(layer->folder())) {
+    return read_missing(config, *layer, {}, with_gate);
+  }
+  if (layer->has("token_to_experts")) {
+    refuse(*layer, "is a hash layer, and its table is in the model's weights, which are not there");
+  }
+  note("the model's weights are not there, so its tensors are random too");
+  return {};
+}
+
+}  // namespace moe_router::cli

@@ -1,0 +1,14 @@
+// What `route --layer N` takes from the model's folder.
+#pragma once
+
+#include "cli/batch.hpp"
+
+namespace moe_router::cli {
+
+// Adds the tensors of the config's layer that this call needs and `inputs` lacks.
+Tensors with_layer_tensors(const Config& config, Tensors inputs);
+
+// The layer's tensors for a made input. None, if the config names no layer or no weights are there.
+Tensors layer_tensors_for_random(const Config& config, bool with_gate);
+
+}  // namespace moe_router::cli

@@ -1,0 +1,163 @@
+// Reading config.json. tests/python/test_families.py checks each family against transformers.
+#include <doctest/doctest.h>
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "moe_router/router.hpp"
+#include "support/paths.hpp"
+
+namespace moe_router {
+namespace {
+
+using nlohmann::json;
+
+std::string config_of(std::string_view type, std::string_view keys = "") {
+  return fmt::format(R"({{"model_type": "{}"{}{}}})", type, keys.empty() ? "" : ", ", keys);
+}
+
+json described(const std::string& text, const std::string& layer = "") {
+  Config config;
+  config.parse_model(text);
+  if (!layer.empty()) config.set("layer", layer);
+  return json::parse(config.describe());
+}
+
+json routing_of(const std::string& text, const std::string& layer = "") {
+  return described(text, layer)["config"]["routing"];
+}
+
+void check_refused(const std::string& text, std::string_view words, const std::string& layer = "") {
+  std::string message = "(accepted)";
+  try {
+    described(text, layer);
+  } catch (const Error& error) {
+    message = error.what();
+  }
+  INFO(text.substr(0, 200), " gave: ", message);
+  CHECK(message.starts_with("config.json"));
+  CHECK(message.find(words) != std::string::npos);
+  CHECK(message.find('\x1b') == std::string::npos);
+}
+
+TEST_CASE("a family brings what no key says, and its defaults fill in for omitted keys") {
+  const json routing = routing_of(config_of("deepseek_v3", R"("n_routed_experts": 64)"));
+  CHECK(routing["num_experts"] == 64);
+  CHECK(routing["top_k"] == 8);
+  CHECK(routing["scoring_func"] == "sigmoid");
+  CHECK(routing["use_correction_bias"] == true);
+  CHECK(routing["num_expert_group"] == 8);
+  CHECK(routing["group_score"] == "top2_sum");
+  CHECK(routing["routed_scaling_factor"] == 2.5);
+  CHECK(routing_of(config_of("lfm2_moe"))["renormalize_epsilon"] == 1e-6);
+  CHECK(routing_of(config_of("longcat_flash"))["num_experts"] == 768);
+}
+
+TEST_CASE("null means none, and not the default") {
+  const json routing = routing_of(config_of(
+      "deepseek_v3", R"("n_group": null, "routed_scaling_factor": null, "norm_topk_prob": null)"));
+  CHECK(routing["num_expert_group"] == 1);
+  CHECK(routing["routed_scaling_factor"] == 1);
+  CHECK(routing["renormalize"] == false);
+}
+
+TEST_CASE("a text config is found inside a multimodal one") {
+  const auto family = [](std::string_view type, std::string_view keys) {
+    return described(config_of(type, keys))["model"]["family"];
+  };
+  CHECK(family("llama4", R"("text_config": {})") == "llama4_text");
+  CHECK(family("minimax_m3_vl", R"("text_config": {"model_type": "minimax_m2"})") ==
+        "minimax_m3_vl_text");
+  CHECK(family("kimi_k25", R"("text_config": {"model_type": "kimi_k2"})") == "kimi_k2");
+  CHECK(family("internvl_chat", R"("llm_config": {"model_type": "qwen3_moe"})") == "qwen3_moe");
+  CHECK(family("qwen3_omni_moe", R"("thinker_config": {"text_config": {}})") ==
+        "qwen3_omni_moe_text");
+  CHECK(family("glm4v_moe", R"("n_routed_experts": 16)") == "glm4v_moe_text");
+  check_refused(config_of("llama4"), "no text_config");
+  check_refused(config_of("llama4", R"("text_config": {"num_local_experts": "x"})"),
+                "text_config.num_local_experts is");
+}
+
+TEST_CASE("dense models, unknown families and other rules are refused by name") {
+  check_refused(config_of("llama"), "'llama' is a dense model");
+  check_refused(config_of("new_moe", R"("num_experts": 8)"), "'new_moe' is an unknown family");
+  check_refused(config_of("\\u001b[2J"), "dense model");
+  check_refused(R"({"num_experts": 8})", "model_type is missing");
+  check_refused(config_of("phimoe"), "sparse mixer");
+  check_refused(config_of("gemma4", R"("text_config": {})"), "dense");
+  check_refused(config_of("granitemoehybrid", R"("num_local_experts": 0)"), "dense");
+  check_refused(config_of("jamba", R"("num_experts": 1)"), "dense");
+  check_refused(config_of("nemotron_h", R"("hybrid_override_pattern": "M-M*")"), "dense");
+  check_refused(config_of("deepseek_v4", R"("scoring_func": "relu")"), "scoring_func is 'relu'");
+  check_refused(config_of("deepseek_v2", R"("num_experts_per_tok": 2, "topk_method": "noaux_tc")"),
+                "topk_method");
+  check_refused(config_of("dbrx", R"("ffn_config": {"moe_normalize_expert_weights": 2})"), "norm");
+  check_refused(config_of("ernie4_5_moe", R"("moe_norm_min": 0.5)"), "moe_norm_min");
+}
+
+TEST_CASE("a key that contradicts the family's router is refused or noted") {
+  check_refused(config_of("deepseek_v3", R"("scoring_func": "softmax")"), "uses sigmoid");
+  check_refused(config_of("deepseek_v3", R"("topk_method": "greedy")"), "noaux_tc");
+  check_refused(config_of("minimax_m2", R"("use_routing_bias": false)"), "correction bias");
+  const json found = described(config_of("qwen3_vl_moe_text", R"("norm_topk_prob": false)"));
+  CHECK(found["config"]["routing"]["renormalize"] == true);
+  CHECK(found["model"]["notes"].dump().find("norm_topk_prob has no effect") != std::string::npos);
+}
+
+TEST_CASE("each layer resolves by itself") {
+  const std::string v4 = config_of("deepseek_v4", R"("num_hash_layers": 2)");
+  CHECK(routing_of(v4)["use_correction_bias"] == true);
+  CHECK(routing_of(v4, "1")["use_correction_bias"] == false);
+  CHECK(routing_of(v4, "2")["use_correction_bias"] == true);
+  check_refused(v4, "no layer 43", "43");
+  check_refused(config_of("deepseek_v3"), "layer 2 is dense; the layers with experts are 3-60",
+                "2");
+  check_refused(config_of("llama4_text", R"("moe_layers": [1, 2, 7])"), "are 1-2, 7", "0");
+
+  const std::string uneven = config_of(
+      "hunyuan_v1_moe", R"("num_hidden_layers": 2, "num_experts": 8, "moe_topk": [2, 4])");
+  CHECK(routing_of(uneven, "1")["top_k"] == 4);
+  check_refused(uneven, "layers 0 and 1 route differently");
+  const std::string one_more =
+      config_of("mixtral", R"("per_layer_config": {"03": {"num_local_experts": 9}})");
+  CHECK(routing_of(one_more, "3")["num_experts"] == 9);
+}
+
+TEST_CASE("a wrong value names its key and what was wanted") {
+  check_refused(config_of("mixtral", R"("num_local_experts": 2.5)"), "2.5, wanted a whole number");
+  check_refused(config_of("mixtral", R"("num_local_experts": 1e30)"), "num_local_experts");
+  check_refused(config_of("mixtral", R"("num_local_experts": 5000)"), "4096");
+  check_refused(config_of("mixtral", R"("num_hidden_layers": 2000000000)"), "wanted 0 to 4096");
+  check_refused(config_of("deepseek_v2"), "num_experts_per_tok is missing");
+  check_refused(config_of("olmoe", R"("norm_topk_prob": "no")"), "true or false");
+  check_refused(config_of("qwen3_moe", R"("decoder_sparse_step": 0)"), "1 or more");
+  check_refused(config_of("laguna", R"("mlp_layer_types": ["sparse"])"), "each of 40 layers");
+  check_refused(config_of("step3p5", R"("moe_layers_enum": "1;2")"), "commas");
+}
+
+TEST_CASE("JSON is read as Python writes it, within limits") {
+  const std::string odd = R"("limit": [0.0, Infinity, -Infinity, NaN], "text": "NaN \" [[ \\")";
+  CHECK(routing_of(config_of("mixtral", odd))["top_k"] == 2);
+  CHECK(routing_of("\xEF\xBB\xBF" + config_of("mixtral") + "\r\n")["top_k"] == 2);
+  check_refused(config_of("glm4_moe", R"("routed_scaling_factor": NaN)"), "a finite number");
+  check_refused("", "not valid JSON");
+  check_refused("{\n\"model_type\": }", "line 2");
+  check_refused("[1]", "wanted a JSON object");
+  check_refused(std::string(100'000, '['), "nested");
+  check_refused(std::string(17 << 20, ' '), "too large");
+}
+
+TEST_CASE("a config.json cannot name a plugin or a path to load") {
+  test::TempDir folder;
+  const auto path = folder.write(
+      "config.json", config_of("mixtral", R"("backend": "./evil.so", "plugin_dirs": ["evil"],
+                               "device": "evil", "model": "evil", "routing": {"top_k": 7})"));
+  for (const auto& source : {path, folder.path()}) {
+    const Config config(source);
+    CHECK(config.describe().find("evil") == std::string::npos);
+    CHECK(config.routing().top_k == 2);
+  }
+}
+
+}  // namespace
+}  // namespace moe_router
