@@ -71,31 +71,42 @@ def _mrope(*section):
 
 # No routing setting is left at a value that would hide a mistake, such as a scale of 1.
 _TINY = {
-    **_fields(32, "hidden_size d_model embed_dim out_hidden_size output_dim text_hidden_size"),
-    **_fields(16, "intermediate_size moe_intermediate_size shared_expert_intermediate_size ffn_hidden_size"),
-    **_fields(16, "expert_ffn_hidden_size moe_shared_expert_intermediate_size intermediate_size_mlp dense_intermediate_size"),
-    **_fields(16, "shared_intermediate_size moe_hidden_size share_expert_dim router_hidden_size hidden_size_per_layer_input"),
-    **_fields(16, "kv_lora_rank q_lora_rank o_lora_rank"),
-    **_fields(2, "num_attention_heads num_key_value_heads n_heads kv_n_heads num_heads index_n_heads o_groups"),
-    **_fields(2, "linear_num_key_heads linear_num_value_heads linear_num_heads"),
-    **_fields(16, "linear_key_head_dim linear_value_head_dim linear_head_dim"),
+    **_fields(
+        32,
+        "hidden_size d_model embed_dim out_hidden_size output_dim text_hidden_size "
+        "projector_hidden_size projection_hidden_dim projector_input_dim projector_output_dim "
+        "vision_output_dim adapter_out_dim adapter_input_size downsample_hidden_size "
+        "thinker_hidden_size decoder_dim encoder_ffn_dim shared_experts_intermediate_size",
+    ),
+    **_fields(
+        16,
+        "intermediate_size moe_intermediate_size shared_expert_intermediate_size "
+        "ffn_hidden_size expert_ffn_hidden_size moe_shared_expert_intermediate_size "
+        "intermediate_size_mlp dense_intermediate_size shared_intermediate_size moe_hidden_size "
+        "share_expert_dim router_hidden_size hidden_size_per_layer_input kv_lora_rank "
+        "q_lora_rank o_lora_rank linear_key_head_dim linear_value_head_dim linear_head_dim",
+    ),
+    **_fields(
+        2,
+        "num_attention_heads num_key_value_heads n_heads kv_n_heads num_heads index_n_heads "
+        "o_groups linear_num_key_heads linear_num_value_heads linear_num_heads topk_group "
+        "zero_expert_num swa_num_attention_heads swa_num_key_value_heads "
+        "encoder_attention_heads encoder_layers num_code_groups num_quantizers",
+    ),
     **_fields(LAYERS, "num_hidden_layers n_layers num_layers"),
-    **_fields(1, "depth"),
+    **_fields(1, "depth bos_token_id eos_token_id"),
     **_fields(VOCABULARY, "vocab_size vocab_size_per_layer_input unpadded_vocab_size"),
-    **_fields(1, "bos_token_id eos_token_id"),
     **_fields(0, "pad_token_id"),
     **_fields(EXPERTS, "num_experts num_local_experts n_routed_experts moe_num_experts"),
     **_fields(3, "num_experts_per_tok top_k_experts moe_topk moe_top_k moe_k n_group"),
-    **_fields(2, "topk_group zero_expert_num"),
-    **_fields(1.75, "routed_scaling_factor route_scale router_scaling_factor moe_routed_scaling_factor moe_router_scaling_factor"),
-    **_fields(32, "projector_hidden_size projection_hidden_dim projector_input_dim projector_output_dim"),
-    **_fields(32, "vision_output_dim adapter_out_dim adapter_input_size downsample_hidden_size"),
-    **_fields(32, "thinker_hidden_size decoder_dim encoder_ffn_dim shared_experts_intermediate_size"),
-    **_fields(2, "swa_num_attention_heads swa_num_key_value_heads encoder_attention_heads encoder_layers"),
-    **_fields(2, "num_code_groups num_quantizers"),
+    **_fields(
+        1.75,
+        "routed_scaling_factor route_scale router_scaling_factor moe_routed_scaling_factor "
+        "moe_router_scaling_factor",
+    ),
     "moe_router_logit_softcapping": 2.0,
     "enable_moe_block": True,
-}  # fmt: skip
+}
 
 # What else a config class needs, by its model type, or by its name if it has none.
 _MIXED = ["linear_attention", "full_attention"] * 2
@@ -115,6 +126,7 @@ _SPECIAL = {
     "deepseek_ocr2_sam_vision_model": _SAM,
     "deepseek_ocr2_text": {"mlp_layer_types": _SPARSE},
     "deepseek_v2": {"topk_method": "group_limited_greedy"},
+    "diffusion_gemma": {"canvas_length": 7},
     "dots1": {"n_shared_experts": 1},
     "dots3_note_text": {"layer_types": ["full_attention"] * LAYERS},
     "dots3_note_vision_encoder": {"pyramid_num_routed": [-1, 2, 8, 12], "adapter_in_dim": 32},

@@ -36,7 +36,7 @@ def record(model: nn.Module) -> Iterator[Routes]:
 
 @contextmanager
 def replay(model: nn.Module, routes: Routes) -> Iterator[None]:
-    """Within the block the model takes its experts from `routes`, and weighs them by its own scores.
+    """Within the block the model takes its experts from `routes`, weighed by its own scores.
 
     The positions may come in any number of forward passes, but all of them must come.
     """
