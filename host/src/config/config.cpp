@@ -32,8 +32,8 @@ moer_routing routing_of(const moer_config& config, const std::optional<Model>& m
   if (!model) return complete(stated, origin);
   for (const auto& [key, text] : model->routing) {
     if (config.routing.contains(key)) continue;
-    Node entry;
-    entry.kind = Node::Kind::kScalar;
+    YamlNode entry;
+    entry.kind = YamlNode::Kind::kScalar;
     entry.key = key;
     entry.text = text;
     state(stated, entry, model->origin);
@@ -50,7 +50,7 @@ std::string describe_config(const moer_config& config) {
 }
 
 void apply_text(moer_config& config, std::string_view text, const Source& source) {
-  const Node document = parse_yaml(text, source.origin);
+  const YamlNode document = parse_yaml(text, source.origin);
   if (document.absent())
     refuse(source.origin.name, "the config is empty, wanted `key: value` lines");
   apply(config, document, source);

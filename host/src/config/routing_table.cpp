@@ -188,11 +188,11 @@ std::vector<std::string_view> routing_keys() {
   return keys;
 }
 
-void state(StatedRouting& stated, const Node& entry, const std::string& where) {
+void state(StatedRouting& stated, const YamlNode& entry, const std::string& where) {
   const auto* setting = std::find_if(kSettings.begin(), kSettings.end(),
                                      [&](const Setting& row) { return row.key == entry.key; });
   if (setting == kSettings.end()) refuse(where, "unknown routing key " + in_quotes(entry.key));
-  if (entry.kind == Node::Kind::kNull) {
+  if (entry.kind == YamlNode::Kind::kNull) {
     stated.erase(setting->key);
     return;
   }

@@ -22,7 +22,7 @@ using StatedRouting = std::map<std::string_view, Stated>;
 std::vector<std::string_view> routing_keys();
 
 // Sets the routing key `entry.key`, which must be known. `null` takes it back.
-void state(StatedRouting& stated, const Node& entry, const std::string& where);
+void state(StatedRouting& stated, const YamlNode& entry, const std::string& where);
 
 // Every field, but for those at 0 that have no fixed default.
 StatedRouting state_all(const moer_routing& routing, const std::string& where);

@@ -14,7 +14,7 @@ namespace moe_router::config {
 namespace {
 
 namespace fs = std::filesystem;
-using Kind = Node::Kind;
+using Kind = YamlNode::Kind;
 
 constexpr size_t kMaxNameSize = 128;
 constexpr int kMaxThreads = 4096;
@@ -22,7 +22,7 @@ constexpr int kMaxLayer = 1'000'000;
 
 // A node with the name and the place that messages give it.
 struct Entry {
-  const Node& node;
+  const YamlNode& node;
   const Source& source;
   std::string_view name;
 
@@ -78,7 +78,7 @@ struct Entry {
   [[nodiscard]] std::vector<Entry> children() const {
     std::vector<Entry> all;
     all.reserve(node.children.size());
-    for (const Node& child : node.children) {
+    for (const YamlNode& child : node.children) {
       all.push_back({child, source, node.kind == Kind::kMap ? child.key : name});
     }
     return all;
@@ -135,7 +135,7 @@ void read_threads(moer_config& config, const Entry& entry) {
 void read_backend_options(moer_config& config, const Entry& entry) {
   if (entry.is_null()) config.backend_options.clear();
   for (const Entry& option : entry.members()) {
-    const Node& node = option.node;
+    const YamlNode& node = option.node;
     if (option.is_null()) {
       config.backend_options.erase(node.key);
       continue;
@@ -239,8 +239,8 @@ constexpr std::array kKeys{
     Key{"routing", read_routing, write_routing},
 };
 
-Node map_of(std::string_view key, Node value) {
-  Node map;
+YamlNode map_of(std::string_view key, YamlNode value) {
+  YamlNode map;
   map.kind = Kind::kMap;
   value.key = key;
   map.children.push_back(std::move(value));
@@ -256,7 +256,7 @@ std::vector<std::string_view> top_level_keys() {
   return names;
 }
 
-void apply(moer_config& config, const Node& document, const Source& source) {
+void apply(moer_config& config, const YamlNode& document, const Source& source) {
   for (const Entry& entry : Entry{document, source, "the config"}.members()) {
     const auto* key = std::find_if(kKeys.begin(), kKeys.end(),
                                    [&](const Key& row) { return row.name == entry.name; });
@@ -271,7 +271,7 @@ void apply(moer_config& config, const Node& document, const Source& source) {
 void apply_one(moer_config& config, std::string_view key, std::string_view value) {
   const Source source{{"setting " + in_quotes(fmt::format("{}={}", key, value)), false}, {}};
   check_size(key.size() + value.size(), kMaxYamlBytes, source.origin.name);
-  Node node = parse_yaml(decode_text(value, source.origin.name), source.origin);
+  YamlNode node = parse_yaml(decode_text(value, source.origin.name), source.origin);
   const size_t dot = key.find('.');
   if (dot != std::string_view::npos) node = map_of(key.substr(dot + 1), std::move(node));
   apply(config, map_of(key.substr(0, dot), std::move(node)), source);

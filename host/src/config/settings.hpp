@@ -39,7 +39,7 @@ struct Source {
 
 std::vector<std::string_view> top_level_keys();
 
-void apply(moer_config& config, const Node& document, const Source& source);
+void apply(moer_config& config, const YamlNode& document, const Source& source);
 
 // Applies one dotted key and the YAML text of its value.
 void apply_one(moer_config& config, std::string_view key, std::string_view value);

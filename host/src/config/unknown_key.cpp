@@ -57,7 +57,7 @@ bool holds(std::span<const std::string_view> keys, std::string_view key) {
   return std::find(keys.begin(), keys.end(), key) != keys.end();
 }
 
-std::string cure(const Node& entry, std::span<const std::string_view> known) {
+std::string cure(const YamlNode& entry, std::span<const std::string_view> known) {
   const std::string& key = entry.key;
   if (holds(routing_keys(), key))
     return fmt::format("it belongs under routing, as routing.{}", key);
@@ -80,7 +80,7 @@ std::string cure(const Node& entry, std::span<const std::string_view> known) {
 
 }  // namespace
 
-void refuse_unknown_key(const Node& entry, std::span<const std::string_view> known,
+void refuse_unknown_key(const YamlNode& entry, std::span<const std::string_view> known,
                         const std::string& where) {
   refuse(where, fmt::format("unknown key {}; {}", in_quotes(entry.key), cure(entry, known)));
 }

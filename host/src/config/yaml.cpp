@@ -15,14 +15,14 @@
 namespace moe_router::config {
 namespace {
 
-using Kind = Node::Kind;
+using Kind = YamlNode::Kind;
 
 // Counts as it builds, so a document is refused as soon as it passes a limit.
 class TreeBuilder final : public YAML::EventHandler {
  public:
   TreeBuilder(std::string_view text, const Origin& origin) : text_(text), origin_(origin) {}
 
-  Node take_root() { return std::move(root_); }
+  YamlNode take_root() { return std::move(root_); }
 
   void OnDocumentStart(const YAML::Mark& mark) override {
     // yaml-cpp takes a stray token for the start of one empty document after another.
@@ -33,12 +33,12 @@ class TreeBuilder final : public YAML::EventHandler {
   void OnDocumentEnd() override {}
 
   void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override {
-    Node node = make(spells_null(mark) ? Kind::kNull : Kind::kEmpty, mark);
+    YamlNode node = make(spells_null(mark) ? Kind::kNull : Kind::kEmpty, mark);
     close(std::move(node), anchor);
   }
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& value) override {
-    Node node = make(Kind::kScalar, mark, tag);
+    YamlNode node = make(Kind::kScalar, mark, tag);
     node.text = value;
     node.quoted = tag == "!" || tag.ends_with(":str");
     if (value.find('\0') != std::string::npos) {
@@ -50,7 +50,7 @@ class TreeBuilder final : public YAML::EventHandler {
     const auto found = anchors_.find(anchor);
     if (found == anchors_.end()) fail(mark.line + 1, "an alias refers to the node that holds it");
     count(found->second, open_.size(), mark.line + 1);
-    Node copy = found->second;
+    YamlNode copy = found->second;
     copy.line = mark.line + 1;
     attach(std::move(copy));
   }
@@ -67,7 +67,7 @@ class TreeBuilder final : public YAML::EventHandler {
 
  private:
   struct Collection {
-    Node node;
+    YamlNode node;
     YAML::anchor_t anchor;
   };
   using KeyLines = std::map<std::string, int>;
@@ -81,8 +81,9 @@ class TreeBuilder final : public YAML::EventHandler {
     return word == "null" || word.starts_with('~');
   }
 
-  [[nodiscard]] Node make(Kind kind, const YAML::Mark& mark, const std::string& tag = "") const {
-    Node node;
+  [[nodiscard]] YamlNode make(Kind kind, const YAML::Mark& mark,
+                              const std::string& tag = "") const {
+    YamlNode node;
     node.kind = kind;
     node.line = mark.line + 1;
     const bool own_tag = tag.size() > 1 && !tag.starts_with("tag:yaml.org,2002:");
@@ -96,7 +97,7 @@ class TreeBuilder final : public YAML::EventHandler {
     }
   }
 
-  void count_one(const Node& node, int line) {
+  void count_one(const YamlNode& node, int line) {
     bytes_ += node.text.size() + node.key.size();
     if (++nodes_ > kMaxExpandedNodes || bytes_ > kMaxExpandedBytes) {
       fail(line,
@@ -105,13 +106,13 @@ class TreeBuilder final : public YAML::EventHandler {
     }
   }
 
-  void count(const Node& tree, size_t depth, int line) {
+  void count(const YamlNode& tree, size_t depth, int line) {
     check_depth(depth, line);
     count_one(tree, line);
-    for (const Node& child : tree.children) count(child, depth + 1, line);
+    for (const YamlNode& child : tree.children) count(child, depth + 1, line);
   }
 
-  void open(Node node, YAML::anchor_t anchor) {
+  void open(YamlNode node, YAML::anchor_t anchor) {
     check_depth(open_.size() + 1, node.line);
     open_.push_back({std::move(node), anchor});
   }
@@ -123,7 +124,7 @@ class TreeBuilder final : public YAML::EventHandler {
     close(std::move(done.node), done.anchor);
   }
 
-  void close(Node node, YAML::anchor_t anchor) {
+  void close(YamlNode node, YAML::anchor_t anchor) {
     count_one(node, node.line);
     if (anchor != YAML::NullAnchor) {
       node.anchored = true;
@@ -133,7 +134,7 @@ class TreeBuilder final : public YAML::EventHandler {
     attach(std::move(node));
   }
 
-  void attach(Node node) {
+  void attach(YamlNode node) {
     if (!open_.empty()) {
       open_.back().node.children.push_back(std::move(node));
     } else if (root_.absent()) {
@@ -144,12 +145,12 @@ class TreeBuilder final : public YAML::EventHandler {
   }
 
   // Turns alternating keys and values into values that know their keys.
-  [[nodiscard]] std::vector<Node> entries(std::vector<Node> parts) const {
-    std::vector<Node> own;
-    std::vector<Node> merged;
+  [[nodiscard]] std::vector<YamlNode> entries(std::vector<YamlNode> parts) const {
+    std::vector<YamlNode> own;
+    std::vector<YamlNode> merged;
     KeyLines lines;
     for (size_t i = 0; i + 1 < parts.size(); i += 2) {
-      const Node& key = parts[i];
+      const YamlNode& key = parts[i];
       if (key.kind != Kind::kScalar)
         fail(key.line, "a key is " + describe(key) + ", wanted a name");
       const auto [first, is_new] = lines.emplace(key.text, key.line);
@@ -157,21 +158,21 @@ class TreeBuilder final : public YAML::EventHandler {
         fail(key.line, fmt::format("the key {} is repeated; it is first set on line {}",
                                    in_quotes(key.text), first->second));
       }
-      Node& value = parts[i + 1];
+      YamlNode& value = parts[i + 1];
       value.key = key.text;
       value.line = key.line;
       (key.text == "<<" && !key.quoted ? merged : own).push_back(std::move(value));
     }
-    for (Node& source : merged) merge(source, own, lines);
+    for (YamlNode& source : merged) merge(source, own, lines);
     return own;
   }
 
   // A map's own keys win over merged ones, and an earlier source wins over a later one.
-  void merge(Node& source, std::vector<Node>& own, KeyLines& lines) const {
+  void merge(YamlNode& source, std::vector<YamlNode>& own, KeyLines& lines) const {
     if (source.kind != Kind::kMap && source.kind != Kind::kList) {
       fail(source.line, "<< is " + describe(source) + ", wanted a map or a list of maps");
     }
-    for (Node& child : source.children) {
+    for (YamlNode& child : source.children) {
       if (source.kind == Kind::kList) {
         merge(child, own, lines);
       } else if (lines.emplace(child.key, child.line).second) {
@@ -182,9 +183,9 @@ class TreeBuilder final : public YAML::EventHandler {
 
   std::string_view text_;
   const Origin& origin_;
-  Node root_;
+  YamlNode root_;
   std::vector<Collection> open_;
-  std::map<YAML::anchor_t, Node> anchors_;
+  std::map<YAML::anchor_t, YamlNode> anchors_;
   size_t nodes_ = 0;
   size_t bytes_ = 0;
   int last_document_ = -1;
@@ -200,7 +201,7 @@ void refuse(std::string_view where, std::string_view reason) {
   throw Error(MOER_INVALID_ARGUMENT, printable(fmt::format("{}: {}", where, reason)));
 }
 
-Node parse_yaml(std::string_view text, const Origin& origin) {
+YamlNode parse_yaml(std::string_view text, const Origin& origin) {
   const std::string yaml = prepare_yaml(text, origin);
   std::istringstream stream(yaml);
   TreeBuilder builder(yaml, origin);
@@ -218,7 +219,7 @@ Node parse_yaml(std::string_view text, const Origin& origin) {
   return builder.take_root();
 }
 
-std::string describe(const Node& node) {
+std::string describe(const YamlNode& node) {
   switch (node.kind) {
     case Kind::kEmpty: return "empty";
     case Kind::kNull: return "null";

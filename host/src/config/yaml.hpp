@@ -13,7 +13,7 @@ constexpr size_t kMaxYamlDepth = 32;
 constexpr size_t kMaxExpandedNodes = 100'000;
 constexpr size_t kMaxExpandedBytes = 4 * kMaxYamlBytes;
 
-struct Node {
+struct YamlNode {
   enum class Kind { kEmpty, kNull, kScalar, kList, kMap };
 
   Kind kind = Kind::kEmpty;  // nothing follows the key, whereas kNull is `null` or `~`
@@ -22,7 +22,7 @@ struct Node {
   bool anchored = false;
   std::string key;  // in a map
   int line = 0;     // of the key, in a map
-  std::vector<Node> children;
+  std::vector<YamlNode> children;
 
   [[nodiscard]] bool absent() const { return kind == Kind::kEmpty || kind == Kind::kNull; }
 };
@@ -39,9 +39,9 @@ struct Origin {
 [[noreturn]] void refuse(std::string_view where, std::string_view reason);
 
 // Parses the one document in decoded text. A map's keys are scalars, and none is repeated.
-Node parse_yaml(std::string_view text, const Origin& origin);
+YamlNode parse_yaml(std::string_view text, const Origin& origin);
 
 // What a message says was found: the scalar in quotes, or "a list".
-std::string describe(const Node& node);
+std::string describe(const YamlNode& node);
 
 }  // namespace moe_router::config

@@ -1,0 +1,1 @@
+moer_add_test(config SOURCES config_test.cpp saved_forms_test.cpp LIBRARIES moe_router::host)

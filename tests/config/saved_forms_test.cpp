@@ -1,0 +1,134 @@
+// Configs as people save them, and configs past the limits.
+#include "config/samples.hpp"
+
+namespace moe_router::test {
+namespace {
+
+std::string replaced(std::string text, const std::string& from, const std::string& to) {
+  for (size_t at = 0; (at = text.find(from, at)) != std::string::npos; at += to.size()) {
+    text.replace(at, from.size(), to);
+  }
+  return text;
+}
+
+std::string edited(const std::string& from, const std::string& to) {
+  REQUIRE(std::string_view(kRouting).find(from) != std::string::npos);
+  return replaced(kRouting, from, to);
+}
+
+std::string utf16(std::u16string_view start, const std::string& ascii, bool big_endian) {
+  std::string bytes;
+  for (const char16_t unit : std::u16string(start) + std::u16string(ascii.begin(), ascii.end())) {
+    bytes += static_cast<char>(big_endian ? unit >> 8 : unit);
+    bytes += static_cast<char>(big_endian ? unit : unit >> 8);
+  }
+  return bytes;
+}
+
+TEST_CASE("the ways to save a config give the same settings") {
+  const std::string plain = kRouting;
+  const std::vector<std::string> forms{
+      "\xEF\xBB\xBF" + plain,
+      edited("\n", "\r\n"),
+      edited("\n", "\r"),
+      utf16(u"\uFEFF", edited("\n", "\r\n"), false),
+      utf16(u"\uFEFF", plain, true),
+      utf16(u"", plain, false),
+      utf16(u"", plain, true),
+      "# caf\xE9, in Windows-1252\n" + plain,
+      "%YAML 1.2\n---\n" + plain + "...\n",
+      "---\n" + plain + "---\n",
+      edited(": ", ":\t"),
+      edited("\n", " \t\n\n"),
+      edited("\n", "  # note\n"),
+      edited("256", "\"256\""),
+      edited("256", "256.0"),
+      edited("256", "+256"),
+      edited("256", "!!int 256"),
+      edited("true", "True"),
+      edited("true", "yes"),
+      edited("true", "'TRUE'"),
+      edited("true", "on"),
+      edited("sigmoid", "Sigmoid"),
+      plain + "  renormalize_epsilon: 1e-20\n  routed_scaling_factor: 1.\n  group_score: ~",
+      plain + "  renormalize_epsilon: '1.0E-20'\nbackend_options:\nplugin_dirs:\n",
+      "x-picks: &k 8\n" + edited("top_k: 8", "top_k: *k"),
+      "x-base: &base {top_k: 2, num_experts: 256}\n" + edited("num_experts: 256", "<<: *base"),
+      "x-a: &a {top_k: 8}\nx-b: &b {top_k: 2}\n" + edited("top_k: 8", "<<: [*a, *b]"),
+      "{\n\t\"routing\":{\"num_experts\":256,\"top_k\":8,\n\t\t\"scoring_func\":\"sigmoid\","
+      "\"renormalize\":true}}",
+  };
+  TempDir folder;
+  for (const std::string& form : forms) {
+    CAPTURE(form);
+    CHECK(same_bits(Config(folder.write("router.yaml", form)).routing(), routing_of(plain)));
+  }
+}
+
+TEST_CASE("characters past 16 bits survive UTF-16 and JSON's escapes") {
+  check_holds(Config().parse(utf16(u"\uFEFFplugin_dirs: /é😀", "", false)).describe(), "/é😀");
+  check_holds(Config().parse(R"({"plugin_dirs": "/\u00e9\u0100\ud83d\ude00"})").describe(), "/éĀ😀");
+}
+
+TEST_CASE("a form that is ambiguous or broken gets a message that names the cause") {
+  const std::string plain = kRouting;
+  check_refused({
+      {"", "router.yaml: the config is empty"},
+      {"# nothing yet\n\n", "the config is empty"},
+      {edited("  top_k", "\ttop_k"), "router.yaml:3: the line is indented with a tab"},
+      {edited("top_k: 8", "top_k: 010"), "drop the leading zero"},
+      {plain + "  routed_scaling_factor: 2,5", "write a decimal point"},
+      {edited("  top_k", "  \u200Btop_k"), "'\\u200btop_k'; it holds an invisible character"},
+      {edited("top_k: 8", "top_k:8"), "not valid YAML at 'scoring_func: sigmoid'"},
+      {edited("top_k: 8", "top_k:\u00A08"), ":3: 'top_k:\\u00a08' holds a no-break space"},
+      {"```yaml\n" + plain + "```", ":1: a Markdown fence"},
+      {edited("top_k", "num_experts_per_tok"), "here that setting is routing.top_k"},
+      {edited("num_experts", "n_routed_experts"), "here that setting is routing.num_experts"},
+      {edited("renormalize", "norm_topk_prob"), "here that setting is routing.renormalize"},
+      {plain + "  n_group: 8", "here that setting is routing.num_expert_group"},
+      {"base: &base {top_k: 2}\n" + plain, "must start with x-"},
+      {plain + "---\nthreads: 1", "router.yaml:7: found a second YAML document"},
+      {plain + "model: !include other.yaml", "the tag '!include'"},
+      {plain + "model: \"a\\0b\"", "NUL"},
+      {R"({"model_type": "mixtral"})", "a Hugging Face config goes in a .json file"},
+      {"- routing", "the config is a list"},
+      {",", "not valid YAML"},
+      {utf16(u"\uFEFF", plain, false).substr(0, 9), "ends inside a character"},
+  });
+}
+
+TEST_CASE("control characters from a file come back escaped") {
+  check_refused({
+      {"a: 1\n\x1b[2J: 1", "router.yaml:2: found the control character \\x1b"},
+      {R"("\e[2J\n": 1)", R"('\x1b[2J\x0a')"},
+      {"\xC2\x9B: 1", "'\\u009b'"},
+      {"\x9B: 1", "'\\x9b'"},
+      {"device: \"\\u202eupc\"", "'\\u202eupc'"},
+  });
+}
+
+TEST_CASE("size, nesting and alias expansion have limits") {
+  std::string bomb = "x-0: &a0 [a, a]\n";
+  std::string chain = bomb;
+  for (int i = 1; i < 60; ++i) {
+    const std::string start = replaced("x-N: &aN [", "N", std::to_string(i));
+    bomb += start + replaced("*aN, *aN]\n", "N", std::to_string(i - 1));
+    chain += start + replaced("*aN]\n", "N", std::to_string(i - 1));
+  }
+  const std::string long_word = "x-a: &a " + std::string(200'000, 'a');
+  check_refused({
+      {bomb, "too large with its aliases expanded"},
+      {long_word + "\nx-b: [*a, *a, *a, *a, *a, *a]", "too large with its aliases expanded"},
+      {chain, "nested too deeply"},
+      {"x-a: " + std::string(100'000, '['), "nested too deeply"},
+      {"x-a: &a [*a]", "an alias refers to the node that holds it"},
+      {std::string(256 * 1024 + 1, '#'), "the size limit is 256 KiB"},
+  });
+  check_holds(refusal_of([] { return Config("/dev/zero"); }), "too large");
+  std::string largest = kRouting;
+  largest.resize(size_t{256} * 1024, '#');
+  CHECK(routing_of(largest).top_k == 8);
+}
+
+}  // namespace
+}  // namespace moe_router::test
