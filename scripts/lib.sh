@@ -42,7 +42,11 @@ need_build_tools() {
   local packages
   mapfile -t packages <"$root/scripts/build-packages.txt"
   need_packages "${packages[@]}" "$@"
-  "$root/scripts/onednn-env"
+  "$root/scripts/onednn-env" || say "oneDNN could not be fetched, so there will be no cpu_amx"
+}
+
+need_test_tools() {
+  need_build_tools abigail-tools doctest-dev git libboost-context-dev locales pkg-config "$@"
 }
 
 # configure FOLDER [CMAKE OPTION ...]: says which plugins are left out, and why.
