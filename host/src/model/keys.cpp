@@ -91,7 +91,7 @@ std::optional<int64_t> as_count(const json& value) {
 
 std::optional<bool> as_flag(const json& value) {
   if (value.is_boolean()) return value.get<bool>();
-  const auto count = as_count(value);
+  const int64_t count = as_count(value).value_or(-1);
   return count == 0 || count == 1 ? std::optional(count == 1) : std::nullopt;
 }
 
