@@ -26,7 +26,9 @@ class Library {
 // Declares a member `name` that is `function` from `library`. CUDA's headers rename some functions
 // by macro, so the symbol's name is taken after expansion.
 #define MOER_SYMBOL_NAME(function) #function
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is a declarator
 #define MOER_IMPORT(name, function) \
   decltype(&(function)) name = library.find<decltype(function)>(MOER_SYMBOL_NAME(function))
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace moe_router::cuda

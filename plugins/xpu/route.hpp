@@ -10,10 +10,10 @@ namespace moe_router::xpu {
 constexpr int64_t kMaxRowsPerLaunch = int64_t{1} << 25;
 
 // Few kernels, since the driver takes seconds over each: narrow ones for up to 128 experts, and
-// wide ones for up to 512.
+// wide ones for up to 256.
 template <int kWidth>
 using Compiled = std::conditional_t<kWidth == 16, simt::Sizes<4, 8, simt::kGeneral>,
-                                    simt::Sizes<8, 16, simt::kGeneral>>;
+                                    simt::Sizes<8, simt::kGeneral>>;
 
 inline simt::Plan plan_for(const moer_routing& routing, int width) {
   return width == 16 ? simt::plan_for<Compiled<16>>(routing, width)
