@@ -68,10 +68,12 @@ MOER_INLINE void prefetch(const void* from) {
   }
 }
 
-// GCC would put this sum off until the next one needs it, and run out of registers meanwhile.
+// Holds this sum in its place. GCC would otherwise reorder the tile until it runs out of registers.
 MOER_INLINE void settle([[maybe_unused]] Floats& sum) {
 #if HWY_ARCH_X86 && HWY_TARGET != HWY_SCALAR
   asm("" : "+v"(sum.raw));
+#elif HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_SCALAR
+  asm volatile("" : "+w"(sum.raw));
 #endif
 }
 
