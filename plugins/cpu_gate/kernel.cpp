@@ -41,6 +41,7 @@ struct Operands {
   // Tiles of several rows read a panel in strips, which hardware does not foresee. So between them
   // they ask for the next panel's chunk, in order.
   const std::byte* upcoming;
+  bool is_first_to_ask;  // asking again would only crowd the cache
 
   void skip_experts(int64_t experts) {
     weight += std::is_same_v<Element, Bf16> ? 2 * experts : experts;
@@ -68,12 +69,13 @@ MOER_INLINE void prefetch(const void* from) {
   }
 }
 
-// Holds this sum in its place. GCC would otherwise reorder the tile until it runs out of registers.
-MOER_INLINE void settle([[maybe_unused]] Floats& sum) {
+// Holds a vector in a register at this point. Left alone, GCC reorders a tile until it spills,
+// loads weights again for each row, and moves sums into the registers of spent operands.
+MOER_INLINE void hold([[maybe_unused]] Floats& vector) {
 #if HWY_ARCH_X86 && HWY_TARGET != HWY_SCALAR
-  asm("" : "+v"(sum.raw));
+  asm volatile("" : "+v"(vector.raw));
 #elif HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_SCALAR
-  asm volatile("" : "+w"(sum.raw));
+  asm volatile("" : "+w"(vector.raw));
 #endif
 }
 
@@ -88,22 +90,29 @@ HWY_NOINLINE void multiply_tile(const Operands<Element>& in) {
   constexpr int kPairBytes = 2 * kVectors * kLanes * sizeof(Element);
   const Element* pair = in.weight;
   const std::byte* upcoming = in.upcoming;
+  const int64_t upcoming_step = in.is_first_to_ask ? kPairBytes : 0;
   for (const float* hidden = in.staged; hidden != in.staged + in.columns; hidden += 2) {
     MOER_UNROLL for (int second = 0; second < 2; ++second) {
       // Makes the compiler load a bf16 pair twice: there is no register to keep it in.
       if constexpr (!kOneRow && kLines > 2) asm("" : "+r"(pair));
+      Floats weights[kVectors];
       MOER_UNROLL for (int line = 0; line < kLines; ++line) {
-        const Floats value = hn::Set(kFloats, hidden[line * kChunk + second]);
-        const Element* from = kOneRow ? pair + line * kChunk * in.width : pair;
+        Floats value = hn::Set(kFloats, hidden[line * kChunk + second]);
         MOER_UNROLL for (int v = 0; v < kVectors; ++v) {
-          sums[line][v] = hn::MulAdd(value, load_weights(from, in.width, second, v), sums[line][v]);
-          settle(sums[line][v]);
+          if (kOneRow || line == 0) {
+            weights[v] = load_weights(pair + line * kChunk * in.width, in.width, second, v);
+            if constexpr (!kOneRow) hold(weights[v]);
+          }
+          sums[line][v] = hn::MulAdd(value, weights[v], sums[line][v]);
+          hold(sums[line][v]);
+          if (line + 1 == kLines && (!kOneRow || sizeof(Element) == 2)) hold(weights[v]);
         }
+        hold(value);
       }
     }
     if constexpr (!kOneRow) {
       prefetch<kPairBytes, 2>(upcoming);
-      upcoming += kPairBytes;
+      upcoming += upcoming_step;
     } else if constexpr (sizeof(Element) == 2 && kPairBytes >= kCacheLine) {
       MOER_UNROLL for (int line = 0; line < kLines; ++line) {
         prefetch<kPairBytes, 3>(pair + line * kChunk * in.width + kRowPrefetchBytes / 2);
@@ -233,7 +242,8 @@ class Product {
             weight_.width,
             block_.logits + row * weight_.padded_experts + panel * weight_.width,
             weight_.padded_experts,
-            last ? weights_at(block_.first_panel, first + kChunk) : weights_at(panel + 1, first)};
+            last ? weights_at(block_.first_panel, first + kChunk) : weights_at(panel + 1, first),
+            row == 0};
   }
 
   [[nodiscard]] const std::byte* weights_at(int64_t panel, int64_t column) const {

@@ -69,6 +69,7 @@ TEST_CASE("the workspace never falls, and stops growing") {
 
 TEST_CASE("every panel width and row count is served") {
   on_each_plugin([](const Subject& subject) {
+    subject.route(gate_case({200, 16, 96, MOER_F32, MOER_BF16}));
     for (const int64_t experts : {8, 32, 48, 60, 160}) subject.route(gate_case({40, experts, 96}));
     for (const int64_t tokens : {2, 3, 16, 17, 97, 255, 257})
       subject.route(gate_case({tokens, 16, 96}));

@@ -80,7 +80,8 @@ TEST_CASE("every tile shape sums in the documented order") {
   for (const moer_dtype dtype : {MOER_F32, MOER_BF16, MOER_F16}) {
     for (const int64_t experts : {1, 8, 17, 56, 72})
       shapes.push_back({1, experts, 2819, dtype, dtype});
-    for (const int64_t tokens : {2, 11, 23}) shapes.push_back({tokens, 40, 301, dtype, dtype, 1});
+    for (const int64_t tokens : {2, 11, 23, 59})
+      shapes.push_back({tokens, 40, 301, dtype, dtype, 1});
     shapes.push_back({3, 3, 2100, dtype, dtype});
   }
   for (const Shape& shape : shapes) {
