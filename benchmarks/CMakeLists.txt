@@ -1,8 +1,7 @@
 # The baseline gets every advantage: this machine's instructions, and fast-math.
 add_library(moer_baseline STATIC baseline.cpp)
 target_link_libraries(moer_baseline PUBLIC moe_router::plugin_api)
-# For quoted names only: the script `compare` would hide the standard header.
-target_compile_options(moer_baseline INTERFACE -iquote${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(moer_baseline PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(moer_baseline PRIVATE -O3 -march=native -ffast-math -ffp-contract=fast)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(moer_baseline PRIVATE -mprefer-vector-width=512)

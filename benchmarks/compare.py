@@ -1,6 +1,6 @@
 """Times selection beside its peers, and rewrites the figures in docs/performance.md.
 
-benchmarks/compare builds what this needs, and runs it.
+benchmarks/run builds what this needs, and runs it.
 """
 
 import json
