@@ -1,4 +1,4 @@
-#include <sanitizer/common_interface_defs.h>
+#include <sanitizer/asan_interface.h>
 
 #include <boost/context/fiber.hpp>
 #include <boost/context/protected_fixedsize_stack.hpp>
@@ -11,6 +11,7 @@
 // Null unless AddressSanitizer is in the process. It must be told of each change of stack.
 #pragma weak __sanitizer_start_switch_fiber
 #pragma weak __sanitizer_finish_switch_fiber
+#pragma weak __asan_unpoison_memory_region
 
 namespace moe_router::test {
 namespace {
@@ -111,6 +112,9 @@ class Lanes::State {
     if (!lane.fiber) {
       // Boost has left the lane's stack and freed it, without a word to the sanitizer.
       leave_for(home_, nullptr);
+      if (__asan_unpoison_memory_region) {
+        __asan_unpoison_memory_region(lane.stack.bottom, lane.stack.size);
+      }
     }
     arrive(saved);
   }
