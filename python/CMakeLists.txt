@@ -21,3 +21,7 @@ target_compile_options(_native PRIVATE ${our_options})
 target_link_libraries(_native PRIVATE moe_router::host ${CMAKE_DL_LIBS})
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS _native LIBRARY DESTINATION . COMPONENT python)
+
+if(TARGET moer_host)
+  include(cmake/BundleYaml.cmake)
+endif()

@@ -68,6 +68,8 @@ class Environment:
             "import importlib.util, sys, numpy, moe_router\n"
             "assert importlib.util.find_spec('torch') is None\n"
             f"router = moe_router.Router(routing={SMALL})\n"
+            "maps = [line for line in open('/proc/self/maps') if 'yaml-cpp' in line]\n"
+            "assert all(sys.prefix in line for line in maps), maps\n"
             "assert router.info['backend']['path'].startswith(sys.prefix)\n"
             "assert router.route(numpy.arange(16, dtype='f').reshape(2, 8))[1][1, 0] == 7\n",
         )
