@@ -3,6 +3,7 @@
 import copy
 import logging
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ import moe_router
 from moe_router import InvalidArgumentError, UnsupportedError
 from moe_router.transformers import Routes, patch, record, replay, unpatch
 from tiny_models import EXPERTS, tiny_model, token_ids
+
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 GATES = tuple(f"model.layers.{layer}.mlp.gate" for layer in range(4))
 
@@ -40,9 +43,16 @@ def generate(model, tokens=6):
 
 
 def calls_topk(model):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    called = set()
+
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            called.add(function)
+            return function(*args, **(kwargs or {}))
+
+    with Spy():
         model(token_ids())
-    return any(event.name == "aten::topk" for event in profile.events())
+    return bool(called & {torch.topk, torch.Tensor.topk})
 
 
 def test_the_adapter_is_an_attribute_of_the_package():
@@ -101,6 +111,28 @@ def test_a_router_that_weighs_otherwise_than_its_config_says_is_left():
     model = tiny_model("deepseek_v3", with_head=True, first_k_dense_replace=1)
     model.model.layers[2].mlp.gate.routed_scaling_factor = 1.0
     assert list(patch(model).left) == [GATES[2]]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error"),
+    [
+        (lambda gate: setattr(gate, "top_k", EXPERTS + 1), "RuntimeError"),
+        (lambda gate: setattr(gate, "top_k", None), "TypeError"),
+        (lambda gate: delattr(gate, "top_k"), "AttributeError"),
+    ],
+)
+def test_a_router_that_fails_on_trial_rows_is_left(model, spoil, error):
+    spoil(model.model.layers[1].mlp.gate)
+    left = patch(model).left
+    assert list(left) == [GATES[1]]
+    assert f"fails on trial rows ({error}" in left[GATES[1]]
+
+
+def test_a_router_whose_weights_are_elsewhere_is_taken_without_a_trial(model):
+    offloaded, partitioned = (layer.mlp.gate for layer in model.model.layers[:2])
+    offloaded.to("meta")._hf_hook = SimpleNamespace(execution_device="cpu")  # as accelerate does
+    partitioned.weight.data, partitioned.weight.ds_id = torch.empty(0), 0  # as ZeRO-3 does
+    assert patch(model).taken == GATES
 
 
 def test_a_class_from_a_models_own_code_is_left_whatever_its_name(model):

@@ -77,12 +77,16 @@ class Site:
         original = getattr(type(self.module), self.kind.method).__get__(self.module)
         if self._shadowed is not None and self._shadowed != original:
             return f"something else has already replaced its {self.kind.method}"
+        if any(map(_is_elsewhere, (*self.module.parameters(), *self.module.buffers()))):
+            return None  # it only runs inside its model, which gathers its weights
         try:
             arguments = list(self._probe_arguments(original, hidden_size, dtype))
             with torch.no_grad():
                 wanted = original(*arguments)
-        except (RuntimeError, TypeError):
-            return None  # its weights are sharded or offloaded, so it only runs inside its model
+        except Exception as error:
+            return (
+                f"its own {self.kind.method} fails on trial rows ({type(error).__name__}: {error})"
+            )
         try:
             with torch.no_grad():
                 agrees = _agree(self(*arguments), wanted)
@@ -122,6 +126,12 @@ def sites_of(model: nn.Module) -> list[Site]:
         for value in vars(module).values()
         if isinstance(value, Site)
     ]
+
+
+def _is_elsewhere(weight: Tensor) -> bool:
+    """Whether it is offloaded, or sharded as a DTensor, by FSDP or by DeepSpeed's ZeRO-3."""
+    marks = ("device_mesh", "_fsdp_flattened", "ds_id")
+    return weight.is_meta or any(hasattr(weight, mark) for mark in marks)
 
 
 def _slot(module: nn.Module, kind: Kind) -> str:
