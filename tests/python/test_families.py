@@ -14,6 +14,7 @@ from transformers import CONFIG_MAPPING
 
 import moe_router
 from moe_router.transformers import patch, record, replay
+from moe_router.transformers._kinds import kind_name
 from tiny_models import (
     counts_experts,
     described,
@@ -22,6 +23,8 @@ from tiny_models import (
     tiny_model,
     token_ids,
 )
+
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 # The program itself, since starting Python for each of many calls would take longer than they do.
 COMMAND = Path(moe_router._native.__file__).parent / "bin" / "moe-router"
@@ -36,6 +39,8 @@ REFUSED = {
     "vitpose_backbone": "caller names its expert",
 }
 SERVED = [name for name in moe_model_types() if name not in REFUSED]
+# Between them: a hash layer, stacked biases, an expert scale, a gate's bias, and a scaled gate.
+REPRESENTATIVE = {"deepseek_v4", "ernie4_5_vl_moe", "gemma4", "gpt_oss", "muse_spark"}
 TEXT_CLASSES = [
     each
     for name in SERVED
@@ -57,20 +62,28 @@ def layer_of(name):
 
 
 def assert_same_when_patched(model):
-    wanted = run(model)
+    state, wanted = list(model.state_dict()), run(model)
     with patch(model) as patched:
         assert patched.taken
         assert patched.left == {}
+        assert list(model.state_dict()) == state
         torch.testing.assert_close(run(model), wanted, rtol=1e-4, atol=1e-5)
 
 
-@pytest.fixture(scope="module", params=SERVED)
+@pytest.fixture(scope="module")
 def model(request):
     return tiny_model(request.param, with_head=True)
 
 
+def each_family(quick=SERVED):
+    """Every list has the same order, so pytest builds each model once for all the tests."""
+    cases = [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in SERVED]
+    return pytest.mark.parametrize("model", cases, indirect=True, scope="module")
+
+
 def test_the_scan_finds_the_families():
     assert {"mixtral", "llama4", "dbrx", "gemma4", "sarvam_moe", *REFUSED} <= set(moe_model_types())
+    assert REPRESENTATIVE.issubset(SERVED)
 
 
 @pytest.mark.parametrize(("model_type", "reason"), REFUSED.items())
@@ -79,13 +92,12 @@ def test_a_rule_that_we_cannot_express_is_refused_by_name(model_type, reason):
         described(CONFIG_MAPPING[model_type]())
 
 
+@each_family()
 def test_patching_changes_neither_the_output_nor_the_state(model):
-    state = list(model.state_dict())
     assert_same_when_patched(model)
-    with patch(model):
-        assert list(model.state_dict()) == state
 
 
+@each_family()
 def test_replay_decides_the_experts(model):
     with patch(model) as patched:
         with record(model) as routes:
@@ -100,14 +112,16 @@ def test_replay_decides_the_experts(model):
     assert layers == described(model.config, layers[0])[1]["moe_layers"]
 
 
+@each_family(quick=REPRESENTATIVE)
 def test_a_router_returns_the_same_types_in_bf16(model):
     model = copy.deepcopy(model).bfloat16()
+    for module in model.modules():
+        if type(module).__name__.startswith("Inkling2") and kind_name(module):
+            module.float()  # its router runs only in f32
     types = []
     with patch(model) as patched:
         assert patched.left == {}
         for name in patched.taken:
-            if model.config.model_type.startswith("inkling2"):  # its router runs only in f32
-                model.get_submodule(name).float()
             model.get_submodule(name).register_forward_hook(
                 lambda _module, _inputs, output: types.append(
                     [getattr(x, "dtype", None) for x in output]
@@ -145,6 +159,7 @@ def gate_inputs_and_picks(model):
 
 
 @pytest.mark.parametrize("publishers_names", [True, False])
+@each_family(quick=REPRESENTATIVE)
 def test_the_command_routes_a_saved_layer_as_the_model_does(model, publishers_names, tmp_path):
     folder, given, output = tmp_path / "model", tmp_path / "given", tmp_path / "output"
     shard_size = "200KB" if publishers_names else "1GB"
