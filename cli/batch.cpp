@@ -98,6 +98,7 @@ Tensors read_inputs(const std::string& path) {
 
 std::vector<std::string> uses_of(const Tensors& inputs, const OutputRequest& request) {
   std::vector<std::string> names = request.extras;
+  std::replace(names.begin(), names.end(), std::string("logits"), std::string("logits_out"));
   if (request.ids_dtype == MOER_I64) names.emplace_back("i64_ids");
   for (const auto& [name, tensor] : inputs) {
     if (name != "logits" && name != "correction_bias") names.push_back(name);
@@ -169,6 +170,10 @@ void Batch::reserve_workspace() {
 
 void Batch::rotate(int64_t tokens) {
   tokens_ = rows_->view.shape[0] = tokens;
+  if (args_.token_ids != nullptr) {
+    token_ids_ = &inputs_.at("token_ids");
+    token_ids_->view.shape[0] = tokens;
+  }
   for (auto& [name, output] : outputs_) {
     if (output.view.rank == 2) output.view.shape[0] = tokens;
   }
@@ -184,6 +189,10 @@ void Batch::route(int64_t calls) {
   for (int64_t call = 0; call < calls; ++call) {
     if (next_row_ + tokens_ > total_rows_) next_row_ = 0;
     rows.data = first_row + next_row_ * row_size;
+    if (token_ids_ != nullptr) {
+      token_ids_->view.data = static_cast<std::byte*>(token_ids_->memory.data()) +
+                              next_row_ * kit::size_of(token_ids_->view.dtype);
+    }
     next_row_ += tokens_;
     const moer_status status = moer_route(router_.get(), &args_, &error);
     if (status != MOER_OK) throw Error(status, message.data());

@@ -61,7 +61,8 @@ class Batch {
   std::optional<Gate> gate_;
   std::optional<DeviceBuffer> workspace_;
   moer_route_args args_ = sized<moer_route_args>();
-  Resident* rows_ = nullptr;  // the logits or the hidden states
+  Resident* rows_ = nullptr;       // the logits or the hidden states
+  Resident* token_ids_ = nullptr;  // once they rotate with the rows
   int64_t total_rows_ = 0;
   int64_t tokens_ = 0;
   int64_t next_row_ = 0;

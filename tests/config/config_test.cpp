@@ -99,6 +99,7 @@ TEST_CASE("a wrong config gives the file, the line and what was wanted") {
       {with("backend: []"), "backend names none"},
       {with("backend_options: {a: [1]}"), "a is a list, wanted one word"},
       {with("uses:\n- packed\n- paked"), ":8: uses lists 'paked', wanted any of hidden_states"},
+      {with("uses: [logits]"), "may always pass: leave it out, or write logits_out"},
       {with("layer: 3"), ":6: layer needs a model"},
       {with("model: absent"), ":6: model: cannot read"},
       {"routing: {top_k: 1}", "router.yaml: routing is missing num_experts"},
@@ -156,10 +157,11 @@ TEST_CASE("a description reads back to the same bits, with floats in their short
   Config config;
   config.parse(
       with("  routed_scaling_factor: 2.827\ndevice: cuda:1\nthreads: 3\n"
-           "backend: [mine, \"/a \\\"b\\\"\\e/c.so\"]\nuses: [token_ids, gate_bias, logits]\n"
+           "backend: [mine, \"/a \\\"b\\\"\\e/c.so\"]\nuses: [token_ids, gate_bias, logits_out]\n"
            "plugin_dirs: /p\nbackend_options: {x: on, y: 'null'}"));
   check_holds(config.describe(), R"("routed_scaling_factor": 2.827,)");
-  check_holds(config.describe(), R"(["hidden_states", "token_ids", "token_to_experts", "logits"])");
+  check_holds(config.describe(),
+              R"(["hidden_states", "token_ids", "token_to_experts", "logits_out"])");
   CHECK(Config().parse(readable_part(config)).describe() == config.describe());
 
   std::mt19937 random(1);

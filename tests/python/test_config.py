@@ -73,6 +73,15 @@ def test_a_tensor_outside_uses_is_refused():
         router.route(randn(2, 8), padding_mask=torch.zeros(2, dtype=torch.bool))
 
 
+def test_uses_names_the_gates_output_logits_out():
+    assert Router(routing=SMALL, uses=["hidden_states", "logits_out"]).info["uses"] == [
+        "hidden_states",
+        "logits_out",
+    ]
+    with pytest.raises(InvalidArgumentError, match="write logits_out"):
+        Router(routing=SMALL, uses=["logits"])
+
+
 def test_a_router_pickles_as_its_config_and_needs_no_file(tmp_path):
     router = Router(shutil.copy(DEEPSEEK, tmp_path), threads=1)
     pickled = pickle.dumps(router)

@@ -31,8 +31,7 @@ constexpr std::array kUses{
     Use{"logical_ids", MOER_USE_LOGICAL_IDS},
     Use{"packed", MOER_USE_PACKED},
     Use{"expert_load", MOER_USE_EXPERT_LOAD},
-    Use{"logits", MOER_USE_LOGITS_OUT},
-    Use{"logits_out", MOER_USE_LOGITS_OUT, false},
+    Use{"logits_out", MOER_USE_LOGITS_OUT},
     Use{"i64_ids", MOER_USE_I64_IDS},
 };
 
@@ -41,6 +40,11 @@ constexpr std::array kUses{
 moer_uses config::parse_use(std::string_view name, const std::string& where) {
   for (const Use& use : kUses) {
     if (use.name == name) return use.bit;
+  }
+  if (name == "logits") {
+    refuse(where,
+           "uses lists logits, which a call may always pass: leave it out, or write logits_out to "
+           "receive the gate's logits");
   }
   if (name == "correction_bias") {
     refuse(where, "uses lists correction_bias, which routing.use_correction_bias decides");
