@@ -16,6 +16,7 @@ namespace {
 
 constexpr const char* kGate = "gate_weight";
 constexpr const char* kTransposedGate = "gate_weight_transposed";
+constexpr const char* kStackedBias = "correction_bias_stacked";
 
 // Multimodal models put all sorts of prefixes before their text model's layers. These words mark
 // the other stacks, which have layers of the same numbers.
@@ -94,6 +95,20 @@ Tensor scaled(const Tensor& tensor, float factor) {
 
 }  // namespace
 
+float scale_gate(std::string_view described_config, Tensors& tensors) {
+  const auto model = nlohmann::json::parse(described_config).at("model");
+  if (model.is_null() || !tensors.contains(kGate)) return 1;
+  const float factor = model.at("gate_scale");
+  if (factor == 1) return 1;
+  for (auto& [role, tensor] : tensors) {
+    // Any other type is left for the host to refuse.
+    const bool is_float =
+        tensor.dtype == MOER_F32 || tensor.dtype == MOER_BF16 || tensor.dtype == MOER_F16;
+    if (is_float && (role == kGate || role == "gate_bias")) tensor = scaled(tensor, factor);
+  }
+  return factor;
+}
+
 std::optional<Layer> Layer::of(std::string_view described_config) {
   const auto described = nlohmann::json::parse(described_config);
   const auto& model = described.at("model");
@@ -105,7 +120,6 @@ std::optional<Layer> Layer::of(std::string_view described_config) {
   layer.num_experts_ = routing.at("num_experts");
   layer.top_k_ = routing.at("top_k");
   layer.hidden_size_ = model.at("hidden_size");
-  layer.gate_scale_ = model.at("gate_scale");
   layer.model_has_hash_layers_ = !model.at("hash_layers").empty();
   model.at("notes").get_to(layer.notes_);
   model.at("tensors").get_to(layer.endings_);
@@ -157,6 +171,9 @@ Tensor Layer::read_one(const TensorFiles& files, const std::string& role) const 
     refuse_file(path, fmt::format("{} has shape {}, and the config wants {}", in_quotes(name),
                                   shape_text(entry.shape), shape_text(wanted)));
   };
+  const auto is_stored_as = [&](const char* form) {
+    return has(form) && !names_ending({{name, path}}, endings_.at(form)).empty();
+  };
 
   if (role == kGate) {
     if (entry.dtype != "F32" && entry.dtype != "BF16" && entry.dtype != "F16" &&
@@ -164,20 +181,19 @@ Tensor Layer::read_one(const TensorFiles& files, const std::string& role) const 
       refuse_quantized(path,
                        fmt::format("{} has type {}", in_quotes(name), in_quotes(entry.dtype)));
     }
-    const bool flip =
-        has(kTransposedGate) && !names_ending({{name, path}}, endings_.at(kTransposedGate)).empty();
+    const bool flip = is_stored_as(kTransposedGate);
     check_shape(flip ? Shape{hidden_size_, num_experts_} : Shape{num_experts_, hidden_size_});
-    Tensor gate = flip ? transposed(file.read(name)) : file.read(name);
-    if (gate_scale_ != 1) gate = scaled(gate, gate_scale_);
-    return gate;
+    return flip ? transposed(file.read(name)) : file.read(name);
   }
   if (role == "token_to_experts") {
     check_shape({entry.shape.empty() ? 1 : entry.shape[0], top_k_});
     return file.read(name);
   }
-  // ERNIE stores a row of biases for text, and one more if it has a router for images.
-  const bool rows = entry.shape == Shape{1, num_experts_} || entry.shape == Shape{2, num_experts_};
-  if (!rows) check_shape({num_experts_});
+  if (is_stored_as(kStackedBias)) {
+    check_shape({2, num_experts_});
+  } else if (entry.shape != Shape{1, num_experts_}) {  // ERNIE's form, which has only one meaning
+    check_shape({num_experts_});
+  }
   Tensor vector = file.read(name);
   vector.shape = {num_experts_};
   vector.bytes.resize(num_experts_ * kit::size_of(vector.dtype));

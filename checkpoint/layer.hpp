@@ -9,6 +9,10 @@
 
 namespace moe_router::checkpoint {
 
+// Folds the model's gate_scale into the gate among `tensors`, wherever that came from. Returns the
+// factor that it applied, or 1.
+float scale_gate(std::string_view described_config, Tensors& tensors);
+
 // A tensor's role is its name in a call: gate_weight, gate_bias, correction_bias, expert_scale or
 // token_to_experts.
 class Layer {
@@ -38,7 +42,6 @@ class Layer {
   int64_t num_experts_ = 0;
   int64_t top_k_ = 0;
   int64_t hidden_size_ = 0;
-  float gate_scale_ = 1;
   bool model_has_hash_layers_ = false;
   std::vector<std::string> notes_;
   std::map<std::string, Endings> endings_;

@@ -5,6 +5,7 @@
 
 #include "cli/config_options.hpp"
 #include "cli/describe.hpp"
+#include "cli/layer_input.hpp"
 #include "cli/progress.hpp"
 #include "cli/random_input.hpp"
 #include "cli/timing.hpp"
@@ -52,10 +53,12 @@ class Bench final : public Command {
   int run() override {
     if (tokens_.empty()) tokens_ = {1, 64, 4096};
     Config config = config_.load();
-    default_uses(config, input_.hidden == 0 ? std::vector<std::string>{}
-                                            : std::vector<std::string>{"hidden_states"});
+    Tensors inputs = layer_tensors_for_random(config, input_.hidden != 0);
+    std::vector<std::string> uses = uses_of(inputs, {});
+    if (input_.hidden != 0) uses.emplace_back("hidden_states");
+    default_uses(config, uses);
     const Router router(config);
-    const std::vector<Point> points = measure(router);
+    const std::vector<Point> points = measure(router, std::move(inputs));
     if (json_) {
       print_json(backend_facts(router), points);
     } else {
@@ -65,13 +68,12 @@ class Bench final : public Command {
     return kExitSuccess;
   }
 
-  std::vector<Point> measure(const Router& router) {
+  std::vector<Point> measure(const Router& router, Tensors inputs) {
     Progress progress;
     progress.show("Making the input");
     for (const int64_t tokens : tokens_) {
       rows_ = std::max(rows_, (kLeastRows + tokens - 1) / tokens * tokens);
     }
-    Tensors inputs;
     input_.fill(inputs, router.routing(), rows_);
     rows_text_ = describe_rows(inputs);
     Batch batch(router, std::move(inputs), {});

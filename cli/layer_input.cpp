@@ -58,9 +58,14 @@ void settle_token_ids(const Layer& layer, Tensors& inputs) {
 }  // namespace
 
 Tensors with_layer_tensors(const Config& config, Tensors inputs) {
-  if (const auto layer = Layer::of(config.describe())) {
+  const std::string described = config.describe();
+  const bool own_gate = inputs.contains("gate_weight");
+  if (const auto layer = Layer::of(described)) {
     settle_token_ids(*layer, inputs);
     inputs.merge(read_missing(config, *layer, inputs, inputs.contains("hidden_states")));
+  }
+  if (const float factor = checkpoint::scale_gate(described, inputs); factor != 1 && own_gate) {
+    note(fmt::format("INPUT's gate is multiplied by the model's gate_scale, {}", factor));
   }
   return inputs;
 }
@@ -69,7 +74,9 @@ Tensors layer_tensors_for_random(const Config& config, bool with_gate) {
   const auto layer = Layer::of(config.describe());
   if (!layer) return {};
   if (!layer->folder().empty() && checkpoint::has_weights(layer->folder())) {
-    return read_missing(config, *layer, {}, with_gate);
+    Tensors tensors = read_missing(config, *layer, {}, with_gate);
+    checkpoint::scale_gate(config.describe(), tensors);
+    return tensors;
   }
   if (layer->has("token_to_experts")) {
     refuse(*layer, "is a hash layer, and its table is in the model's weights, which are not there");

@@ -1,11 +1,12 @@
-// What `route --layer N` takes from the model's folder.
+// What `--layer N` takes from the model's folder.
 #pragma once
 
 #include "cli/batch.hpp"
 
 namespace moe_router::cli {
 
-// Adds the tensors of the config's layer that this call needs and `inputs` lacks.
+// Adds the tensors of the config's layer that this call needs and `inputs` lacks, and scales
+// the gate as the model does.
 Tensors with_layer_tensors(const Config& config, Tensors inputs);
 
 // The layer's tensors for a made input. None, if the config names no layer or no weights are there.

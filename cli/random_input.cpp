@@ -70,11 +70,13 @@ void RandomInput::fill(Tensors& inputs, const moer_routing& routing, int64_t tok
 }
 
 std::string describe_rows(const Tensors& inputs) {
+  const char* table = inputs.contains("token_to_experts") ? ", with a token table" : "";
   for (const auto& [name, tensor] : inputs) {
     const std::string type = lower_case(checkpoint::dtype_name(tensor.dtype));
-    if (name == "logits") return type + " logits";
+    if (name == "logits") return type + " logits" + table;
     if (name == "hidden_states" && tensor.shape.size() == 2) {
-      return fmt::format("{} hidden states of width {}, through the gate", type, tensor.shape[1]);
+      return fmt::format("{} hidden states of width {}, through the gate{}", type, tensor.shape[1],
+                         table);
     }
   }
   return "";

@@ -110,7 +110,10 @@ class Router:
         return _torch_ops.route(self._settings, inputs, gate, emit, i64_ids)
 
     def prepare_gate(self, gate_weight: Array, gate_bias: Array | None = None) -> Gate:
-        """Copies a gate into the backend's own layout, for route(hidden_states=..., gate=...)."""
+        """Copies a gate into the backend's own layout, for route(hidden_states=..., gate=...).
+
+        Multiply it by the model's `info["model"]["gate_scale"]` first, if that is not 1.
+        """
         return Gate(self, gate_weight, gate_bias)
 
     def __reduce__(self) -> tuple[type[Router], tuple[dict[str, Any]]]:

@@ -53,12 +53,24 @@ TEST_CASE("a family brings what no key says, and its defaults fill in for omitte
   CHECK(routing_of(config_of("longcat_flash"))["num_experts"] == 768);
 }
 
-TEST_CASE("null means none, and not the default") {
-  const json routing = routing_of(config_of(
-      "deepseek_v3", R"("n_group": null, "routed_scaling_factor": null, "norm_topk_prob": null)"));
-  CHECK(routing["num_expert_group"] == 1);
-  CHECK(routing["routed_scaling_factor"] == 1);
-  CHECK(routing["renormalize"] == false);
+TEST_CASE("null means what it means to the family, and is refused where the model fails on it") {
+  const auto with_null = [](std::string_view type, std::string_view key) {
+    return config_of(type, fmt::format(R"("{}": null)", key));
+  };
+  constexpr const char* kScale = "routed_scaling_factor";
+  CHECK(routing_of(with_null("mimo_v2_flash", kScale))[kScale] == 1);
+  CHECK(routing_of(with_null("axk2", "n_group"))["num_expert_group"] == 1);
+  CHECK(routing_of(with_null("deepseek_v3", "norm_topk_prob"))["renormalize"] == false);
+  const std::string vision = config_of("dots3_note_vision_encoder", R"("num_hidden_layers": 1,
+      "mlp_layer_types": ["sparse"], "router_scaling_factor": null, "router_scale": 3)");
+  CHECK(routing_of(vision)[kScale] == 3);
+  for (const auto& [type, key] : {std::pair{"deepseek_v3", kScale},
+                                  {"deepseek_v3", "n_group"},
+                                  {"afmoe", "route_scale"},
+                                  {"laguna", "moe_router_logit_softcapping"},
+                                  {"longcat_flash", "zero_expert_num"}}) {
+    check_refused(with_null(type, key), fmt::format("{} is null", key));
+  }
 }
 
 TEST_CASE("a text config is found inside a multimodal one") {

@@ -57,6 +57,10 @@ class Folder {
     command.insert(command.end(), {"--layer", std::to_string(layer), "--output", path("../out")});
     return test::run(command);
   }
+  [[nodiscard]] test::Finished bench(int layer) const {
+    return test::run({test::build_dir() / "bin/moe-router", "bench", path(""), "--layer",
+                      std::to_string(layer), "--tokens", "1,3", "--seconds", "0.01"});
+  }
   [[nodiscard]] test::Finished route(int layer, const Tensors& inputs = hidden()) const {
     write_safetensors(path("../in"), inputs);
     return call(layer, {path("../in")});
@@ -119,6 +123,56 @@ TEST_CASE("a gate's bias, an expert scale and a gate's multiplier are applied") 
               tensor<uint16_t>(MOER_BF16, {3, 2}, {one, one, one, 0, 0, one})},
              {"layers.0.mlp.gate.e_score_correction_bias", zeros(MOER_F32, {3})}});
   CHECK(muse.pick(0) == 1);
+}
+
+TEST_CASE("a gate in the input is scaled as the model's is, with or without a layer") {
+  const Folder muse("muse_spark_text", R"("output_multiplier": 0.25,)");
+  muse.save({{"layers.0.mlp.gate.weight", gate()}});
+  Tensors inputs = hidden();
+  inputs["correction_bias"] = zeros(MOER_F32, {3});
+  const auto route = [&](const std::string& setting) {
+    write_safetensors(muse.path("../in"), inputs);
+    return test::run({test::build_dir() / "bin/moe-router", "route", muse.path(""),
+                      muse.path("../in"), "--set", setting, "--emit", "logits", "--output",
+                      muse.path("../out")});
+  };
+  CHECK(muse.first<float>(route("layer=0"), "logits") == 0.25F);
+  inputs["gate_weight"] = floats({3, 2}, {8, 0, 0, 1, 1, 1});
+  inputs["gate_bias"] = floats({3}, {4, 0, 0});
+  for (const char* setting : {"layer=0", "layer=null"}) {
+    const test::Finished done = route(setting);
+    CHECK(muse.first<float>(done, "logits") == 3);
+    CHECK(done.err.find("INPUT's gate is multiplied") != std::string::npos);
+  }
+}
+
+TEST_CASE("two rows of biases are taken only from the family that stores them so") {
+  const Tensors logits{{"logits", zeros(MOER_F32, {1, 3})}};
+  const Tensor rows = floats({2, 3}, {0, 1, 0, 0, 0, 1});
+  for (const std::string type : {"ernie4_5_vl_moe_text", "ernie4_5_moe", "deepseek_v3"}) {
+    const Folder folder(type, R"("n_group": 1,)");
+    folder.save({{"layers.3.mlp.moe_statics.e_score_correction_bias", rows},
+                 {"layers.3.mlp.gate.e_score_correction_bias", rows}});
+    if (type == "ernie4_5_vl_moe_text") {
+      CHECK(folder.pick(3, logits) == 1);
+    } else {
+      folder.check_refused(3, "has shape [2, 3], and the config wants [3]", logits);
+    }
+  }
+}
+
+TEST_CASE("bench times a hash layer's table, and refuses the layer without it") {
+  const Folder folder("deepseek_v4", R"("num_hash_layers": 1,)");
+  const test::Finished refused = folder.bench(0);
+  CHECK(refused.exit_code == 1);
+  CHECK(refused.err.find("is a hash layer") != std::string::npos);
+  folder.save({{"layers.0.ffn.gate.tid2eid", tensor<int64_t>(MOER_I64, {2, 1}, {0, 1})},
+               {"layers.1.ffn.gate.bias", zeros(MOER_F32, {3})}});
+  for (const int layer : {0, 1}) {
+    const test::Finished done = folder.bench(layer);
+    REQUIRE_MESSAGE(done.exit_code == 0, done.err);
+    CHECK((done.out.find("with a token table") != std::string::npos) == (layer == 0));
+  }
 }
 
 TEST_CASE("only the shards that hold the layer's router are opened, through links too") {

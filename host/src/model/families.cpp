@@ -70,6 +70,8 @@ constexpr Rule mistral(Flag renormalize) {
       .scoring = kSoftmax, .renormalize = renormalize, .groups = groups(1, 1), .scale = scale(1)};
 }
 
+constexpr Rule kAxk2 =
+    grouped(2.5, {.count = {"n_group", 1}, .kept = {"topk_group", 1}, .count_if_null = 1});
 constexpr Rule kCohere{.scoring = {"expert_selection_fn", "softmax"},
                        .renormalize = norm(true),
                        .quirk = cohere_softmax};
@@ -89,6 +91,11 @@ constexpr Rule kLongcat{.scoring = kSoftmax,
                         .bias = kAlways,
                         .scale = scale(6),
                         .quirk = longcat_zero_experts};
+constexpr Rule kMimo = [] {
+  Rule rule = grouped(1);
+  rule.scale_if_null = 1;  // as in its published config
+  return rule;
+}();
 constexpr Rule kMuse{.scoring = kSigmoid, .epsilon = 1e-15, .bias = kAlways, .scale = scale(1)};
 constexpr Rule kZaya{
     .scoring = kSoftmax, .renormalize = kNever, .bias = kAlways, .quirk = zaya_skip_expert};
@@ -140,6 +147,7 @@ constexpr Tensors kErnieVlTensors{
         "mlp.moe_statics.e_score_correction_bias "
         "mlp.text_moe.gate.moe_statics.e_score_correction_bias",
     .gate_weight_transposed = "mlp.gate.weight",
+    .correction_bias_stacked = "mlp.moe_statics.e_score_correction_bias",
     .note = "these are the text router's tensors; image rows have a router of their own"};
 constexpr Tensors kMuseTensors{.gate_weight = kGate.gate_weight,
                                .correction_bias = kGate.correction_bias,
@@ -151,7 +159,7 @@ constexpr Family kFamilies[] = {
   {"afmoe",                sizes(2048, 32), experts(64),           per_tok(6),   biased({"route_scale", 1}), dense(1, "num_dense_layers"), kRouterGate},
   {"aria_text",            sizes(4096, 32), {"moe_num_experts", 8}, {"moe_topk", 2}, softmax(kAlways), kEvery, {"mlp.router.weight"}},
   {"axk1",                 sizes(7168, 61), routed(192),           per_tok(8),   grouped(2.5, groups(8, 4)), dense(1), kGate},
-  {"axk2",                 sizes(2048, 48), routed(128),           per_tok(8),   grouped(2.5), dense(1), kGate},
+  {"axk2",                 sizes(2048, 48), routed(128),           per_tok(8),   kAxk2, dense(1), kGate},
   {"bailing_hybrid",       sizes(2560, 42), experts_or_local(512), per_token(8), kimi(2.5, 8, 4), dense(2), kExpertBias},
   {"beam",                 sizes(5120, 52), experts(256),          per_tok(8),   grouped(2.5, groups(8, 4)), dense(3), kGate},
   {"cohere2_moe",          sizes(8192, 40), experts(8),            per_tok(2),   kCohere, dense(0), kGate},
@@ -167,7 +175,7 @@ constexpr Family kFamilies[] = {
   {"dots1",                sizes(4608, 62), routed(kRequired),     per_tok(kRequired), grouped(1, groups(1, 1), norm(false)), dense(0), kGate},
   {"dots3_note_text",      sizes(5120, 46), routed(256),           per_tok(8),   grouped(1), dense(1), kGate},
   {"dots3_note_vision_encoder", sizes(1536, 42), {"pyramid_num_routed num_local_experts", 64}, {"num_experts_per_tok capacity_factor", 2},
-                           biased({"router_scaling_factor router_scale", 1}, dots_vision_top_k), {dots_vision_layers},
+                           biased({"", 1}, dots_vision_keys), {dots_vision_layers},
                            {.gate_weight = "mlp.gate_weight mlp.gate.weight", .correction_bias = "mlp.router_bias mlp.e_score_correction_bias", .stack = "blocks"}},
   {"ergo",                 sizes(8192, 64), experts(256),          per_tok(8),   biased({"moe_routed_scaling_factor", 2.8284271247461903}), dense(1, "num_dense_blocks"), kErgoTensors},
   {"ernie4_5_moe",         sizes(2560, 28), kErnieExperts,         kErnieTopK,   kErnie, {ernie_layers, {"moe_layer_start_index", 1}}, kErnieTensors},
@@ -206,7 +214,7 @@ constexpr Family kFamilies[] = {
   {"longcat_flash",        {{"hidden_size", 6144}, {"num_layers", 28}}, routed(512), moe_topk(12), kLongcat, kEvery,
                            {"mlp.router.classifier.weight", "mlp.router.e_score_correction_bias"}},
   {"mellum",               sizes(2304, 28), local_or_experts(64),  per_tok(8),   softmax(norm(true)), dense(0), kGate},
-  {"mimo_v2_flash",        sizes(4096, 48), routed(256),           per_tok(8),   grouped(1), {listed, {"", 1}}, kGate},
+  {"mimo_v2_flash",        sizes(4096, 48), routed(256),           per_tok(8),   kMimo, {listed, {"", 1}}, kGate},
   {"minicpm5_moe",         sizes(2048, 28), routed(160),           per_tok(16),  grouped(3.66), dense(1), kGate},
   {"minimax",              sizes(4096, 32), experts_or_local(8),   per_tok(2),   softmax(kAlways), kEvery, kSparseBlock},
   {"minimax_m2",           sizes(3072, 62), experts_or_local(256), per_tok(8),   biased({"", 1}), kEvery, kSparseBlock},

@@ -13,7 +13,8 @@ namespace moe_router::model {
 struct Tensors {
   std::string_view gate_weight{};
   std::string_view correction_bias{};
-  std::string_view gate_weight_transposed{};  // stored as H, E
+  std::string_view gate_weight_transposed{};   // stored as H, E
+  std::string_view correction_bias_stacked{};  // stored as 2, E: for text, then for images
   std::string_view gate_bias{};
   std::string_view expert_scale{};
   std::string_view token_to_experts{};

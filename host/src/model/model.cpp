@@ -148,6 +148,13 @@ class Reader {
                                      const std::string& folder) const {
     std::vector<std::string> notes = ignored_keys(keys_, routing);
     if (layer && !family_.tensors.note.empty()) notes.emplace_back(family_.tensors.note);
+    const double gate_scale = keys_.number(family_.tensors.gate_scale);
+    if (gate_scale != 1) {
+      notes.push_back(fmt::format(
+          "the gate's output is multiplied by gate_scale, {}: the command scales a gate itself, "
+          "but logits, and a gate given to the API, must include it",
+          gate_scale));
+    }
     for (std::string& note : notes) note = json_string(note);
     return fmt::format(
         R"({{"family": "{}", "folder": {}, "hidden_size": {}, "num_layers": {}, "moe_layers": [{}], )"
@@ -156,7 +163,7 @@ class Reader {
         keys_.count(family_.sizes.hidden), kinds_.size(), fmt::join(routed_, ", "),
         fmt::join(layers_that_are(kinds_, LayerKind::kHashed, LayerKind::kHashed), ", "),
         layer ? std::to_string(*layer) : "null", layer ? tensor_names(routing, *layer) : "null",
-        keys_.number(family_.tensors.gate_scale), fmt::join(notes, ", "));
+        gate_scale, fmt::join(notes, ", "));
   }
 
  private:
@@ -175,7 +182,10 @@ class Reader {
     add("gate_weight_transposed", tensors.gate_weight_transposed);
     add("gate_bias", tensors.gate_bias);
     add("expert_scale", tensors.expert_scale);
-    if (routing.use_correction_bias) add("correction_bias", tensors.correction_bias);
+    if (routing.use_correction_bias) {
+      add("correction_bias", tensors.correction_bias);
+      add("correction_bias_stacked", tensors.correction_bias_stacked);
+    }
     if (kinds_[layer] == LayerKind::kHashed) add("token_to_experts", tensors.token_to_experts);
     return fmt::format("{{{}}}", fmt::join(members, ", "));
   }

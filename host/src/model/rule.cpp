@@ -67,7 +67,7 @@ std::vector<std::pair<std::string, std::string>> Routing::as_text() const {
 }
 
 Routing apply_rule(const Keys& keys, const Count& experts, const Count& top_k, const Rule& rule) {
-  const int64_t groups = keys.count(rule.groups.count, 1);
+  const int64_t groups = keys.count(rule.groups.count, rule.groups.count_if_null);
   Routing routing{.num_experts = keys.count(experts),
                   .top_k = keys.count(top_k),
                   .scoring_func = scoring_func(keys, rule.scoring),
@@ -77,7 +77,7 @@ Routing apply_rule(const Keys& keys, const Count& experts, const Count& top_k, c
                   .num_expert_group = groups,
                   .topk_group = groups == 1 ? 1 : keys.count(rule.groups.kept),
                   .group_score = rule.groups.score,
-                  .routed_scaling_factor = keys.number(rule.scale, 1),
+                  .routed_scaling_factor = keys.number(rule.scale, rule.scale_if_null),
                   .logit_softcap = 0};
   if (rule.quirk != nullptr) rule.quirk(keys, routing);
   refuse_another_rule(keys, routing);
@@ -120,7 +120,9 @@ void deepseek_v2_method(const Keys& keys, Routing& routing) {
   routing.group_score = "max";
 }
 
-void dots_vision_top_k(const Keys&, Routing& routing) {
+void dots_vision_keys(const Keys& keys, Routing& routing) {
+  routing.routed_scaling_factor = keys.number(
+      {keys.has("router_scaling_factor") ? "router_scaling_factor" : "router_scale", 1});
   routing.top_k = std::min(routing.top_k, routing.num_experts);
 }
 
@@ -134,11 +136,11 @@ void ernie_norm_floor(const Keys& keys, Routing&) {
 }
 
 void laguna_softcap(const Keys& keys, Routing& routing) {
-  routing.logit_softcap = std::max(keys.number({"moe_router_logit_softcapping", 0}, 0), 0.0);
+  routing.logit_softcap = std::max(keys.number({"moe_router_logit_softcapping", 0}), 0.0);
 }
 
 void longcat_zero_experts(const Keys& keys, Routing& routing) {
-  routing.num_experts += keys.count({"zero_expert_num", 256}, 0);
+  routing.num_experts += keys.count({"zero_expert_num", 256});
 }
 
 // One more expert, the last, stands for skipping the layer.

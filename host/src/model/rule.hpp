@@ -34,6 +34,7 @@ struct Groups {
   Count count{"", 1};
   Count kept{"", 1};
   std::string_view score = "top2_sum";
+  std::optional<int64_t> count_if_null{};  // none where the model fails on null
 };
 
 struct Rule {
@@ -43,6 +44,7 @@ struct Rule {
   Flag bias{"", false};
   Groups groups{};
   Number scale{"", 1};
+  std::optional<double> scale_if_null{};  // none where the model fails on null
   Quirk quirk = nullptr;
 };
 
@@ -54,7 +56,7 @@ std::vector<std::string> ignored_keys(const Keys& keys, const Routing& routing);
 void cohere_softmax(const Keys& keys, Routing& routing);
 void dbrx_norm(const Keys& keys, Routing& routing);
 void deepseek_v2_method(const Keys& keys, Routing& routing);
-void dots_vision_top_k(const Keys& keys, Routing& routing);
+void dots_vision_keys(const Keys& keys, Routing& routing);
 void ernie_norm_floor(const Keys& keys, Routing& routing);
 void laguna_softcap(const Keys& keys, Routing& routing);
 void longcat_zero_experts(const Keys& keys, Routing& routing);
