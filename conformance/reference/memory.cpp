@@ -7,12 +7,14 @@
 #include <cstring>
 #include <new>
 
+#include "moe_router/kit/sizes.hpp"
+
 namespace moe_router::conformance {
 namespace {
 
 constexpr uint64_t kMargin = 256;
 
-uint64_t round_up(uint64_t size, uint64_t unit) { return (size + unit - 1) / unit * unit; }
+using kit::round_up;
 
 uint64_t page_size() { return static_cast<uint64_t>(sysconf(_SC_PAGESIZE)); }
 

@@ -3,6 +3,8 @@
 #include <array>
 #include <cstring>
 
+#include "simd/selector.hpp"
+
 namespace moe_router::cpu_amx {
 namespace {
 
@@ -22,14 +24,14 @@ constexpr int64_t kMinF32Rows = 32;
 // Bounds a worker's copy of its hidden states when rows are very long.
 constexpr int64_t kMaxStagedBytes = 8 << 20;
 
-const Matmul* first_to_hold(const std::vector<Matmul>& ladder, int64_t rows) {
-  const auto found = std::find_if(ladder.begin(), ladder.end(),
-                                  [rows](const Matmul& matmul) { return matmul.rows() >= rows; });
-  return found == ladder.end() ? nullptr : &*found;
-}
-
 int64_t padded_rows(int64_t rows) {
   return *std::lower_bound(kRowCounts.begin(), kRowCounts.end(), rows);
+}
+
+const Matmul* made_for(const std::vector<Matmul>& ladder, int64_t rows) {
+  const auto found = std::find_if(ladder.begin(), ladder.end(),
+                                  [rows](const Matmul& matmul) { return matmul.rows() == rows; });
+  return found == ladder.end() ? nullptr : &*found;
 }
 
 void widen(const uint16_t* from, moer_dtype dtype, int64_t count, float* to) {
@@ -52,12 +54,12 @@ MatmulGate::MatmulGate(const moer_gate_args& args, simd::Isa isa, const MatrixUn
   max_rows_ =
       std::clamp(kMaxStagedBytes / row_bytes() / kRowUnit * kRowUnit, kRowUnit, kRowCounts.back());
 
-  // A ladder ends at its first gap, so that no block is padded beyond its scratch.
+  // oneDNN may have no fast kernel for some row counts. Those are left to ours.
   const auto climb = [&](Ladder& ladder, int64_t experts, int64_t most) {
     for (const int64_t rows : kRowCounts) {
       if (rows < min_rows_ || rows > most) continue;
       std::optional<Matmul> matmul = Matmul::create(operand(), rows, experts, unit.kernel);
-      if (!matmul) return;
+      if (!matmul) continue;
       library_scratch_ = std::max(library_scratch_, matmul->scratch_size());
       ladder.push_back(std::move(*matmul));
     }
@@ -85,7 +87,7 @@ int64_t MatmulGate::scratch_size(int64_t rows) const {
 
 void MatmulGate::multiply(const Block& block, std::byte* scratch) const noexcept {
   const bool whole = block.end_panel - block.first_panel == operand().count;
-  const Matmul* matmul = first_to_hold(whole ? all_panels_ : one_panel_, block.rows);
+  const Matmul* matmul = made_for(whole ? all_panels_ : one_panel_, padded_rows(block.rows));
   const bool would_narrow = operand().dtype == MOER_BF16 && block.hidden.dtype != MOER_BF16;
   if (matmul == nullptr || block.rows < min_rows_ || would_narrow) {
     return Gate::multiply(block, scratch);
@@ -129,7 +131,7 @@ void MatmulGate::stage(const Block& block, int64_t rows, std::byte* staged) cons
   const Panels& weight = operand();
   const int64_t used = weight.hidden_size * kit::size_of(weight.dtype);
   for (int64_t row = 0; row < block.rows; ++row, staged += row_bytes()) {
-    const void* from = cpu_gate::from_row(block.hidden, row).data;
+    const void* from = simd::from_row(block.hidden, row).data;
     if (block.hidden.dtype == weight.dtype) {
       std::memcpy(staged, from, used);
     } else {

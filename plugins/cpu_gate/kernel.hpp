@@ -20,9 +20,4 @@ struct Kernel {
   void (*multiply)(const Panels& weight, const Block& block);
 };
 
-inline kit::View from_row(kit::View view, int64_t row) {
-  view.data = static_cast<std::byte*>(view.data) + row * view.stride * kit::size_of(view.dtype);
-  return view;
-}
-
 }  // namespace moe_router::cpu_gate

@@ -6,6 +6,7 @@
 #include <memory>
 #include <new>
 
+#include "moe_router/kit/sizes.hpp"
 #include "moe_router/types.h"
 
 namespace moe_router::cpu_gate {
@@ -14,8 +15,8 @@ constexpr int64_t kCacheLine = 64;
 constexpr int64_t kMaxPanelWidth = 64;
 constexpr int64_t kColumnMultiple = 32;  // one AMX tile of bf16
 
-constexpr int64_t divide_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
-constexpr int64_t round_up(int64_t size, int64_t unit) { return divide_up(size, unit) * unit; }
+using kit::divide_up;
+using kit::round_up;
 
 // Experts are cut into panels. A panel holds each column's weights side by side, so that a vector
 // lane is an expert: [column][expert], or for bf16 [column / 2][expert][column % 2].

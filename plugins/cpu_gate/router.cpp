@@ -120,11 +120,11 @@ void Router::route_through_gate(const moer_route_args& args) const {
       pool, divide_up(batch.tokens, rows) * parts, [&](int64_t task, int32_t worker) {
         const int64_t first = task / parts * rows;
         const int64_t part = task % parts;
-        const Block block{from_row(hidden, first), std::min(rows, batch.tokens - first),
+        const Block block{simd::from_row(hidden, first), std::min(rows, batch.tokens - first),
                           weight.count * part / parts, weight.count * (part + 1) / parts,
                           schedule.logits(args.workspace, splits_experts ? first : worker * rows)};
         gate.project(block, schedule.gate_scratch(args.workspace, worker));
-        if (logits_out) copy_logits(weight, block, from_row(logits_out, first));
+        if (logits_out) copy_logits(weight, block, simd::from_row(logits_out, first));
         if (splits_experts) return;
         selector_.select(batch, view(block.logits), first, block.rows,
                          schedule.select_scratch(args.workspace, worker));

@@ -2,15 +2,14 @@
 
 #include <bit>
 
+#include "moe_router/kit/sizes.hpp"
+
 namespace moe_router::simd {
 namespace {
 
 constexpr int kMaxLocalCounts = 2 * MOER_MAX_EXPERTS;
 
-template <class Size>
-Size round_up(Size size, Size unit) {
-  return (size + unit - 1) / unit * unit;
-}
+using kit::round_up;
 
 }  // namespace
 

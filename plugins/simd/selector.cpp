@@ -1,4 +1,5 @@
 #include "simd/selector.hpp"
+#include "moe_router/kit/sizes.hpp"
 
 namespace moe_router::simd {
 
@@ -17,8 +18,6 @@ constexpr int64_t kMinTaskLogits = 32768;
 // Enough that a worker which starts late still evens out.
 constexpr int64_t kTasksPerWorker = 8;
 
-int64_t whole_units(int64_t rows) { return (rows + kRowUnit - 1) / kRowUnit * kRowUnit; }
-
 const Kernel& kernel_for(const moer_routing& routing, Isa isa) {
   const Kernel& widest = *MOER_FOR_ISA(isa, kKernel);
   // A row that does not fill a vector has to be copied before it can be loaded.
@@ -35,7 +34,8 @@ Selector::Selector(const moer_routing& routing, Isa isa)
 Selector::Selector(const moer_routing& routing, const Kernel& kernel)
     : plan_(routing, kernel.lanes),
       select_rows_(kernel.for_list_size(plan_.list_size)),
-      min_task_rows_(whole_units(kMinTaskLogits / (routing.num_experts + kRowOverhead))) {}
+      min_task_rows_(
+          kit::round_up(kMinTaskLogits / (routing.num_experts + kRowOverhead), kRowUnit)) {}
 
 void Selector::route(const kit::Batch& batch, const moer_thread_pool* pool, void* workspace) const {
   auto* scratch = static_cast<std::byte*>(workspace);
@@ -43,13 +43,10 @@ void Selector::route(const kit::Batch& batch, const moer_thread_pool* pool, void
     return select(batch, batch.logits, 0, batch.tokens, scratch);
   }
   const int64_t tasks = std::min(batch.tokens / min_task_rows_, workers_of(pool) * kTasksPerWorker);
-  const int64_t rows = whole_units((batch.tokens + tasks - 1) / tasks);
-  parallel_for(pool, (batch.tokens + rows - 1) / rows, [&](int64_t task, int32_t worker) {
+  const int64_t rows = kit::round_up(kit::divide_up(batch.tokens, tasks), kRowUnit);
+  parallel_for(pool, kit::divide_up(batch.tokens, rows), [&](int64_t task, int32_t worker) {
     const int64_t first = task * rows;
-    kit::View logits = batch.logits;
-    logits.data =
-        static_cast<std::byte*>(logits.data) + first * logits.stride * kit::size_of(logits.dtype);
-    select(batch, logits, first, std::min(rows, batch.tokens - first),
+    select(batch, from_row(batch.logits, first), first, std::min(rows, batch.tokens - first),
            scratch + worker * scratch_size());
   });
 }

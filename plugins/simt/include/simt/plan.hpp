@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "moe_router/kit/exact.hpp"
+#include "moe_router/kit/sizes.hpp"
 
 namespace moe_router::simt {
 
@@ -56,15 +57,8 @@ struct Plan {
   bool keys_are_scores;
 };
 
-template <class Integer>
-constexpr Integer divide_up(Integer count, std::type_identity_t<Integer> size) {
-  return (count + size - 1) / size;
-}
-
-template <class Integer>
-constexpr Integer round_up(Integer count, std::type_identity_t<Integer> size) {
-  return divide_up(count, size) * size;
-}
+using kit::divide_up;
+using kit::round_up;
 
 template <int... kKeys>
 int fewest_keys(Sizes<kKeys...> /*sizes*/, int needed) {
