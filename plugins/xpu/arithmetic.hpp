@@ -2,7 +2,7 @@
 // rounding of division and square roots, and the fate of subnormals, to that driver.
 #pragma once
 
-#include "device.hpp"
+#include "memory.hpp"
 #include "moe_router/kit/exact.hpp"
 #include "moe_router/kit/float_mode.hpp"
 
@@ -22,9 +22,9 @@ inline uint32_t arithmetic_sample(uint32_t index) {
   return mixed;
 }
 
-inline void require_exact_arithmetic(sycl::queue& queue) {
+inline void require_exact_arithmetic(Memory& device_memory, sycl::queue& queue) {
   constexpr uint32_t kSamples = 1024;
-  const std::shared_ptr<void> memory = buffer(queue, kSamples * sizeof(uint32_t));
+  const std::shared_ptr<void> memory = device_memory.buffer(kSamples * sizeof(uint32_t));
   auto* results = static_cast<uint32_t*>(memory.get());
   queue.parallel_for(kSamples, [=](size_t index) { results[index] = arithmetic_sample(index); });
   std::vector<uint32_t> got(kSamples);

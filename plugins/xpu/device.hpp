@@ -118,18 +118,6 @@ inline int sub_group_size(const kit::Device& wanted, const sycl::device& device,
               "device " + name_of(device) + " has no sub-groups of " + std::to_string(size));
 }
 
-// Device memory, aligned as the ABI promises.
-inline void* allocate(const sycl::queue& queue, uint64_t size) {
-  void* memory = sycl::aligned_alloc_device(256, std::max<uint64_t>(size, 1), queue);
-  if (memory != nullptr) return memory;
-  throw Error(MOER_OUT_OF_MEMORY, "the device has no room for " + std::to_string(size) + " bytes");
-}
-
-inline std::shared_ptr<void> buffer(const sycl::queue& queue, uint64_t size) {
-  return {allocate(queue, size),
-          [context = queue.get_context()](void* memory) { sycl::free(memory, context); }};
-}
-
 // Submits after the queue's earlier work, as on a stream, even if the queue is out of order.
 template <class Commands>
 void submit(sycl::queue& queue, Commands commands) {

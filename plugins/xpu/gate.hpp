@@ -2,7 +2,7 @@
 // neither the batch nor the row.
 #pragma once
 
-#include "device.hpp"
+#include "memory.hpp"
 #include "simt/job.hpp"
 #include "simt/repack.hpp"
 #include "simt/warp.hpp"
@@ -53,13 +53,13 @@ struct ProjectKernel {
 class Gate {
  public:
   // `own_queue` is the router's. Making one row there compiles the kernel now.
-  Gate(sycl::queue& own_queue, sycl::queue& queue, const moer_gate_args& args)
+  Gate(Memory& memory, sycl::queue& own_queue, sycl::queue& queue, const moer_gate_args& args)
       : dtype_(args.gate_weight->dtype),
         experts_(simt::round_up(args.gate_weight->shape[0], ProjectKernel::kTile)),
         hidden_size_(args.gate_weight->shape[1]),
-        weight_(buffer(queue, experts_ * hidden_size_ * kit::size_of(dtype_))),
-        bias_(args.gate_bias != nullptr ? buffer(queue, experts_ * sizeof(float)) : nullptr) {
-    const std::shared_ptr<void> logits = buffer(queue, experts_ * sizeof(float));
+        weight_(memory.buffer(experts_ * hidden_size_ * kit::size_of(dtype_))),
+        bias_(args.gate_bias != nullptr ? memory.buffer(experts_ * sizeof(float)) : nullptr) {
+    const std::shared_ptr<void> logits = memory.buffer(experts_ * sizeof(float));
     multiply(own_queue, weight(), 1, {logits.get(), experts_, MOER_F32});
     own_queue.wait_and_throw();
     refresh(queue, args);

@@ -34,6 +34,7 @@ class Backend {
 
   Backend(const kit::Device& wanted, const moer_routing& routing, moer_uses /*uses*/)
       : queue_(own_queue(wanted)),
+        memory_(queue_),
         routing_(routing),
         width_(sub_group_size(wanted, queue_.get_device(), preferred_width(routing))),
         plan_(plan_for(routing, width_)),
@@ -42,8 +43,9 @@ class Backend {
       simt::Job nothing{};
       nothing.plan = plan_;
       launch(queue_, nothing);
-      require_exact_arithmetic(queue_);
+      require_exact_arithmetic(memory_, queue_);
     });
+    if (const sycl::queue* callers = queue_of(wanted.stream())) memory_.watch(*callers);
   }
 
   [[nodiscard]] moer_backend_info describe() const noexcept {
@@ -69,8 +71,9 @@ class Backend {
   }
 
   [[nodiscard]] std::unique_ptr<Gate> prepare_gate(const moer_gate_args& args) const {
-    return checked(MOER_DEVICE_ERROR, "preparing a gate",
-                   [&] { return std::make_unique<Gate>(queue_, queue_for(args.stream), args); });
+    return checked(MOER_DEVICE_ERROR, "preparing a gate", [&] {
+      return std::make_unique<Gate>(memory_, queue_, queue_for(args.stream), args);
+    });
   }
 
   void refresh_gate(const Gate& gate, const moer_gate_args& args) const {
@@ -79,15 +82,10 @@ class Backend {
   }
 
   [[nodiscard]] void* allocate(uint64_t size) const {
-    return checked(MOER_OUT_OF_MEMORY, "allocating", [&] { return xpu::allocate(queue_, size); });
+    return checked(MOER_OUT_OF_MEMORY, "allocating", [&] { return memory_.allocate(size); });
   }
 
-  void deallocate(void* memory) const noexcept {
-    kit::guarded(nullptr, [&] {
-      queue_.wait();  // unlike cudaFree, sycl::free does not wait for the memory's users
-      sycl::free(memory, queue_);
-    });
-  }
+  void deallocate(void* memory) const noexcept { memory_.free(memory); }
 
   void copy(void* to, const void* from, uint64_t size, moer_copy_direction /*direction*/,
             const moer_stream* stream) const {
@@ -112,6 +110,7 @@ class Backend {
       throw Error(MOER_INVALID_ARGUMENT,
                   "the queue has another device or context than the router was created with");
     }
+    memory_.watch(*callers);
     return *callers;
   }
 
@@ -120,6 +119,7 @@ class Backend {
   }
 
   mutable sycl::queue queue_;  // safe to share between threads
+  mutable Memory memory_;
   moer_routing routing_;
   int width_;
   simt::Plan plan_;

@@ -17,6 +17,13 @@ CallersQueue::CallersQueue(bool in_order) {
   stream_ = {sizeof(stream_), MOER_STREAM_SYCL, __LIBSYCL_MAJOR_VERSION, &state_->queue};
 }
 
+CallersQueue::CallersQueue(const CallersQueue* first) : stream_(first->stream_) {
+  const sycl::queue& other = first->state_->queue;
+  state_ = std::make_unique<State>(
+      State{{other.get_context(), other.get_device(), sycl::property::queue::in_order()}});
+  stream_.handle = &state_->queue;
+}
+
 CallersQueue::~CallersQueue() = default;
 
 bool CallersQueue::runs_without_waiting(const std::function<void()>& submit) {

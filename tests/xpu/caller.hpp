@@ -12,6 +12,8 @@ namespace moe_router::test {
 class MOER_EXPORT CallersQueue {
  public:
   explicit CallersQueue(bool in_order);
+  // Another in-order queue in the context of `first`.
+  explicit CallersQueue(const CallersQueue* first);
   ~CallersQueue();
 
   [[nodiscard]] const moer_stream* stream() const { return &stream_; }

@@ -1,6 +1,8 @@
 // The real plugin, on an Intel GPU or else on the OpenCL CPU device.
 #include <doctest/doctest.h>
 
+#include <future>
+
 #include "caller.hpp"
 #include "moe_router/kit/error.hpp"
 #include "simt/cases.hpp"
@@ -67,6 +69,71 @@ TEST_CASE("a recorded graph follows new inputs, weights and token counts") {
   CHECK_NOTHROW(xpu({}, queue.stream())
                     .check_replay(kGrouped, {33, 200, MOER_BF16, MOER_F32},
                                   [&](const auto& submit) { return queue.record(submit); }));
+}
+
+// A call whose gate the test can destroy early.
+struct CallWithLooseGate {
+  explicit CallWithLooseGate(const CallersQueue& queue)
+      : target(lending_gates(xpu({}, queue.stream()).target(test))), call(test, target) {}
+
+  conformance::Target lending_gates(conformance::Target plain) {
+    plain.prepare_gate = [this, prepare = plain.prepare_gate](const moer_gate_args& args) {
+      gate = prepare(args);
+      return std::shared_ptr<moer_gate>(gate.get(), [](moer_gate*) {});
+    };
+    return plain;
+  }
+
+  Case test = gate_case(5, kGrouped, {33, 200, MOER_BF16, MOER_BF16});
+  std::shared_ptr<moer_gate> gate;
+  conformance::Target target;
+  conformance::Call call;
+};
+
+TEST_CASE("freeing waits for the work on a caller's queue, and route does not wait for freeing") {
+  for (const bool in_order : {true, false}) {
+    for (const bool frees_gate : {true, false}) {
+      CAPTURE(in_order);
+      CAPTURE(frees_gate);
+      CallersQueue first(in_order);
+      CallersQueue second(&first);
+      CallersQueue& queue = in_order ? second : first;
+      CallWithLooseGate loose(first);
+      const Case plain = plain_case(6, kGrouped, 3, MOER_F32);
+      const conformance::Call meanwhile(plain, loose.target);
+      std::shared_ptr<void> owner = loose.target.memory.allocate(64);
+      if (frees_gate) owner = std::move(loose.gate);
+      const auto route = [&](moer_route_args args) {
+        args.stream = queue.stream();
+        loose.target.route(args);
+      };
+      std::future<void> freed;
+      CHECK(queue.runs_without_waiting([&] {
+        route(loose.call.args());
+        freed = std::async(std::launch::async, [&] { owner.reset(); });
+        CHECK(freed.wait_for(std::chrono::milliseconds(100)) == std::future_status::timeout);
+        route(meanwhile.args());
+      }));
+      freed.get();
+      CHECK_NOTHROW(require_identical(loose.call.judge(), loose.test));
+      CHECK_NOTHROW(require_identical(meanwhile.judge(), plain));
+    }
+  }
+}
+
+TEST_CASE("a gate may be destroyed while its queue records a graph") {
+  CallersQueue queue(true);
+  CallWithLooseGate loose(queue);
+  const Case plain = plain_case(6, kGrouped, 3, MOER_F32);
+  const conformance::Call recorded(plain, loose.target);
+  loose.target.route(loose.call.args());
+  const auto replay = queue.record([&] {
+    loose.gate.reset();
+    loose.target.route(recorded.args());
+  });
+  replay();
+  CHECK_NOTHROW(require_identical(loose.call.judge(), loose.test));
+  CHECK_NOTHROW(require_identical(recorded.judge(), plain));
 }
 
 TEST_CASE("threads share a router") { CHECK_NOTHROW(xpu().check_threads()); }
