@@ -5,6 +5,7 @@
 
 #include "moe_router/kit/floats.hpp"
 #include "run_command.hpp"
+#include "support/skip.hpp"
 
 namespace moe_router::test {
 namespace {
@@ -68,7 +69,7 @@ void check_output(const Tensor& found, const std::vector<double>& wanted) {
   }
 }
 
-void check_case(const Json& row) {
+void check_case(const Json& row, const Words& backend) {
   INFO(row["name"].get<std::string>());
   TempDir folder;
   checkpoint::Tensors inputs;
@@ -77,6 +78,7 @@ void check_case(const Json& row) {
   const auto out = folder.path() / "out";
   Words words{"route", folder.write("router.yaml", "routing: " + row["routing"].dump()),
               folder.path() / "in", "--output", out};
+  words.insert(words.end(), backend.begin(), backend.end());
   if (row.contains("refusal")) {
     check_fails(moe_router(words), 1, row["refusal"].get<std::string>());
     CHECK_FALSE(std::filesystem::exists(out));
@@ -95,14 +97,51 @@ void check_case(const Json& row) {
   }
 }
 
-void check_cases(const char* name) {
+void check_cases(const char* name, const Words& backend = {}) {
   const Json cases = Json::parse(read_file(source_dir() / "tests/cli/cases" / name));
   REQUIRE_FALSE(cases.empty());
-  for (const Json& row : cases) check_case(row);
+  for (const Json& row : cases) check_case(row, backend);
 }
 
 TEST_CASE("the command meets the contract at its edges") { check_cases("edges.json"); }
 TEST_CASE("the command meets the contract's serving features") { check_cases("serving.json"); }
+
+// The case files, `bench` and `conformance` on the backend that these options choose.
+void check_backend(const std::string& name, const Words& backend) {
+  check_cases("edges.json", backend);
+  check_cases("serving.json", backend);
+  const auto json_answer = [&](Words words) {
+    words.insert(words.end(), backend.begin(), backend.end());
+    words.emplace_back("--json");
+    return Json::parse(answer(words));
+  };
+
+  const Json points = json_answer({"bench", source_dir() / "configs/models/mixtral-8x7b.yaml",
+                                   "--tokens", "1,9", "--seconds", "0.01"});
+  REQUIRE(points.size() == 2);
+  for (const Json& point : points) {
+    CHECK(point["backend"].get<std::string>() == name);
+    CHECK(point["microseconds"].get<double>() > 0);
+  }
+
+  // A driver that compiles kernels on a busy machine can outlast the default timeout.
+  const Json report = json_answer({"conformance", "--cases", "25", "--timeout", "300"});
+  CHECK(report["ran"].get<int>() == 25);
+  CHECK(report["bit_identical"].get<bool>());
+}
+
+TEST_CASE("the command works on the GPU kernel's stand-in") {
+  for (const std::string width : {"16", "32"}) {
+    INFO(width);
+    check_backend("stand_in", {"--backend", build_dir() / "tests/simt/libmoe_router_stand_in.so",
+                               "--set", "backend_options.width=" + width});
+  }
+}
+
+TEST_CASE("the command works on xpu") {
+  if (!MOER_HAS_XPU) return skip("the command on xpu", "the xpu plugin was not built");
+  check_backend("xpu", {"--device", "xpu", "--set", "backend_options.allow_cpu_device=true"});
+}
 
 }  // namespace
 }  // namespace moe_router::test
