@@ -3,6 +3,7 @@
 
 #include <thread>
 
+#include "gpu_check/outcome.hpp"
 #include "gpu_check/stream.hpp"
 #include "moe_router/kit/structs.hpp"
 #include "simt/cases.hpp"
@@ -117,6 +118,18 @@ TEST_CASE("routers and gates give back their memory") {
   const int held = counts().allocations - counts().frees;
   cuda().check(gate_case(1, kRouting, {5, 40, MOER_F32, MOER_BF16}));
   CHECK(counts().allocations - counts().frees == held);
+}
+
+TEST_CASE("gpu-check names each target that an H100 or H200 misses") {
+  for (const std::string gpu : {"NVIDIA H100 80GB HBM3", "NVIDIA H200"}) {
+    const Outcome outcome = outcome_of(gpu, {"first", "second"});
+    CHECK(outcome.exit_code == 3);
+    CHECK(mentions(outcome.line, "first; second"));
+    CHECK(outcome_of(gpu, {}).exit_code == 0);
+  }
+  const Outcome other = outcome_of("NVIDIA A100", {"first"});
+  CHECK(other.exit_code == 0);
+  CHECK(mentions(other.line, "not judged"));
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "empty_kernel.hpp"
+#include "outcome.hpp"
 #include "simt/cases.hpp"
 #include "stream.hpp"
 
@@ -95,7 +96,8 @@ struct Benchmark {
   double target;  // SGLang's published microseconds on an H100 or H200
 };
 
-void run_benchmarks(const Subject& cuda, const Stream& stream, bool brief) {
+// Returns the targets that were missed.
+std::vector<std::string> run_benchmarks(const Subject& cuda, const Stream& stream, bool brief) {
   const auto time = [&](const std::function<void()>& call) {
     return stream.time(call, brief ? 2 : 200, brief ? 1 : 21);
   };
@@ -116,6 +118,7 @@ void run_benchmarks(const Subject& cuda, const Stream& stream, bool brief) {
   std::printf("%-14s %11s %9s %14s  %s\n", "model", "T x E", "ours", "serial_launch",
               "target on H100/H200");
 
+  std::vector<std::string> missed;
   const Subject serial{cuda.plugin, {{"serial_launch", "true"}}, cuda.stream};
   for (const Benchmark& row :
        {Benchmark{"MiniMax-M2", kMiniMaxM2, 1, 2.4}, Benchmark{"DeepSeek-V3", kDeepSeekV3, 1, 2.4},
@@ -128,7 +131,13 @@ void run_benchmarks(const Subject& cuda, const Stream& stream, bool brief) {
     std::printf("%-14s %5d x %3d %9.2f %14.2f  %.1f, %s\n", row.model, static_cast<int>(row.tokens),
                 row.routing.num_experts, ours, time_route(serial, test), row.target,
                 ours < row.target ? "met" : "missed");
+    if (ours < row.target) continue;
+    char text[100];
+    std::snprintf(text, sizeof(text), "%s %d x %d took %.2f us, target %.1f", row.model,
+                  static_cast<int>(row.tokens), row.routing.num_experts, ours, row.target);
+    missed.emplace_back(text);
   }
+  return missed;
 }
 
 int run(const std::string& path, std::string_view mode, bool brief) {
@@ -142,8 +151,9 @@ int run(const std::string& path, std::string_view mode, bool brief) {
   const Stream stream;
   const Subject cuda{plugin, {}, stream.get()};
   if (mode == "check") return run_checks(cuda, stream, brief) == 0 ? 0 : 1;
-  run_benchmarks(cuda, stream, brief);
-  return 0;
+  const Outcome outcome = outcome_of(device.name, run_benchmarks(cuda, stream, brief));
+  std::printf("%s\n", outcome.line.c_str());
+  return outcome.exit_code;
 }
 
 }  // namespace
