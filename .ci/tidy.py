@@ -1,32 +1,47 @@
-"""Runs clang-tidy on each source in a build's compile database that is new or has changed.
+"""Runs clang-tidy on each C, C++ and CUDA source that is new or has changed.
 
-usage: tidy.py BUILD CACHE
+usage: tidy.py BUILD CACHE [SOURCE ...]
 
-A pass is remembered under a hash of the command, the rules, and every file that the source includes.
+A pass is remembered under a hash of the command, the rules, and each file that the source reads.
+A tracked source that has no command is a failure.
 """
 
 import functools
 import hashlib
 import json
 import os
+import platform
+import re
 import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 # Kernels are compiled once per instruction set. These two between them read every branch.
 OTHER_ISAS = ("-DMOER_ISA=sse4", "-DMOER_ISA=avx512")
+# Sources that only other builds compile, each with one whose flags it can take.
+BORROWERS = {
+    "tests/fuzz/fuzzer.cpp": "tests/fuzz/targets.cpp",
+    "tests/simd/neon/check.cpp": "conformance/reference/generate.cpp",
+}
+# Custom commands compile these and the .cu files, so CMake's database lacks them.
+SYCL_SOURCES = ("plugins/xpu/plugin.cpp", "tests/xpu/caller.cpp")
+GPU_FLAGS = ("-std=c++20", f"-I{ROOT}/plugin_api/include", f"-I{ROOT}/plugins/simt/include")
+# .ci/run builds these backends on x86-64 alone.
+X86_FOLDERS = {"cpu_amx", "cuda", "xpu", "gate"}
 
-
+# As in a compile database. "tidy", if there, is the command to check it with.
 Entry = dict[str, str]
 
 
 def command_of(entry: Entry) -> list[str]:
     words = shlex.split(entry["command"])
-    del words[words.index("-o") : words.index("-o") + 2]
+    if "-o" in words:
+        del words[words.index("-o") : words.index("-o") + 2]
     return words
 
 
@@ -35,24 +50,36 @@ def digest(path: Path) -> bytes:
     return hashlib.sha256(path.read_bytes()).digest()
 
 
-def key_of(entry: Entry, version: bytes) -> str:
+def tidy_of(entry: Entry) -> list[str]:
+    return shlex.split(entry.get("tidy", "clang-tidy"))
+
+
+@functools.cache
+def version_of(tidy: str) -> bytes:
+    return subprocess.check_output([tidy, "--version"]).partition(b"Host CPU")[0]
+
+
+def key_of(entry: Entry) -> str:
     command = command_of(entry)
     rule = subprocess.check_output([*command, "-M"], cwd=entry["directory"], text=True)
-    key = hashlib.sha256(version + digest(ROOT / ".clang-tidy"))
-    key.update(shlex.join(command).replace(str(ROOT), "").encode())
+    tidy, *options = tidy_of(entry)
+    key = hashlib.sha256(version_of(tidy) + digest(ROOT / ".clang-tidy"))
+    key.update(shlex.join(command + options).replace(str(ROOT), "").encode())
     for name in shlex.split(rule.replace("\\\n", " "))[1:]:
         key.update(digest(Path(entry["directory"], name)))
     return key.hexdigest()
 
 
-def passes(entry: Entry, cache: Path, version: bytes) -> bool:
-    stamp = cache / key_of(entry, version)
+def passes(entry: Entry, cache: Path) -> bool:
+    stamp = cache / key_of(entry)
     if stamp.exists():
         return True
     with tempfile.TemporaryDirectory() as folder:
-        database = [{**entry, "command": shlex.join(command_of(entry))}]
+        database = [
+            {"directory": entry["directory"], "file": entry["file"], "arguments": command_of(entry)}
+        ]
         Path(folder, "compile_commands.json").write_text(json.dumps(database))
-        command = ["clang-tidy", "--quiet", "-p", folder, entry["file"]]
+        command = [*tidy_of(entry), "--quiet", "-p", folder, entry["file"]]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode == 0:
         stamp.touch()
@@ -76,17 +103,86 @@ def entries_of(build: Path) -> list[Entry]:
     return list(found.values())
 
 
-def main(build: Path, cache: Path) -> int:
+def entry_for(source: str, words: list[str], directory: str | Path = ROOT) -> Entry:
+    file = str(ROOT / source)
+    return {"directory": str(directory), "file": file, "command": shlex.join([*words, file])}
+
+
+def borrowed_entries(known: list[Entry]) -> Iterator[Entry]:
+    by_file = {entry["file"]: entry for entry in known}
+    for source, lender in BORROWERS.items():
+        if entry := by_file.get(str(ROOT / lender)):
+            words = [word for word in command_of(entry) if word not in ("-c", entry["file"])]
+            yield entry_for(source, words, entry["directory"])
+
+
+def found_path(build: Path, name: str) -> str | None:
+    """A path that CMake looked for, if it found one."""
+    match = re.search(rf"^{name}:\w+=(/.*)$", (build / "CMakeCache.txt").read_text(), re.MULTILINE)
+    return match[1] if match else None
+
+
+def sycl_entries(build: Path) -> Iterator[Entry]:
+    """Read as host code, kernels included, by the clang-tidy that comes with DPC++."""
+    if not (icpx := found_path(build, "MOER_ICPX")):
+        return
+    about = subprocess.check_output([icpx, "--version"], text=True)
+    tools = Path(about.partition("InstalledDir: ")[2].splitlines()[0])
+    words = [str(tools / "clang++"), "--gcc-toolchain=/usr", "--sysroot=/", *GPU_FLAGS]
+    words += ["--target=x86_64-linux-gnu", "-isystem", str(tools.parents[1] / "include")]
+    # This release has more checks, and the shared headers answer to the usual one.
+    tidy = shlex.join([str(tools / "clang-tidy"), "--header-filter=/(plugins|tests)/xpu/"])
+    for source in SYCL_SOURCES:
+        yield {**entry_for(source, words), "tidy": tidy}
+
+
+def cuda_entries(build: Path, sources: list[str]) -> Iterator[Entry]:
+    """Read as C++, since clang's CUDA mode lags nvcc's headers. __CUDA_ARCH__ is undefined."""
+    if not (headers := found_path(build, "MOER_CUBLASLT_INCLUDE_DIR")):
+        return
+    words = ["c++", "-xc++", *GPU_FLAGS, "-isystem", headers]
+    words += ["-include", str(ROOT / ".ci/cuda_builtins.hpp")]
+    yield from (entry_for(source, words) for source in sources if source.endswith(".cu"))
+
+
+def tracked_sources() -> list[str]:
+    patterns = ["*.c", "*.cc", "*.cpp", "*.cxx", "*.cu"]
+    return subprocess.check_output(["git", "ls-files", *patterns], cwd=ROOT, text=True).splitlines()
+
+
+def has_command(source: str, entries: list[Entry]) -> bool:
+    """Says so where it has none."""
+    if any(entry["file"] == str(ROOT / source) for entry in entries):
+        return True
+    if platform.machine() != "x86_64" and X86_FOLDERS.intersection(Path(source).parts):
+        print(f"SKIPPED clang-tidy on {source}: it is built on x86-64 alone")
+        return True
+    print(f"{source}: no compile command; build it, or give it one in .ci/tidy.py")
+    return False
+
+
+def main(build: Path, cache: Path, named: list[str]) -> int:
     cache.mkdir(parents=True, exist_ok=True)
-    version = subprocess.check_output(["clang-tidy", "--version"]).partition(b"Host CPU")[0]
+    sources = named or tracked_sources()
     entries = entries_of(build)
+    entries = [
+        *sycl_entries(build),
+        *cuda_entries(build, sources),
+        *borrowed_entries(entries),
+        *entries,
+    ]
+    if named:
+        entries = [entry for entry in entries if os.path.relpath(entry["file"], ROOT) in named]
+    lacking = sum(not has_command(source, entries) for source in sources)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(lambda entry: passes(entry, cache, version), entries))
+        results = list(pool.map(lambda entry: passes(entry, cache), entries))
     print(f"clang-tidy: {results.count(False)} of {len(results)} sources have findings")
-    return 0 if results and all(results) else 1
+    if lacking:
+        print(f"clang-tidy: {lacking} more have no command")
+    return 0 if results and all(results) and not lacking else 1
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
+    if len(sys.argv) < 3:
         sys.exit(__doc__)
-    sys.exit(main(Path(sys.argv[1]), Path(sys.argv[2])))
+    sys.exit(main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))
