@@ -13,6 +13,7 @@ namespace moe_router::simd::MOER_ISA {
 constexpr int kBundled = HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_SSE4 ? 1 : 4;
 
 struct Bundle {
+  MOER_INLINE Bundle() {}  // an implicit one would lack the target attributes that NEON's needs
   Floats part[kBundled];
 };
 

@@ -13,6 +13,7 @@ namespace moe_router::simd::MOER_ISA {
 // In each lane, K values with the highest first.
 template <int K>
 struct Lists {
+  MOER_INLINE Lists() {}  // an implicit one would lack the target attributes that NEON's needs
   Ints at[K];
 };
 
