@@ -9,8 +9,11 @@
 HWY_BEFORE_NAMESPACE();
 namespace moe_router::simd::MOER_ISA {
 
-// Without a fused multiply-add instruction, calls to the C library set the pace instead.
-constexpr int kBundled = HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_SSE4 ? 1 : 4;
+#if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_SSE4
+constexpr int kBundled = 1;  // calls to the C library's fma set the pace here
+#else
+constexpr int kBundled = 4;
+#endif
 
 struct Bundle {
   MOER_INLINE Bundle() {}  // an implicit one would lack the target attributes that NEON's needs
