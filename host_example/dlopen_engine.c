@@ -32,7 +32,7 @@ static void* find(void* library, const char* name) {
 }
 
 /* Declares `name` as a pointer to the header's function moer_<name>. */
-#define IMPORT(library, name) __typeof__(moer_##name)*(name) = find(library, "moer_" #name)
+#define IMPORT(library, name) __typeof__ (&moer_##name)(name) = find(library, "moer_" #name)
 
 int main(int argc, char** argv) {
   if (argc != 2) fail("wanted one argument, the path of libmoe_router.so");

@@ -90,7 +90,9 @@ void print_json_line(const Result& result) {
 void print_table(const std::vector<Result>& results) {
   std::set<std::string> kernels;
   for (const Result& result : results) {
-    for (const auto& [name, kernel] : result.kernels) kernels.insert(name + " `" + kernel + "`");
+    for (const auto& [name, kernel] : result.kernels) {
+      kernels.insert(fmt::format("{} `{}`", name, kernel));
+    }
   }
   fmt::print("{}, {} inputs, µs per call. Kernels: {}.\n\n", cpu_name(),
              dtype_name(results.at(0).job), fmt::join(kernels, ", "));

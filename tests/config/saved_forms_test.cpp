@@ -55,6 +55,7 @@ TEST_CASE("the ways to save a config give the same settings") {
       "x-picks: &k 8\n" + edited("top_k: 8", "top_k: *k"),
       "x-base: &base {top_k: 2, num_experts: 256}\n" + edited("num_experts: 256", "<<: *base"),
       "x-a: &a {top_k: 8}\nx-b: &b {top_k: 2}\n" + edited("top_k: 8", "<<: [*a, *b]"),
+      // NOLINTNEXTLINE(bugprone-suspicious-missing-comma): one text on two lines
       "{\n\t\"routing\":{\"num_experts\":256,\"top_k\":8,\n\t\t\"scoring_func\":\"sigmoid\","
       "\"renormalize\":true}}",
   };

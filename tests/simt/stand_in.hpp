@@ -2,6 +2,8 @@
 // that runs until its next shuffle, vote or sync.
 #pragma once
 
+#include <algorithm>
+#include <experimental/source_location>
 #include <functional>
 #include <memory>
 #include <source_location>
@@ -13,7 +15,11 @@ namespace moe_router::test {
 
 class Lanes {
  public:
+#if defined(__cpp_lib_source_location)
   using Site = std::source_location;
+#else  // clang 14
+  using Site = std::experimental::source_location;
+#endif
 
   Lanes(int width, int scratch_words);
   ~Lanes();
