@@ -114,6 +114,8 @@ TEST_CASE("a failed allocation is an error status, wherever it happens") {
   fail_each_allocation([&] { return moer_config_set(parsed, "uses", "[packed]", nullptr); });
   moer_config_destroy(parsed);
 
+  // With AMX this loads oneDNN, whose static constructors no caller can catch an exception from.
+  const Router loaded(config_with());
   for (const Config& each : {config_with(), config_with("backend: [absent, cpu_generic]")}) {
     fail_each_allocation([&] {
       moer_router* router = nullptr;
