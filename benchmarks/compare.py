@@ -8,7 +8,7 @@ import re
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -120,13 +120,18 @@ def hard_table(timings: list[Timing]) -> str:
     return table(["input", "median model", "worst model"], map(row, kinds))
 
 
-def sweep_table(timings: list[Timing], other: str, invert: bool) -> str:
-    def cell(timing: Timing) -> str:
-        return f"{1 / timing.ratio(other):.2f}×" if invert else f"{timing.ratio(other) - 1:+.0%}"
-
+def sweep_table(timings: list[Timing], cell: Callable[[Timing], str]) -> str:
     tokens = sorted({timing.tokens for timing in timings})
     rows = ([model, *map(cell, where(timings, [model], tokens))] for model in HEADLINE)
     return table(["model", *(f"T = {count}" for count in tokens)], rows)
+
+
+def added_time(timing: Timing) -> str:
+    return f"{timing.ratio('serving') - 1:+.0%}"
+
+
+def thread_gain(timing: Timing) -> str:
+    return f"{1 / timing.ratio('threads'):.2f}× ({1 / timing.ratio('apart'):.1f})"
 
 
 def rewrite(page: Path, sections: dict[str, str]) -> None:
@@ -149,8 +154,8 @@ def main() -> None:
         "models": model_table(bf16, f32),
         "python": python_table(python),
         "hard": hard_table(native("hard", MODELS, [4096])),
-        "serving": sweep_table(native("serving", HEADLINE, [1, *BATCHES]), "serving", False),
-        "threads": sweep_table(native("threads", HEADLINE, SWEEP), "threads", True),
+        "serving": sweep_table(native("serving", HEADLINE, [1, *BATCHES]), added_time),
+        "threads": sweep_table(native("threads", HEADLINE, SWEEP), thread_gain),
     }
     for page in ("docs/performance.md", "README.md"):
         rewrite(ROOT / page, sections)

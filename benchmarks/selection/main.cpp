@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <map>
 #include <sstream>
+#include <thread>
 
 #include "baseline.hpp"
 #include "caller.hpp"
@@ -101,12 +102,28 @@ void time_hard_inputs(const Job& job) {
   }
 }
 
-void time_setup(const Job& job, Setup setup) {
+void time_serving(const Job& job) {
   const Inputs inputs(job.routing, MOER_BF16, Kind::kUsual);
   Caller plain(job.config, inputs, job.tokens);
-  Caller other(job.config, inputs, job.tokens, setup);
+  Caller serving(job.config, inputs, job.tokens, {.serving = true});
   measure(job, plain,
-          {{"moe-router", repeating(std::ref(plain))}, {job.suite, repeating(std::ref(other))}});
+          {{"moe-router", repeating(std::ref(plain))}, {"serving", repeating(std::ref(serving))}});
+}
+
+// Two routers that share nothing show what a second thread can give on this machine just now.
+void time_threads(const Job& job) {
+  const Inputs inputs(job.routing, MOER_BF16, Kind::kUsual);
+  Caller one(job.config, inputs, job.tokens);
+  Caller other(job.config, inputs, job.tokens);
+  Caller pooled(job.config, inputs, job.tokens, {.threads = 2});
+  const Contender apart = [&](int64_t calls) {
+    const std::jthread second(repeating(std::ref(other)), calls / 2);
+    repeating(std::ref(one))(calls - calls / 2);
+  };
+  measure(job, one,
+          {{"moe-router", repeating(std::ref(one))},
+           {"threads", repeating(std::ref(pooled))},
+           {"apart", apart}});
 }
 
 void run(const Job& job) {
@@ -115,8 +132,8 @@ void run(const Job& job) {
   }
   if (job.suite == "bf16" || job.suite == "f32") return time_peers(job);
   if (job.suite == "hard") return time_hard_inputs(job);
-  if (job.suite == "serving") return time_setup(job, {.serving = true});
-  if (job.suite == "threads") return time_setup(job, {.threads = 2});
+  if (job.suite == "serving") return time_serving(job);
+  if (job.suite == "threads") return time_threads(job);
   throw std::runtime_error(kUsage);
 }
 
