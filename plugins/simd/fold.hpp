@@ -14,17 +14,6 @@ struct Highest {
   static MOER_INLINE Floats join(Floats a, Floats b) { return hn::Max(a, b); }
 };
 
-#if HWY_TARGET != HWY_SCALAR
-// Trades each lane i for lane i ^ kDistance.
-template <int kDistance>
-MOER_INLINE Floats swap_lanes(Floats values) {
-  if constexpr (kDistance == 1) return hn::Shuffle2301(values);
-  if constexpr (kDistance == 2) return hn::Shuffle1032(values);
-  if constexpr (kDistance == 4) return hn::SwapAdjacentBlocks(values);
-  return hn::ConcatLowerUpper(kFloats, values, values);
-}
-#endif
-
 // Folds each run of kRun lanes by halves, and leaves the result in all of them.
 template <class Fold, int kRun>
 MOER_INLINE Floats fold_lanes(Floats values) {

@@ -52,10 +52,12 @@ inline HWY_NOINLINE const float* sum_softmax(Tile& tile, int lane) {
   return row;
 }
 
-// Writes score(row) + bias as keys. The row holds at least a vector, and the last ones overlap.
+// Writes score(row) + bias as keys, and leaves the scores in scratch until the next row.
+// The row holds at least a vector, and the last ones overlap.
 template <class Element, class Score>
 MOER_INLINE void add_bias(const Tile& tile, const Element* row, int32_t* keys, const Score& score) {
   const auto* bias = tile.at<float>(tile.plan.bias);
+  auto* kept = tile.at<float>(tile.plan.scores);
   const ptrdiff_t last = std::max(tile.batch.routing.num_experts - kLanes, 0);
   for (ptrdiff_t start = 0; start < last + kLanes; start += kBundled * kLanes) {
     ptrdiff_t offsets[kBundled];
@@ -68,6 +70,7 @@ MOER_INLINE void add_bias(const Tile& tile, const Element* row, int32_t* keys, c
     const Bundle scores = score(z);
     HWY_UNROLL(4)
     for (int i = 0; i < kBundled; ++i) {
+      hn::StoreU(scores.part[i], kFloats, kept + offsets[i]);
       const Floats key = hn::Add(scores.part[i], hn::LoadU(kFloats, bias + offsets[i]));
       hn::StoreU(key_of(key), kInts, keys + offsets[i]);
     }

@@ -61,6 +61,17 @@ MOER_INLINE Floats load_floats(const F16* from) {
 #endif
 }
 
+#if HWY_TARGET != HWY_SCALAR
+// Trades each lane i for lane i ^ kDistance.
+template <int kDistance, class Vector>
+MOER_INLINE Vector swap_lanes(Vector values) {
+  if constexpr (kDistance == 1) return hn::Shuffle2301(values);
+  if constexpr (kDistance == 2) return hn::Shuffle1032(values);
+  if constexpr (kDistance == 4) return hn::SwapAdjacentBlocks(values);
+  return hn::ConcatLowerUpper(hn::DFromV<Vector>(), values, values);
+}
+#endif
+
 // kit::ScalarLanes, a vector at a time.
 struct VectorLanes {
   using Value = Floats;

@@ -121,6 +121,18 @@ MOER_INLINE void pair_rows(Ints a, Ints b, Ints& first, Ints& second) {
 }
 #endif
 
+// Merges the lanes of one row, in registers, and leaves its best K in all of them.
+template <int K, int kDistance = 1>
+MOER_INLINE void merge_own_lanes([[maybe_unused]] Lists<K>& best) {
+#if HWY_TARGET != HWY_SCALAR
+  Lists<K> other;
+  HWY_UNROLL(8)
+  for (int i = 0; i < K; ++i) other.at[i] = swap_lanes<kDistance>(best.at[i]);
+  keep_best(best, other);
+  if constexpr (2 * kDistance < kLanes) merge_own_lanes<K, 2 * kDistance>(best);
+#endif
+}
+
 // Merges the lanes of each of `count` rows, so that lane r of rows[0] is row r's best K.
 // Each round halves a row's lanes and packs twice the rows into a vector, so rows share the work.
 template <int K, int kRows = 1>

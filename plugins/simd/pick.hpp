@@ -115,7 +115,11 @@ MOER_INLINE void pick(const Tile& tile, Picks<K>& picks) {
   Lists<K> best[kLanes];
   for (int lane = 0; lane < count; ++lane)
     best_in_lanes(tile.keys(lane), padded, tag_bits, best[lane]);
-  merge_lanes(best, count);
+  if constexpr (K < kMaxUnrolled) {
+    count == 1 ? merge_own_lanes(best[0]) : merge_lanes(best, count);
+  } else {
+    merge_lanes(best, count);
+  }
 
   HWY_ALIGN int32_t positions[K][kLanes];
   HWY_UNROLL(8)

@@ -33,6 +33,7 @@ Plan::Plan(const moer_routing& routing, int lanes)
   };
   bias = reserve(row_stride);
   row = reserve(row_stride + kRowSlack);
+  scores = reserve(row_stride);
   all_keys = reserve(drops_groups ? lanes * row_stride : 0);
   group_keys = reserve(drops_groups ? lanes * group_stride : 0);
   group_order =

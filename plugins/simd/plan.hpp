@@ -34,7 +34,7 @@ struct Plan {
   bool counts_locally;  // whether scratch has room to count expert_load
 
   // Byte offsets into a worker's scratch.
-  size_t bias, row, all_keys, group_keys, group_order, group_shifts, keys, load;
+  size_t bias, row, scores, all_keys, group_keys, group_order, group_shifts, keys, load;
   size_t scratch_size;
 };
 

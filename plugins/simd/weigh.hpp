@@ -1,4 +1,4 @@
-// Step 7: weights from the picked logits, so that picked and replayed ids get the same bits.
+// Step 7: from the picks' logits to their weights, for picked and replayed ids alike.
 #pragma once
 
 #include "simd/fold.hpp"
@@ -12,16 +12,19 @@ MOER_INLINE float widen(Bf16 value) { return kit::from_bf16(value.bits); }
 MOER_INLINE float widen(F16 value) { return kit::from_f16(value.bits); }
 
 // An empty slot reads expert 0, and is masked later.
+template <int K, class Element>
+MOER_INLINE void fetch(const Element* row, int lane, Picks<K>& picks) {
+  const int32_t* ids = picks.ids + lane * K;
+  float* values = picks.values + lane * K;
+  HWY_UNROLL(8)
+  for (int slot = 0; slot < K; ++slot) values[slot] = widen(row[std::max(ids[slot], 0)]);
+}
+
 template <int K>
 MOER_INLINE void fetch_logits(const Tile& tile, Picks<K>& picks) {
   with_element(tile.dtype, [&](auto* type) HWY_ATTR {
-    for (int lane = 0; lane < tile.count; ++lane) {
-      const auto* row = static_cast<decltype(type)>(tile.logits[lane]);
-      const int32_t* ids = picks.ids + lane * K;
-      float* values = picks.values + lane * K;
-      HWY_UNROLL(8)
-      for (int slot = 0; slot < K; ++slot) values[slot] = widen(row[std::max(ids[slot], 0)]);
-    }
+    for (int lane = 0; lane < tile.count; ++lane)
+      fetch(static_cast<decltype(type)>(tile.logits[lane]), lane, picks);
   });
 }
 
@@ -76,8 +79,14 @@ MOER_INLINE void weigh(const Tile& tile, Picks<K>& picks) {
     picks.ids[slot] = kit::kNoExpert;
     picks.values[slot] = 0;
   }
-  fetch_logits(tile, picks);
-  score_slots(routing, picks.values, size);
+  // A lone row's scores are still in scratch, and it has no other work to hide an exp behind.
+  if (tile.count == 1 && kit::keys_are_scores(routing) &&
+      routing.scoring_func != MOER_SCORING_SOFTMAX && !tile.batch.ids_are_given()) {
+    fetch(tile.at<const float>(tile.plan.scores), 0, picks);
+  } else {
+    fetch_logits(tile, picks);
+    score_slots(routing, picks.values, size);
+  }
   if (tile.plan.sums_all) {
     softmax_over_all(tile, picks, size);
   } else if (routing.scoring_func == MOER_SCORING_SOFTMAX) {
