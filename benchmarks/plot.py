@@ -17,7 +17,7 @@ STYLES = {
 
 def plot_times(models: dict[str, dict[str, dict[int, float]]], title: str, path: Path) -> None:
     """`models` holds microseconds by model, contender and tokens."""
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
+    figure = Figure(figsize=(11, 4.5), layout="constrained")
     panels = figure.subplots(1, len(models), sharey=True, squeeze=False)[0]
     for panel, (model, lines) in zip(panels, models.items(), strict=True):
         for name, times in lines.items():
@@ -39,5 +39,5 @@ def plot_times(models: dict[str, dict[str, dict[int, float]]], title: str, path:
         panel.grid(alpha=0.25)
     panels[0].set_ylabel("microseconds per call")
     figure.suptitle(title)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(path, dpi=100)
