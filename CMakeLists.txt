@@ -14,6 +14,8 @@ include(cmake/Plugins.cmake)
 
 add_subdirectory(plugin_api)
 add_subdirectory(host)
+add_subdirectory(kernels/cpu)
+add_subdirectory(kernels/gpu)
 add_subdirectory(plugins)
 add_subdirectory(conformance)
 add_subdirectory(checkpoint)

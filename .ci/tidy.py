@@ -26,11 +26,11 @@ OTHER_ISAS = ("-DMOER_ISA=sse4", "-DMOER_ISA=avx512")
 # Sources that only other builds compile, each with one whose flags it can take.
 BORROWERS = {
     "tests/fuzz/fuzzer.cpp": "tests/fuzz/targets.cpp",
-    "tests/simd/neon/check.cpp": "conformance/reference/generate.cpp",
+    "tests/cpu/neon/check.cpp": "conformance/reference/generate.cpp",
 }
 # Custom commands compile these and the .cu files, so CMake's database lacks them.
 SYCL_SOURCES = ("plugins/xpu/plugin.cpp", "tests/xpu/caller.cpp")
-GPU_FLAGS = ("-std=c++20", f"-I{ROOT}/plugin_api/include", f"-I{ROOT}/plugins/simt/include")
+GPU_FLAGS = ("-std=c++20", f"-I{ROOT}/plugin_api/include", f"-I{ROOT}/kernels")
 # .ci/run builds these backends on x86-64 alone.
 X86_FOLDERS = {"cpu_amx", "cuda", "xpu", "gate"}
 

@@ -1,7 +1,3 @@
-add_subdirectory(simd)
-add_subdirectory(cpu_gate)
-add_subdirectory(simt)
-
 foreach(name cpu_generic cpu_amx cuda xpu)
   moer_plugin_option(${name})
   string(TOUPPER MOER_${name} option)

@@ -1,8 +1,8 @@
 // The backend whose gate goes through oneDNN.
 #pragma once
 
+#include "cpu/gate/router.hpp"
 #include "cpu_amx/matmul_gate.hpp"
-#include "cpu_gate/router.hpp"
 
 namespace moe_router::cpu_amx {
 

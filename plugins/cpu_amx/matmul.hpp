@@ -4,8 +4,8 @@
 #include <optional>
 #include <string_view>
 
+#include "cpu/gate/packed_weight.hpp"
 #include "cpu_amx/onednn.hpp"
-#include "cpu_gate/packed_weight.hpp"
 
 namespace moe_router::cpu_amx {
 

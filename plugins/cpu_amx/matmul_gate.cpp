@@ -3,7 +3,7 @@
 #include <array>
 #include <cstring>
 
-#include "simd/selector.hpp"
+#include "cpu/select/selector.hpp"
 
 namespace moe_router::cpu_amx {
 namespace {

@@ -1,8 +1,8 @@
 // A gate whose larger blocks go through oneDNN.
 #pragma once
 
+#include "cpu/gate/gate.hpp"
 #include "cpu_amx/matmul.hpp"
-#include "cpu_gate/gate.hpp"
 
 namespace moe_router::cpu_amx {
 

@@ -1,7 +1,7 @@
 // The backend for any CPU.
 #include "moe_router/kit/backend.hpp"
 
-#include "cpu_gate/router.hpp"
+#include "cpu/gate/router.hpp"
 
 namespace moe_router::cpu_generic {
 namespace {

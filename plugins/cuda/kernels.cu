@@ -1,5 +1,5 @@
+#include "gpu/route.hpp"
 #include "kernels.hpp"
-#include "simt/route.hpp"
 
 namespace moe_router::cuda {
 namespace {

@@ -1,8 +1,8 @@
 // The plugin's kernels, as handles for cudaLaunchKernelExC. Each takes one argument.
 #pragma once
 
-#include "simt/job.hpp"
-#include "simt/repack.hpp"
+#include "gpu/job.hpp"
+#include "gpu/repack.hpp"
 
 namespace moe_router::cuda {
 

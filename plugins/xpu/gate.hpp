@@ -2,10 +2,10 @@
 // neither the batch nor the row.
 #pragma once
 
+#include "gpu/job.hpp"
+#include "gpu/repack.hpp"
+#include "gpu/warp.hpp"
 #include "memory.hpp"
-#include "simt/job.hpp"
-#include "simt/repack.hpp"
-#include "simt/warp.hpp"
 
 namespace moe_router::xpu {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device.hpp"
-#include "simt/route.hpp"
+#include "gpu/route.hpp"
 
 namespace moe_router::xpu {
 

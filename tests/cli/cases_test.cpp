@@ -133,7 +133,7 @@ void check_backend(const std::string& name, const Words& backend) {
 TEST_CASE("the command works on the GPU kernel's stand-in") {
   for (const std::string width : {"16", "32"}) {
     INFO(width);
-    check_backend("stand_in", {"--backend", build_dir() / "tests/simt/libmoe_router_stand_in.so",
+    check_backend("stand_in", {"--backend", build_dir() / "tests/gpu/libmoe_router_stand_in.so",
                                "--set", "backend_options.width=" + width});
   }
 }

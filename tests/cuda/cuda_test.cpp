@@ -1,7 +1,7 @@
 // The real plugin, with or without a GPU.
 #include <doctest/doctest.h>
 
-#include "simt/cases.hpp"
+#include "gpu/cases.hpp"
 #include "support/paths.hpp"
 #include "support/process.hpp"
 #include "support/skip.hpp"

@@ -3,10 +3,10 @@
 
 #include <thread>
 
+#include "gpu/cases.hpp"
 #include "gpu_check/outcome.hpp"
 #include "gpu_check/stream.hpp"
 #include "moe_router/kit/structs.hpp"
-#include "simt/cases.hpp"
 #include "simulated/device.hpp"
 
 namespace moe_router::test {

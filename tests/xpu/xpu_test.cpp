@@ -4,8 +4,8 @@
 #include <future>
 
 #include "caller.hpp"
+#include "gpu/cases.hpp"
 #include "moe_router/kit/error.hpp"
-#include "simt/cases.hpp"
 
 namespace moe_router::test {
 namespace {

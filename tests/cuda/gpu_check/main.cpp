@@ -4,8 +4,8 @@
 #include <string_view>
 
 #include "empty_kernel.hpp"
+#include "gpu/cases.hpp"
 #include "outcome.hpp"
-#include "simt/cases.hpp"
 #include "stream.hpp"
 
 namespace moe_router::test {

@@ -3,7 +3,7 @@
 
 #include "cuda/gpu_check/empty_kernel.hpp"
 #include "device.hpp"
-#include "simt/stand_in.hpp"
+#include "gpu/stand_in.hpp"
 
 namespace moe_router::test::simulated {
 namespace {

@@ -1,0 +1,136 @@
+// Steps 8 to 10: from a tile's picks to the caller's tensors. Each optional input or output is a
+// pass of its own over the picks, so that an absent one costs one branch per tile.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+
+#include "cpu/select/place.hpp"
+#include "cpu/select/tile.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace moe_router::simd::MOER_ISA {
+
+// Adds to expert_load. A long run of rows counts in scratch first, and saves most of the atomics.
+class LoadCounter {
+ public:
+  MOER_INLINE LoadCounter(const Tile& tile, int64_t rows) : batch_(tile.batch) {
+    const int experts = batch_.routing.num_physical_experts;
+    if (!batch_.expert_load || !tile.plan.counts_locally || rows * batch_.routing.top_k < experts)
+      return;
+    local_ = tile.at<uint32_t>(tile.plan.load) + 1;  // empty slots land at -1
+    std::fill_n(local_ - 1, experts + 1, 0);
+  }
+
+  MOER_INLINE ~LoadCounter() {
+    if (local_ == nullptr) return;
+    for (int id = 0; id < batch_.routing.num_physical_experts; ++id) {
+      if (local_[id] != 0) add(id, local_[id]);
+    }
+  }
+
+  LoadCounter(const LoadCounter&) = delete;
+  LoadCounter& operator=(const LoadCounter&) = delete;
+
+  MOER_INLINE void count(const int32_t* ids, int size) const {
+    if (uint32_t* local = local_; local != nullptr) {
+      HWY_UNROLL(4)
+      for (int i = 0; i < size; ++i) ++local[ids[i]];
+      return;
+    }
+    for (int i = 0; i < size; ++i) {
+      if (ids[i] != kit::kNoExpert) add(ids[i], 1);
+    }
+  }
+
+ private:
+  MOER_INLINE void add(int32_t id, uint32_t count) const {
+    std::atomic_ref(*batch_.expert_load.row<uint32_t>(id))
+        .fetch_add(count, std::memory_order_relaxed);
+  }
+
+  const kit::Batch& batch_;
+  uint32_t* local_ = nullptr;
+};
+
+inline HWY_NOINLINE void emit_padding(const kit::Batch& batch, int64_t row) {
+  for (int slot = 0; slot < batch.routing.top_k; ++slot) {
+    static_cast<void>(batch.store_routed(row, slot, kit::kNoExpert, 0.0F));
+  }
+  for (int i = 0; i < batch.routing.num_fused_shared_experts; ++i) batch.store_shared(row, i, true);
+}
+
+// Copies each row's top_k slots, which are more than K / 2, as two halves that may overlap.
+template <int K, class Slot>
+MOER_INLINE void copy_slots(const Tile& tile, const Slot* from, const kit::View tensor) {
+  constexpr int kHalf = (K + 1) / 2;
+  const int second = tile.batch.routing.top_k - kHalf;
+  for (int lane = 0, count = tile.count; lane < count; ++lane, from += K) {
+    Slot* to = tensor.row<Slot>(tile.rows[lane]);
+    std::memcpy(to, from, kHalf * sizeof(Slot));
+    std::memcpy(to + second, from + second, kHalf * sizeof(Slot));
+  }
+}
+
+// Calls body(row, slot, id, weight) for each routed slot.
+template <class Body>
+MOER_INLINE void for_each_slot(const Tile& tile, int list_size, int32_t* ids, float* weights,
+                               const Body& body) {
+  const int top_k = tile.batch.routing.top_k;
+  for (int lane = 0; lane < tile.count; ++lane, ids += list_size, weights += list_size) {
+    const int64_t row = tile.rows[lane];
+    for (int slot = 0; slot < top_k; ++slot) body(row, slot, ids[slot], weights[slot]);
+  }
+}
+
+inline HWY_NOINLINE void scale(const Tile& tile, int list_size, int32_t* ids, float* weights) {
+  for_each_slot(tile, list_size, ids, weights, [&](int64_t, int, int32_t id, float& weight) {
+    weight = tile.batch.scale(id, weight);
+  });
+}
+
+inline HWY_NOINLINE void store_each(const Tile& tile, int list_size, int32_t* ids, float* weights) {
+  for_each_slot(tile, list_size, ids, weights,
+                [&](int64_t row, int slot, int32_t id, float weight) {
+                  tile.batch.store(row, slot, id, weight);
+                });
+}
+
+inline HWY_NOINLINE void store_shared(const Tile& tile) {
+  const kit::Batch batch = tile.batch;  // a copy that the stores can't change stays in registers
+  for (int i = 0; i < batch.routing.num_fused_shared_experts; ++i) {
+    for (int lane = 0; lane < tile.count; ++lane) batch.store_shared(tile.rows[lane], i, false);
+  }
+}
+
+template <int K>
+MOER_INLINE void fill_empty_slots(const Tile& tile, Picks<K>& picks) {
+  const Ints padding_id = hn::Set(kInts, tile.batch.routing.padding_id);
+  for (int i = 0; i < tile.count * K; i += kLanes) {
+    const Ints ids = hn::Load(kInts, picks.ids + i);
+    const auto empty = hn::RebindMask(kFloats, hn::Lt(ids, hn::Zero(kInts)));
+    hn::Store(hn::IfThenZeroElse(empty, hn::Load(kFloats, picks.values + i)), kFloats,
+              picks.values + i);
+    hn::Store(hn::Max(ids, padding_id), kInts, picks.ids + i);
+  }
+}
+
+template <int K>
+MOER_INLINE void emit(const Tile& tile, Picks<K>& picks, const LoadCounter& load) {
+  const kit::Batch& batch = tile.batch;
+  if (batch.logical_ids) copy_slots<K>(tile, picks.ids, batch.logical_ids);
+  if (batch.expert_scale) scale(tile, K, picks.ids, picks.values);
+  if (batch.replica_count) place(batch, tile.rows, tile.count, picks.ids, K);
+  if (batch.expert_load) load.count(picks.ids, tile.count * K);
+  if (batch.packed || batch.ids.dtype != MOER_I32) {
+    store_each(tile, K, picks.ids, picks.values);
+  } else {
+    if (batch.replica_count || batch.ids_are_given()) fill_empty_slots(tile, picks);
+    copy_slots<K>(tile, picks.ids, batch.ids);
+    copy_slots<K>(tile, picks.values, batch.weights);
+  }
+  if (batch.routing.num_fused_shared_experts != 0) store_shared(tile);
+}
+
+}  // namespace moe_router::simd::MOER_ISA
+HWY_AFTER_NAMESPACE();

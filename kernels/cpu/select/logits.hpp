@@ -1,0 +1,69 @@
+// Step 2: reading and cleaning a row.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/select/tile.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace moe_router::simd::MOER_ISA {
+
+// Calls body(offset, vector) until the row is covered, and reads nothing past its end: the last
+// vector overlaps the one before, and a row shorter than a vector is followed by zeros.
+template <class Element, class Body>
+MOER_INLINE void for_each_vector(const Element* row, int size, const Body& body) {
+  Element short_row[kLanes];
+  if (HWY_UNLIKELY(size < kLanes)) {
+    for (int i = 0; i < kLanes; ++i) short_row[i] = i < size ? row[i] : Element{};
+    row = short_row;
+    size = kLanes;
+  }
+  const ptrdiff_t last = size - kLanes;
+  for (ptrdiff_t offset = 0; offset < last; offset += kLanes)
+    body(offset, load_floats(row + offset));
+  body(last, load_floats(row + last));
+}
+
+inline HWY_NOINLINE void clean(const void* from, moer_dtype dtype, int size, float* to) {
+  with_element(dtype, [&](auto* type) HWY_ATTR {
+    for_each_vector(static_cast<decltype(type)>(from), size,
+                    [to](ptrdiff_t offset, Floats z)
+                        HWY_ATTR { hn::StoreU(Exact::clean(z), kFloats, to + offset); });
+  });
+}
+
+// Applies step(offset, vector) to whole, aligned vectors of `values`.
+template <class Step>
+MOER_INLINE void transform(float* values, int size, const Step& step) {
+  for (int i = 0; i < size; i += kLanes) {
+    hn::Store(step(i, hn::Load(kFloats, values + i)), kFloats, values + i);
+  }
+}
+
+inline HWY_NOINLINE void softcap(float* values, int size, float cap) {
+  transform(values, size, [cap](int, Floats z) HWY_ATTR { return Exact::softcap(z, cap); });
+}
+
+// The row's logits, cleaned and capped, in scratch.
+MOER_INLINE float* capped_logits(const Tile& tile, int lane) {
+  const moer_routing& routing = tile.batch.routing;
+  auto* row = tile.at<float>(tile.plan.row);
+  hn::Store(hn::Zero(kFloats), kFloats, row + routing.num_experts / kLanes * kLanes);
+  clean(tile.logits[lane], tile.dtype, routing.num_experts, row);
+  if (routing.logit_softcap != 0) softcap(row, routing.num_experts, routing.logit_softcap);
+  return row;
+}
+
+// Leaves the cleaned bias in scratch, or zeros where keys are scores without one.
+inline void prepare_bias(const Tile& tile) {
+  const kit::View& given = tile.batch.correction_bias;
+  const int experts = tile.batch.routing.num_experts;
+  auto* bias = tile.at<float>(tile.plan.bias);
+  if (given && given.stride == 1) return clean(given.data, given.dtype, experts, bias);
+  for (int i = 0; i < std::max(experts, kLanes); ++i) {
+    bias[i] = given && i < experts ? kit::Exact::clean(given.number(i)) : 0.0F;
+  }
+}
+
+}  // namespace moe_router::simd::MOER_ISA
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,161 @@
+// Sorting networks on whole vectors: each lane keeps its own best K, with no branch on the data.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "cpu/lanes.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace moe_router::simd::MOER_ISA {
+
+// In each lane, K values with the highest first.
+template <int K>
+struct Lists {
+  MOER_INLINE Lists() {}  // an implicit one would lack the target attributes that NEON's needs
+  Ints at[K];
+};
+
+// Longer lists are handled in calls on halves, which keeps the code small.
+constexpr int kMaxUnrolled = 16;
+
+MOER_INLINE void order(Ints& high, Ints& low) {
+  const Ints smaller = hn::Min(high, low);
+  high = hn::Max(high, low);
+  low = smaller;
+}
+
+// Sorts values that rise and then fall, or the reverse.
+template <int K>
+MOER_INLINE void sort_bitonic(Ints* values);
+
+template <int K>
+HWY_NOINLINE void call_sort_bitonic(Ints* values) {
+  sort_bitonic<K>(values);
+}
+
+template <int K>
+MOER_INLINE void sort_bitonic(Ints* values) {
+  if constexpr (K > 1) {
+    HWY_UNROLL(16)
+    for (int i = 0; i < K / 2; ++i) order(values[i], values[i + K / 2]);
+    if constexpr (K > kMaxUnrolled) {
+      call_sort_bitonic<K / 2>(values);
+      call_sort_bitonic<K / 2>(values + K / 2);
+    } else {
+      sort_bitonic<K / 2>(values);
+      sort_bitonic<K / 2>(values + K / 2);
+    }
+  }
+}
+
+// Batcher's odd-even merge of the two sorted halves of every kStep-th value.
+template <int K, int kStep = 1>
+MOER_INLINE void merge_halves(Ints* values) {
+  if constexpr (2 * kStep == K) {
+    order(values[0], values[kStep]);
+  } else {
+    merge_halves<K, 2 * kStep>(values);
+    merge_halves<K, 2 * kStep>(values + kStep);
+    HWY_UNROLL(16)
+    for (int i = kStep; i < K - kStep; i += 2 * kStep) order(values[i], values[i + kStep]);
+  }
+}
+
+template <int K>
+MOER_INLINE void sort(Ints* values);
+
+template <int K>
+HWY_NOINLINE void call_sort(Ints* values) {
+  sort<K>(values);
+}
+
+template <int K>
+MOER_INLINE void sort(Ints* values) {
+  if constexpr (K > kMaxUnrolled) {
+    call_sort<K / 2>(values);
+    call_sort<K / 2>(values + K / 2);
+    merge_halves<K>(values);
+  } else if constexpr (K > 1) {
+    sort<K / 2>(values);
+    sort<K / 2>(values + K / 2);
+    merge_halves<K>(values);
+  }
+}
+
+// Leaves in `best` the best K of both.
+template <int K>
+MOER_INLINE void keep_best(Lists<K>& best, const Lists<K>& other) {
+  HWY_UNROLL(16)
+  for (int i = 0; i < K; ++i) best.at[i] = hn::Max(best.at[i], other.at[K - 1 - i]);
+  sort_bitonic<K>(best.at);
+}
+
+template <int K>
+HWY_NOINLINE void call_keep_best(Lists<K>& best, const Lists<K>& other) {
+  keep_best(best, other);
+}
+
+#if HWY_TARGET != HWY_SCALAR
+// `a` and `b` each hold kRows rows, repeating across the lanes. Makes two vectors that both hold
+// the 2 * kRows rows in that way, and between them have every lane of `a` and `b`.
+template <int kRows>
+MOER_INLINE void pair_rows(Ints a, Ints b, Ints& first, Ints& second) {
+  if constexpr (kRows == 1) {
+    first = hn::InterleaveLower(kInts, a, b);
+    second = hn::InterleaveUpper(kInts, a, b);
+  } else if constexpr (kRows == 2) {
+    const hn::Repartition<uint64_t, decltype(kInts)> pairs;
+    first = hn::BitCast(kInts,
+                        hn::InterleaveLower(pairs, hn::BitCast(pairs, a), hn::BitCast(pairs, b)));
+    second = hn::BitCast(kInts,
+                         hn::InterleaveUpper(pairs, hn::BitCast(pairs, a), hn::BitCast(pairs, b)));
+  } else if constexpr (2 * kRows == kLanes) {
+    first = hn::ConcatLowerLower(kInts, b, a);
+    second = hn::ConcatUpperUpper(kInts, b, a);
+  } else {
+    first = hn::OddEvenBlocks(b, a);
+    second = hn::SwapAdjacentBlocks(hn::OddEvenBlocks(a, b));
+  }
+}
+#endif
+
+// Merges the lanes of one row, in registers, and leaves its best K in all of them.
+template <int K, int kDistance = 1>
+MOER_INLINE void merge_own_lanes([[maybe_unused]] Lists<K>& best) {
+#if HWY_TARGET != HWY_SCALAR
+  Lists<K> other;
+  HWY_UNROLL(8)
+  for (int i = 0; i < K; ++i) other.at[i] = swap_lanes<kDistance>(best.at[i]);
+  keep_best(best, other);
+  if constexpr (2 * kDistance < kLanes) merge_own_lanes<K, 2 * kDistance>(best);
+#endif
+}
+
+// Merges the lanes of each of `count` rows, so that lane r of rows[0] is row r's best K.
+// Each round halves a row's lanes and packs twice the rows into a vector, so rows share the work.
+template <int K, int kRows = 1>
+MOER_INLINE void merge_lanes([[maybe_unused]] Lists<K>* rows, [[maybe_unused]] int count) {
+#if HWY_TARGET != HWY_SCALAR
+  for (int left = 0; left < count; left += 2) {
+    const Lists<K>& a = rows[left];
+    const Lists<K>& b = rows[std::min(left + 1, count - 1)];
+    Lists<K> first;
+    Lists<K> second;
+    HWY_UNROLL(8)
+    for (int i = 0; i < K; ++i) pair_rows<kRows>(a.at[i], b.at[i], first.at[i], second.at[i]);
+    if constexpr (K < kMaxUnrolled) {
+      keep_best(first, second);
+    } else {
+      call_keep_best(first, second);
+    }
+    HWY_UNROLL(8)
+    for (int i = 0; i < K; ++i) rows[left / 2].at[i] = first.at[i];
+  }
+  if constexpr (2 * kRows < kLanes) merge_lanes<K, 2 * kRows>(rows, (count + 1) / 2);
+#endif
+}
+
+}  // namespace moe_router::simd::MOER_ISA
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,54 @@
+#include "cpu/select/selector.hpp"
+#include "moe_router/kit/sizes.hpp"
+
+namespace moe_router::simd {
+
+MOER_DECLARE_PER_ISA(extern const Kernel kKernel)
+
+namespace {
+
+constexpr int64_t kRowUnit = 16;  // whole tiles on every instruction set
+
+// A row costs about as much as this many logits on top of its own.
+constexpr int64_t kRowOverhead = 32;
+
+// Some tens of microseconds, so that waking a thread pays.
+constexpr int64_t kMinTaskLogits = 32768;
+
+// Enough that a worker which starts late still evens out.
+constexpr int64_t kTasksPerWorker = 8;
+
+const Kernel& kernel_for(const moer_routing& routing, Isa isa) {
+  const Kernel& widest = *MOER_FOR_ISA(isa, kKernel);
+  // A row that does not fill a vector has to be copied before it can be loaded.
+  if (isa == Isa::kAvx512 && routing.num_experts < widest.lanes)
+    return kernel_for(routing, Isa::kAvx2);
+  return widest;
+}
+
+}  // namespace
+
+Selector::Selector(const moer_routing& routing, Isa isa)
+    : Selector(routing, kernel_for(routing, isa)) {}
+
+Selector::Selector(const moer_routing& routing, const Kernel& kernel)
+    : plan_(routing, kernel.lanes),
+      select_rows_(kernel.for_list_size(plan_.list_size)),
+      min_task_rows_(
+          kit::round_up(kMinTaskLogits / (routing.num_experts + kRowOverhead), kRowUnit)) {}
+
+void Selector::route(const kit::Batch& batch, const moer_thread_pool* pool, void* workspace) const {
+  auto* scratch = static_cast<std::byte*>(workspace);
+  if (batch.tokens < 2 * min_task_rows_ || workers_of(pool) == 1) {
+    return select(batch, batch.logits, 0, batch.tokens, scratch);
+  }
+  const int64_t tasks = std::min(batch.tokens / min_task_rows_, workers_of(pool) * kTasksPerWorker);
+  const int64_t rows = kit::round_up(kit::divide_up(batch.tokens, tasks), kRowUnit);
+  parallel_for(pool, kit::divide_up(batch.tokens, rows), [&](int64_t task, int32_t worker) {
+    const int64_t first = task * rows;
+    select(batch, from_row(batch.logits, first), first, std::min(rows, batch.tokens - first),
+           scratch + worker * scratch_size());
+  });
+}
+
+}  // namespace moe_router::simd

@@ -1,0 +1,185 @@
+// Steps 5 and 6 on keys in registers: a lane holds expert `j * kWidth + lane` at index j.
+#pragma once
+
+#include "gpu/scores.hpp"
+
+namespace moe_router::simt {
+
+template <int kCount, class Step>
+MOER_DEVICE void unrolled(Step step) {
+  MOER_UNROLL
+  for (int j = 0; j < kCount; ++j) step(j);
+}
+
+// A short list in scratch, whose entries find their places by counting the better ones.
+template <class Warp>
+class Ranking {
+ public:
+  static constexpr int kCapacity = 2 * Warp::kWidth;
+
+  // Starts empty. Lanes sync before reading what others put.
+  explicit MOER_DEVICE Ranking(const Warp& warp) : entries_(warp.scratch()) {
+    warp.sync();
+    unrolled<4>([&](int word) { entries_[4 * warp.lane() + word] = 0; });
+    warp.sync();
+  }
+
+  // An entry orders by its key, and then by the lower id.
+  static MOER_DEVICE uint64_t entry(uint32_t key, int32_t id) {
+    return uint64_t{key} << 32 | ~static_cast<uint32_t>(id);
+  }
+  static MOER_DEVICE int32_t id_of(uint64_t entry) { return static_cast<int32_t>(~entry); }
+
+  MOER_DEVICE void put(int place, uint64_t entry) const {
+    entries_[2 * place] = static_cast<uint32_t>(entry);
+    entries_[2 * place + 1] = static_cast<uint32_t>(entry >> 32);
+  }
+  [[nodiscard]] MOER_DEVICE uint64_t at(int place) const {
+    return uint64_t{entries_[2 * place + 1]} << 32 | entries_[2 * place];
+  }
+
+  // `count` is at least 1.
+  [[nodiscard]] MOER_DEVICE int rank(uint64_t entry, int count) const {
+    int better = 0;
+    int start = 0;
+    MOER_NO_UNROLL
+    do {
+      unrolled<kBlock>([&](int i) { better += at(start + i) > entry ? 1 : 0; });
+      start += kBlock;
+    } while (start < count);
+    return better;
+  }
+
+ private:
+  static constexpr int kBlock = 8;
+  static_assert(2 * kCapacity == ids_offset(Warp::kWidth));
+
+  uint32_t* entries_;
+};
+
+// kFull: every lane holds kKeys experts, and the groups divide the lanes.
+template <class Warp, int kKeys, bool kFull>
+class RegisterKeys {
+ public:
+  template <class KeyAt>
+  MOER_DEVICE RegisterKeys(const Warp& warp, const Job& job, KeyAt key_at)
+      : warp_(warp), plan_(job.plan), routing_(job.batch.routing) {
+    unrolled<kKeys>([&](int j) { keys_[j] = key_at(j); });
+  }
+
+  MOER_DEVICE void keep_groups() {
+    uint32_t* row = warp_.scratch() + keys_offset(kWidth);
+    unrolled<kKeys>([&](int j) { row[expert(j)] = keys_[j]; });
+    const Ranking<Warp> ranking(warp_);
+    const int group = warp_.lane() >> plan_.team_bits;
+    const uint64_t entry = Ranking<Warp>::entry(group_key(row, group), group);
+    const bool leads = warp_.lane() == group << plan_.team_bits;
+    if (leads && (kFull || group < routing_.num_expert_group)) ranking.put(group, entry);
+    warp_.sync();
+    const uint32_t kept_lanes =
+        warp_.ballot(ranking.rank(entry, routing_.num_expert_group) < routing_.topk_group);
+    unrolled<kKeys>([&](int j) {
+      if ((kept_lanes >> lane_that_scored(j) & 1U) == 0) keys_[j] = kOut;
+    });
+  }
+
+  // The id of slot `lane`. The keys that reach the threshold are seldom many more than k, so they
+  // are listed and ranked. Only long ties overflow the list.
+  [[nodiscard]] MOER_DEVICE int32_t pick() {
+    const uint32_t least = threshold();
+    uint32_t votes[kKeys];
+    int count = 0;
+    unrolled<kKeys>([&](int j) {
+      votes[j] = warp_.ballot(keys_[j] >= least);
+      count += count_bits(votes[j]);
+    });
+    if (count > Ranking<Warp>::kCapacity) return pick_in_rounds();
+
+    const Ranking<Warp> ranking(warp_);
+    const uint32_t lanes_before = (1U << warp_.lane()) - 1;
+    int listed = 0;
+    unrolled<kKeys>([&](int j) {
+      const int place = listed + count_bits(votes[j] & lanes_before);
+      if (keys_[j] >= least) ranking.put(place, Ranking<Warp>::entry(keys_[j], expert(j)));
+      listed += count_bits(votes[j]);
+    });
+    warp_.sync();
+    uint32_t* ids = warp_.scratch() + ids_offset(kWidth);
+    int start = 0;
+    MOER_NO_UNROLL
+    do {
+      // An unused place is 0, so all of the k or more candidates rank before it.
+      const uint64_t entry = ranking.at(start + warp_.lane());
+      const int rank = ranking.rank(entry, count);
+      if (rank < routing_.top_k) ids[rank] = Ranking<Warp>::id_of(entry);
+      start += kWidth;
+    } while (start < count);
+    warp_.sync();
+    return warp_.lane() < routing_.top_k ? static_cast<int32_t>(ids[warp_.lane()]) : kit::kNoExpert;
+  }
+
+ private:
+  static constexpr int kWidth = Warp::kWidth;
+  static_assert(kKeys * kWidth <= 1 << (kReciprocalBits / 2));
+
+  [[nodiscard]] MOER_DEVICE int expert(int j) const { return j * kWidth + warp_.lane(); }
+
+  // A team of neighbouring lanes reads its group's keys, and all of it gets the group's key.
+  [[nodiscard]] MOER_DEVICE uint32_t group_key(const uint32_t* row, int group) const {
+    const int team = 1 << plan_.team_bits;
+    BestTwo best;
+    if constexpr (kFull) {
+      unrolled<kKeys>([&](int j) { best.add(row[warp_.lane() * kKeys + j]); });
+    } else {
+      const int start = group * plan_.group_size + (warp_.lane() & (team - 1)) * plan_.team_share;
+      const int group_end = smaller((group + 1) * plan_.group_size, routing_.num_experts);
+      const int end = smaller(start + plan_.team_share, group_end);
+      MOER_UNROLL_4
+      for (int i = start; i < end; ++i) best.add(row[i]);
+    }
+    MOER_NO_UNROLL
+    for (int bit = 1; bit < team; bit *= 2) {
+      const uint32_t first = warp_.exchange(best.first, bit);
+      const uint32_t second = warp_.exchange(best.second, bit);
+      best.add(first);
+      best.second = larger(best.second, second);
+    }
+    return best.group_key(routing_);
+  }
+
+  // A lane in the team of this expert's group; any lane for an absent expert.
+  [[nodiscard]] MOER_DEVICE int lane_that_scored(int j) const {
+    if constexpr (kFull) return static_cast<int>(static_cast<unsigned>(expert(j)) / kKeys);
+    return (expert(j) * plan_.group_reciprocal >> kReciprocalBits << plan_.team_bits) % kWidth;
+  }
+
+  // A key that at least k experts reach: the k-th of the lanes' distinct best keys.
+  [[nodiscard]] MOER_DEVICE uint32_t threshold() const {
+    uint32_t own = kOut;
+    unrolled<kKeys>([&](int j) { own = larger(own, keys_[j]); });
+    uint32_t best = warp_.max(own);
+    MOER_NO_UNROLL
+    for (int left = routing_.top_k - 1; left > 0; --left) best = warp_.max(own < best ? own : kOut);
+    return larger(best, kOut + 1);
+  }
+
+  [[nodiscard]] MOER_DEVICE int32_t pick_in_rounds() {
+    int32_t picked = kit::kNoExpert;
+    MOER_NO_UNROLL
+    for (int slot = 0; slot < routing_.top_k; ++slot) {
+      Best best;
+      unrolled<kKeys>([&](int j) { best.add(keys_[j], expert(j)); });
+      const int32_t winner = best.id_across(warp_);
+      unrolled<kKeys>([&](int j) { keys_[j] = expert(j) == winner ? kOut : keys_[j]; });
+      picked = warp_.lane() == slot ? winner : picked;
+    }
+    return picked;
+  }
+
+  const Warp& warp_;
+  const Plan& plan_;
+  const moer_routing& routing_;
+  uint32_t keys_[kKeys];
+};
+
+}  // namespace moe_router::simt

@@ -1,0 +1,150 @@
+// Steps 2 to 6 with the row in registers: a lane holds expert `j * kWidth + lane` at index j.
+// Settings are tested outside the unrolled loops, so that a lane's keys overlap in the pipeline.
+#pragma once
+
+#include "gpu/register_keys.hpp"
+
+namespace moe_router::simt {
+
+template <class Warp, int kKeys, bool kFull>
+class RegisterRow {
+ public:
+  static constexpr int kTurns = 1;
+
+  MOER_DEVICE RegisterRow(const Warp& warp, const Job& job) : warp_(warp), job_(job) {}
+
+  // Leaves the ids unset if the caller gives them.
+  [[nodiscard]] MOER_DEVICE Picks<kTurns> select(Row row) const {
+    const kit::Batch& batch = job_.batch;
+    // In this order, the compiler has both loads in flight before it waits for either.
+    uint32_t logit_bits[kKeys];
+    uint32_t bias_bits[kKeys] = {};
+    if (batch.routing.use_correction_bias != 0 && !batch.ids_are_given()) load_bias(bias_bits);
+    load(batch.logits, row.local * batch.logits.stride, 1, logit_bits);
+
+    float z[kKeys];
+    clean(batch.logits.dtype, logit_bits, z);
+    Picks<kTurns> picks{};
+    float scores[kKeys] = {};
+    if (job_.plan.keys_are_scores || needs_whole_softmax(job_)) picks.softmax = score(z, scores);
+    if (batch.ids_are_given()) return picks;
+
+    if (job_.plan.keys_are_scores) {
+      clean(batch.correction_bias.dtype, bias_bits, z);
+      each([&](int j) { z[j] += scores[j]; });
+    }
+    RegisterKeys<Warp, kKeys, kFull> keys(
+        warp_, job_, [&](int j) { return holds(j) ? kit::ordered_bits(z[j]) : kOut; });
+    if (job_.plan.group_size != 0) keys.keep_groups();
+
+    // The picks' scores come from scratch, where the groups have done with the keys.
+    picks.scored = job_.plan.keys_are_scores && batch.routing.scoring_func != MOER_SCORING_SOFTMAX;
+    uint32_t* kept = warp_.scratch() + keys_offset(kWidth);
+    if (picks.scored)
+      each([&](int j) { kept[j * kWidth + warp_.lane()] = kit::bits_of(scores[j]); });
+    warp_.sync();
+    picks.ids[0] = keys.pick();
+    if (picks.scored) picks.scores[0] = kit::float_of(kept[larger(picks.ids[0], 0)]);
+    return picks;
+  }
+
+ private:
+  static constexpr int kWidth = Warp::kWidth;
+
+  template <class Step>
+  static MOER_DEVICE void each(Step step) {
+    unrolled<kKeys>(step);
+  }
+
+  [[nodiscard]] MOER_DEVICE bool holds(int j) const {
+    return kFull || warp_.lane() < job_.batch.routing.num_experts - j * kWidth;
+  }
+
+  template <class Element>
+  MOER_DEVICE void load_as(const void* data, int64_t start, int64_t step,
+                           uint32_t (&bits)[kKeys]) const {
+    const Element* own = static_cast<const Element*>(data) + (start + warp_.lane() * step);
+    each([&](int j) { bits[j] = holds(j) ? widened(own[j * kWidth * step]) : 0U; });
+  }
+  static MOER_DEVICE uint32_t widened(float value) { return kit::bits_of(value); }
+  static MOER_DEVICE uint32_t widened(uint16_t bits) { return bits; }
+
+  MOER_DEVICE void load(const kit::View& view, int64_t start, int64_t step,
+                        uint32_t (&bits)[kKeys]) const {
+    if (view.dtype == MOER_F32) {
+      load_as<float>(view.data, start, step, bits);
+    } else {
+      load_as<uint16_t>(view.data, start, step, bits);
+    }
+  }
+
+  // A constant step spares each load its own address.
+  MOER_DEVICE void load_bias(uint32_t (&bits)[kKeys]) const {
+    const kit::View& bias = job_.batch.correction_bias;
+    if (bias.stride == 1) {
+      load(bias, 0, 1, bits);
+    } else {
+      load(bias, 0, bias.stride, bits);
+    }
+  }
+
+  static MOER_DEVICE void clean(moer_dtype dtype, const uint32_t (&bits)[kKeys],
+                                float (&values)[kKeys]) {
+    if (dtype == MOER_F16) {
+      each([&](int j) { values[j] = kit::from_f16(static_cast<uint16_t>(bits[j])); });
+    } else {
+      const uint32_t to_top = dtype == MOER_BF16 ? 1U << 16 : 1U;
+      each([&](int j) { values[j] = kit::float_of(bits[j] * to_top); });
+    }
+    each([&](int j) { values[j] = Exact::clean(values[j]); });
+  }
+
+  MOER_DEVICE Softmax score(const float (&z)[kKeys], float (&scores)[kKeys]) const {
+    const moer_routing& routing = job_.batch.routing;
+    each([&](int j) { scores[j] = z[j]; });
+    if (routing.logit_softcap != 0.0F) {
+      one_by_one(scores, [&](float value) { return Exact::softcap(value, routing.logit_softcap); });
+    }
+    if (routing.scoring_func == MOER_SCORING_SOFTMAX) return softmax(scores);
+    bool quick = routing.scoring_func == MOER_SCORING_SIGMOID;
+    each([&](int j) { quick &= scores[j] > kModerateLogit; });
+    if (quick) {
+      each([&](int j) { scores[j] = moderate_sigmoid<Warp>(scores[j]); });
+    } else {
+      one_by_one(scores, [&](float value) { return Exact::score(routing.scoring_func, value); });
+    }
+    return {};
+  }
+
+  // For functions that branch, and so would not overlap if unrolled. Turning the array round needs
+  // one copy of their code and no index into registers.
+  template <class Function>
+  static MOER_DEVICE void one_by_one(float (&values)[kKeys], Function function) {
+    MOER_NO_UNROLL
+    for (int done = 0; done < kKeys; ++done) {
+      const float result = function(values[0]);
+      unrolled<kKeys - 1>([&](int j) { values[j] = values[j + 1]; });
+      values[kKeys - 1] = result;
+    }
+  }
+
+  MOER_DEVICE Softmax softmax(float (&values)[kKeys]) const {
+    float highest = kit::kLowest;
+    each([&](int j) { highest = larger(highest, holds(j) ? values[j] : kit::kLowest); });
+    highest = highest_of(warp_, highest);
+    OrderedSum<Warp> sum;
+    each([&](int j) {
+      const float term = Exact::softmax_term(values[j], highest);
+      values[j] = holds(j) ? term : 0.0F;
+      sum.add(j, values[j]);
+    });
+    const float factor = Exact::softmax_factor(sum.total(warp_, job_.batch.routing.num_experts));
+    each([&](int j) { values[j] *= factor; });
+    return {highest, factor};
+  }
+
+  const Warp& warp_;
+  const Job& job_;
+};
+
+}  // namespace moe_router::simt

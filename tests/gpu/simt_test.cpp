@@ -1,0 +1,100 @@
+#include <doctest/doctest.h>
+#include <sys/mman.h>
+
+#include <cstring>
+#include <set>
+
+#include "gpu/cases.hpp"
+#include "gpu/stand_in.hpp"
+
+namespace moe_router::test {
+namespace {
+
+Subject stand_in(int width) {
+  return {open_plugin(MOER_STAND_IN_PLUGIN), {{"width", std::to_string(width)}}};
+}
+
+// What the stand-in reports of `body`, or nothing.
+template <class Body>
+std::string report_of(Body body) {
+  Lanes lanes(32, 32);
+  try {
+    lanes.run([&](int lane) { body(StandInWarp<32>(lanes, lane)); });
+    return "";
+  } catch (const std::logic_error& error) {
+    return error.what();
+  }
+}
+
+TEST_CASE("the kernel gives the reference's bits on random cases") {
+  for (const int width : {16, 32}) CHECK_NOTHROW(stand_in(width).check_random(400, 6000));
+}
+
+TEST_CASE("every kernel gives the reference's bits, on plain and on hard logits") {
+  for (const int width : {16, 32}) {
+    CAPTURE(width);
+    CHECK_NOTHROW(stand_in(width).check_each_kernel(width));
+    std::set<std::pair<int, simt::Kind>> kernels;
+    for (const moer_routing& routing : settings_for_each_kernel(width)) {
+      const simt::Plan plan = simt::plan_for(routing, width);
+      simt::with_kernel(plan, simt::usual_kind(plan, routing),
+                        [&](auto kernel) { kernels.emplace(kernel.kKeys, kernel.kKind); });
+    }
+    CHECK(kernels.size() == 16);
+  }
+}
+
+TEST_CASE("ties of every length go to the lower id") {
+  const moer_routing routing = settings(256, 8, MOER_SCORING_SOFTMAX);
+  Case test = plain_case(1, routing, 256, MOER_F32);
+  for (int row = 0; row < 256; ++row) {
+    for (int tied = 0; tied <= row; ++tied) test.in.logits.set_number(row, tied * 37 % 256, 9);
+  }
+  for (const int width : {16, 32}) CHECK_NOTHROW(stand_in(width).check(test));
+}
+
+TEST_CASE("rows more than 2^32 elements apart are found") {
+  const Case test = plain_case(1, settings(64, 4, MOER_SCORING_SOFTMAX), 2, MOER_BF16);
+  const conformance::Target target = stand_in(32).target(test);
+  const conformance::Call call(test, target);
+  constexpr int64_t kStride = (int64_t{1} << 32) + 64;
+  constexpr size_t kSize = 2 * (kStride + 64);
+  void* memory = mmap(nullptr, kSize, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  REQUIRE(memory != MAP_FAILED);
+  for (const int64_t row : {0, 1}) {
+    std::memcpy(static_cast<uint16_t*>(memory) + row * kStride, &test.in.logits.bytes[row * 128],
+                128);
+  }
+  moer_tensor far_apart = test.in.logits.view(memory);
+  far_apart.row_stride = kStride;
+  moer_route_args args = call.args();
+  args.logits = &far_apart;
+  target.route(args);
+  CHECK_NOTHROW(require_identical(call.judge(), test));
+  munmap(memory, kSize);
+}
+
+TEST_CASE("the stand-in reports a vote that a lane never reaches") {
+  const std::string report = report_of([](const auto& warp) {
+    if (warp.lane() != 5) warp.ballot(true);
+  });
+  CHECK(mentions(report, "lane 0 waits at"));
+  CHECK(mentions(report, "simt_test.cpp"));
+  CHECK(mentions(report, "lane 5 has returned"));
+}
+
+TEST_CASE("the stand-in reports lanes that shuffle in different places") {
+  const std::string report = report_of([](const auto& warp) {
+    if (warp.lane() < 16) {
+      warp.exchange(1, 16);
+    } else {
+      warp.exchange(2, 16);
+    }
+  });
+  CHECK(mentions(report, "lane 16 waits at"));
+  CHECK(report_of([](const auto& warp) { warp.exchange(warp.lane(), 16); }).empty());
+}
+
+}  // namespace
+}  // namespace moe_router::test
