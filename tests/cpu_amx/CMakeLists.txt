@@ -1,5 +1,5 @@
 if(NOT TARGET moe_router_cpu_amx)
-  add_test(NAME cpu_amx COMMAND ${CMAKE_COMMAND} -E echo "SKIPPED cpu_amx: it was not built")
+  moer_add_skipped_test(cpu_amx cpu_amx "it was not built")
   return()
 endif()
 

@@ -2,7 +2,7 @@
 include(${PROJECT_SOURCE_DIR}/plugins/cuda/Nvcc.cmake)
 moer_find_nvcc(missing)
 if(missing)
-  add_test(NAME cuda COMMAND ${CMAKE_COMMAND} -E echo "SKIPPED the cuda plugin: ${missing}")
+  moer_add_skipped_test(cuda "the cuda plugin" "${missing}")
   return()
 endif()
 
@@ -28,7 +28,8 @@ target_compile_options(moer_simulated_plugin PRIVATE -O0)
 target_compile_definitions(moer_simulated_plugin PRIVATE MOER_CUDA_LIBRARY_DIR="${folder}")
 
 moer_add_test(cuda_simulated SOURCES simulated_test.cpp
-              LIBRARIES moer_simt_cases moer_simulated_cuda DEPENDS moer_simulated_plugin)
+              LIBRARIES moer_simt_cases moer_simulated_cuda DEPENDS moer_simulated_plugin
+              PROPERTIES ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${folder})
 target_compile_definitions(test_cuda_simulated PRIVATE
   MOER_SIMULATED_PLUGIN="$<TARGET_FILE:moer_simulated_plugin>")
 
@@ -40,11 +41,11 @@ foreach(mode check time)
   add_test(NAME cuda_simulated_${mode}
            COMMAND gpu_check_simulated $<TARGET_FILE:moer_simulated_plugin> ${mode} --brief)
 endforeach()
-set_tests_properties(cuda_simulated cuda_simulated_check cuda_simulated_time PROPERTIES
+set_tests_properties(cuda_simulated_check cuda_simulated_time PROPERTIES
                      ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${folder})
 
 if(TARGET moe_router_cuda)
   moer_add_test(cuda SOURCES cuda_test.cpp LIBRARIES moer_simt_cases DEPENDS gpu_check moer_cli)
 else()
-  add_test(NAME cuda COMMAND ${CMAKE_COMMAND} -E echo "SKIPPED the cuda plugin: MOER_CUDA is OFF")
+  moer_add_skipped_test(cuda "the cuda plugin" "MOER_CUDA is OFF")
 endif()

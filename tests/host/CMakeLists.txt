@@ -34,8 +34,8 @@ moer_add_test(host SOURCES loading_test.cpp call_test.cpp pool_test.cpp process_
               DEPENDS moer_fakes)
 moer_add_test(host_allocation SOURCES allocation_test.cpp LIBRARIES moer_host_fixture)
 moer_add_test(host_threads SOURCES threads_test.cpp LIBRARIES moer_host_fixture moer_pool_for_tests
-              LABELS threads)
-moer_add_test(host_slow SOURCES slow_test.cpp LIBRARIES moer_host_fixture LABELS slow)
+              LABEL threads)
+moer_add_test(host_slow SOURCES slow_test.cpp LIBRARIES moer_host_fixture LABEL slow)
 if(MOER_SANITIZE)
   target_compile_definitions(moer_host_fixture PUBLIC MOER_SANITIZED)
 endif()

@@ -1,6 +1,6 @@
 if(NOT TARGET moe_router_xpu)
-  add_test(NAME xpu COMMAND ${CMAKE_COMMAND} -E echo
-           "SKIPPED the xpu plugin: it was not built; run eval \"$(scripts/xpu-env)\" first")
+  moer_add_skipped_test(xpu "the xpu plugin"
+                        "it was not built; run eval \"$(scripts/xpu-env)\" first")
   return()
 endif()
 
