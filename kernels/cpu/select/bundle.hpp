@@ -1,5 +1,5 @@
-// The exact arithmetic on several vectors in step. An exponential is one long chain of dependent
-// operations, and a CPU does not look far enough ahead to overlap such chains by itself.
+// The exact arithmetic on several vectors, interleaved. An exponential is one long chain of
+// dependent operations, and a CPU does not look far enough ahead to overlap such chains by itself.
 #pragma once
 
 #include <algorithm>

@@ -1,5 +1,5 @@
-// Steps 8 to 10: from a tile's picks to the caller's tensors. Each optional input or output is a
-// pass of its own over the picks, so that an absent one costs one branch per tile.
+// Placement and stores: from a tile's picks to the caller's tensors. Each optional input or output
+// is a pass of its own over the picks, so that an absent one costs one branch per tile.
 #pragma once
 
 #include <algorithm>
@@ -53,11 +53,12 @@ class LoadCounter {
   uint32_t* local_ = nullptr;
 };
 
-inline HWY_NOINLINE void emit_padding(const kit::Batch& batch, int64_t row) {
+inline HWY_NOINLINE void emit_padding(const kit::Batch& batch, int64_t token) {
   for (int slot = 0; slot < batch.routing.top_k; ++slot) {
-    static_cast<void>(batch.store_routed(row, slot, kit::kNoExpert, 0.0F));
+    static_cast<void>(batch.store_routed(token, slot, kit::kNoExpert, 0.0F));
   }
-  for (int i = 0; i < batch.routing.num_fused_shared_experts; ++i) batch.store_shared(row, i, true);
+  for (int i = 0; i < batch.routing.num_fused_shared_experts; ++i)
+    batch.store_shared(token, i, true);
 }
 
 // Copies each row's top_k slots, which are more than K / 2, as two halves that may overlap.
@@ -65,8 +66,8 @@ template <int K, class Slot>
 MOER_INLINE void copy_slots(const Tile& tile, const Slot* from, const kit::View tensor) {
   constexpr int kHalf = (K + 1) / 2;
   const int second = tile.batch.routing.top_k - kHalf;
-  for (int lane = 0, count = tile.count; lane < count; ++lane, from += K) {
-    Slot* to = tensor.row<Slot>(tile.rows[lane]);
+  for (int row = 0, count = tile.count; row < count; ++row, from += K) {
+    Slot* to = tensor.row<Slot>(tile.tokens[row]);
     std::memcpy(to, from, kHalf * sizeof(Slot));
     std::memcpy(to + second, from + second, kHalf * sizeof(Slot));
   }
@@ -77,9 +78,9 @@ template <class Body>
 MOER_INLINE void for_each_slot(const Tile& tile, int list_size, int32_t* ids, float* weights,
                                const Body& body) {
   const int top_k = tile.batch.routing.top_k;
-  for (int lane = 0; lane < tile.count; ++lane, ids += list_size, weights += list_size) {
-    const int64_t row = tile.rows[lane];
-    for (int slot = 0; slot < top_k; ++slot) body(row, slot, ids[slot], weights[slot]);
+  for (int row = 0; row < tile.count; ++row, ids += list_size, weights += list_size) {
+    const int64_t token = tile.tokens[row];
+    for (int slot = 0; slot < top_k; ++slot) body(token, slot, ids[slot], weights[slot]);
   }
 }
 
@@ -91,15 +92,15 @@ inline HWY_NOINLINE void scale(const Tile& tile, int list_size, int32_t* ids, fl
 
 inline HWY_NOINLINE void store_each(const Tile& tile, int list_size, int32_t* ids, float* weights) {
   for_each_slot(tile, list_size, ids, weights,
-                [&](int64_t row, int slot, int32_t id, float weight) {
-                  tile.batch.store(row, slot, id, weight);
+                [&](int64_t token, int slot, int32_t id, float weight) {
+                  tile.batch.store(token, slot, id, weight);
                 });
 }
 
 inline HWY_NOINLINE void store_shared(const Tile& tile) {
   const kit::Batch batch = tile.batch;  // a copy that the stores can't change stays in registers
   for (int i = 0; i < batch.routing.num_fused_shared_experts; ++i) {
-    for (int lane = 0; lane < tile.count; ++lane) batch.store_shared(tile.rows[lane], i, false);
+    for (int row = 0; row < tile.count; ++row) batch.store_shared(tile.tokens[row], i, false);
   }
 }
 
@@ -120,7 +121,7 @@ MOER_INLINE void emit(const Tile& tile, Picks<K>& picks, const LoadCounter& load
   const kit::Batch& batch = tile.batch;
   if (batch.logical_ids) copy_slots<K>(tile, picks.ids, batch.logical_ids);
   if (batch.expert_scale) scale(tile, K, picks.ids, picks.values);
-  if (batch.replica_count) place(batch, tile.rows, tile.count, picks.ids, K);
+  if (batch.replica_count) place(batch, tile.tokens, tile.count, picks.ids, K);
   if (batch.expert_load) load.count(picks.ids, tile.count * K);
   if (batch.packed || batch.ids.dtype != MOER_I32) {
     store_each(tile, K, picks.ids, picks.values);

@@ -1,4 +1,4 @@
-// Step 5: keeps the best groups' keys.
+// Groups: keeps the keys of each row's best groups.
 #pragma once
 
 #include <bit>
@@ -16,31 +16,31 @@ MOER_INLINE void score_groups(const int32_t* keys, int groups, int size, int32_t
   const Ints none = hn::Set(kInts, kNoKey);
   const ptrdiff_t last = (size - 1) / kLanes * kLanes;
   const auto in_last = hn::FirstN(kInts, size - last);
-  // Groups go kAbreast at a time, and any past the last repeat it.
-  constexpr int kAbreast = std::min(kLanes, 4);
+  // Several groups are interleaved to hide latency. Those past the last repeat it.
+  constexpr int kInterleaved = std::min(kLanes, 4);
   for (int first = 0; first < groups; first += kLanes) {
     const int count = std::min(kLanes, groups - first);
     Lists<K> best[kLanes];
-    for (int done = 0; done < count; done += kAbreast) {
-      const int32_t* starts[kAbreast];
-      Ints top[kAbreast];
-      Ints second[kAbreast];
+    for (int done = 0; done < count; done += kInterleaved) {
+      const int32_t* starts[kInterleaved];
+      Ints top[kInterleaved];
+      Ints second[kInterleaved];
       HWY_UNROLL(4)
-      for (int i = 0; i < kAbreast; ++i) {
+      for (int i = 0; i < kInterleaved; ++i) {
         starts[i] = keys + std::min(first + done + i, groups - 1) * size;
         top[i] = hn::IfThenElse(in_last, hn::LoadU(kInts, starts[i] + last), none);
         second[i] = none;
       }
       for (ptrdiff_t offset = 0; offset < last; offset += kLanes) {
         HWY_UNROLL(4)
-        for (int i = 0; i < kAbreast; ++i) {
+        for (int i = 0; i < kInterleaved; ++i) {
           Ints next = hn::LoadU(kInts, starts[i] + offset);
           order(top[i], next);
           second[i] = hn::Max(second[i], next);
         }
       }
       HWY_UNROLL(4)
-      for (int i = 0; i < kAbreast; ++i) {
+      for (int i = 0; i < kInterleaved; ++i) {
         best[done + i].at[K - 1] = second[i];
         best[done + i].at[0] = top[i];
       }
@@ -59,15 +59,16 @@ MOER_INLINE uint64_t count_ranks(const int32_t* group_keys, int groups, int kept
     const Ints own = hn::Load(kInts, group_keys + first);
     const Ints own_id = hn::Iota(kInts, first);
     Ints other_id = hn::Zero(kInts);
-    Ints room = hn::Set(kInts, kept);
+    Ints capacity = hn::Set(kInts, kept);
     for (int other = 0; other < groups; ++other) {
-      // An earlier group wins a tie: to it, this key is one lower.
-      const Ints bar = hn::Add(own, hn::VecFromMask(kInts, hn::Lt(other_id, own_id)));
-      room = hn::Add(room, hn::VecFromMask(kInts, hn::Gt(hn::Set(kInts, group_keys[other]), bar)));
+      // Tie-break: against a group with a lower id, this key counts as one less.
+      const Ints threshold = hn::Add(own, hn::VecFromMask(kInts, hn::Lt(other_id, own_id)));
+      capacity = hn::Add(
+          capacity, hn::VecFromMask(kInts, hn::Gt(hn::Set(kInts, group_keys[other]), threshold)));
       other_id = hn::Add(other_id, hn::Set(kInts, 1));
     }
     uint8_t bytes[8] = {};
-    hn::StoreMaskBits(kInts, hn::Gt(room, hn::Zero(kInts)), bytes);
+    hn::StoreMaskBits(kInts, hn::Gt(capacity, hn::Zero(kInts)), bytes);
     bits |= (uint64_t{bytes[0]} | uint64_t{bytes[1]} << 8) << first;
   }
   return bits;  // any bits past `groups` come after the kept ones
@@ -94,8 +95,8 @@ MOER_INLINE void choose_groups(const Tile& tile, const int32_t* group_keys, int3
 }
 
 // For each kept group, what to add to a candidate's position to get its id.
-MOER_INLINE int32_t* group_shifts(const Tile& tile, int lane) {
-  return tile.at<int32_t>(tile.plan.group_shifts) + lane * tile.batch.routing.topk_group;
+MOER_INLINE int32_t* group_shifts(const Tile& tile, int row) {
+  return tile.at<int32_t>(tile.plan.group_shifts) + row * tile.batch.routing.topk_group;
 }
 
 // Packs the chosen groups' keys together, and turns `chosen` into their shifts.
@@ -117,30 +118,30 @@ inline HWY_NOINLINE void keep_groups(const Tile& tile) {
   const Plan& plan = tile.plan;
   const int groups = routing.num_expert_group;
   const int size = plan.group_size;
-  const auto keys = [&](int lane) {
-    return tile.at<int32_t>(plan.all_keys) + lane * plan.row_stride;
+  const auto keys = [&](int row) {
+    return tile.at<int32_t>(plan.all_keys) + row * plan.row_stride;
   };
-  const auto group_keys = [&](int lane) {
-    return tile.at<int32_t>(plan.group_keys) + lane * plan.group_stride;
+  const auto group_keys = [&](int row) {
+    return tile.at<int32_t>(plan.group_keys) + row * plan.group_stride;
   };
-  for (int lane = 0; lane < tile.count; ++lane) {
+  for (int row = 0; row < tile.count; ++row) {
     if (routing.group_score == MOER_GROUP_SCORE_TOP2_SUM && size > 1) {
-      score_groups<2>(keys(lane), groups, size, group_keys(lane));
+      score_groups<2>(keys(row), groups, size, group_keys(row));
     } else {
-      score_groups<1>(keys(lane), groups, size, group_keys(lane));
+      score_groups<1>(keys(row), groups, size, group_keys(row));
     }
   }
-  for (int lane = 0; lane < tile.count; ++lane)
-    choose_groups(tile, group_keys(lane), group_shifts(tile, lane));
-  for (int lane = 0; lane < tile.count; ++lane) {
-    pack_groups(keys(lane), size, routing.topk_group, group_shifts(tile, lane), tile.keys(lane));
+  for (int row = 0; row < tile.count; ++row)
+    choose_groups(tile, group_keys(row), group_shifts(tile, row));
+  for (int row = 0; row < tile.count; ++row) {
+    pack_groups(keys(row), size, routing.topk_group, group_shifts(tile, row), tile.keys(row));
   }
 }
 
 // Turns the candidate positions in a row's `slots` into ids.
-MOER_INLINE void positions_to_ids(const Tile& tile, int lane, int32_t* slots) {
+MOER_INLINE void positions_to_ids(const Tile& tile, int row, int32_t* slots) {
   const uint64_t inverse = tile.plan.group_size_inverse;
-  const int32_t* shifts = group_shifts(tile, lane);
+  const int32_t* shifts = group_shifts(tile, row);
   const int top_k = tile.batch.routing.top_k;
   for (int slot = 0; slot < top_k; ++slot)
     slots[slot] += shifts[slots[slot] * inverse >> kInverseBits];

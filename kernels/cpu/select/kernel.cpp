@@ -11,13 +11,13 @@ HWY_BEFORE_NAMESPACE();
 namespace moe_router::simd::MOER_ISA {
 namespace {
 
-// What stays the same from tile to tile.
+// Fills the parts of scratch that all tiles share: the bias, and the padding after the keys.
 HWY_NOINLINE void prepare_scratch(const Tile& tile, int64_t rows) {
   if (kit::keys_are_scores(tile.batch.routing)) prepare_bias(tile);
   if (tile.plan.candidates == tile.plan.padded) return;
-  for (int lane = 0; lane < std::min<int64_t>(rows, kLanes); ++lane) {
+  for (int row = 0; row < std::min<int64_t>(rows, kLanes); ++row) {
     for (int i = tile.plan.candidates / kLanes * kLanes; i < tile.plan.padded; i += kLanes) {
-      hn::Store(hn::Set(kInts, kNoKey), kInts, tile.keys(lane) + i);
+      hn::Store(hn::Set(kInts, kNoKey), kInts, tile.keys(row) + i);
     }
   }
 }
@@ -30,12 +30,12 @@ MOER_INLINE void find_candidates(Tile& tile) {
 }
 
 HWY_NOINLINE void take_given_ids(Tile& tile, int list_size, int32_t* ids) {
-  for (int lane = 0; lane < tile.count; ++lane) {
+  for (int row = 0; row < tile.count; ++row) {
     for (int slot = 0; slot < list_size; ++slot) {
       const bool routed = slot < tile.batch.routing.top_k;
-      *ids++ = routed ? tile.batch.given_id(tile.rows[lane], slot) : kit::kNoExpert;
+      *ids++ = routed ? tile.batch.given_id(tile.tokens[row], slot) : kit::kNoExpert;
     }
-    if (tile.plan.sums_all) sum_softmax(tile, lane);
+    if (tile.plan.sums_all) sum_softmax(tile, row);
   }
 }
 
@@ -48,8 +48,7 @@ HWY_NOINLINE void route_tile(Tile& tile, const LoadCounter& load) {
     find_candidates(tile);
     pick(tile, picks);
     if (tile.plan.drops_groups) {
-      for (int lane = 0; lane < tile.count; ++lane)
-        positions_to_ids(tile, lane, picks.ids + lane * K);
+      for (int row = 0; row < tile.count; ++row) positions_to_ids(tile, row, picks.ids + row * K);
     }
   }
   weigh(tile, picks);
@@ -67,17 +66,17 @@ void select_rows(const Plan& plan, const kit::Batch& batch, const kit::View& log
   const bool has_padding = batch.num_valid_tokens || batch.padding_mask;
   const int64_t row_bytes = logits.stride * kit::size_of(logits.dtype);
   for (int64_t done = 0; done < count;) {
-    int lane = 0;
-    for (; lane < kLanes && done < count; ++done) {
+    int row = 0;
+    for (; row < kLanes && done < count; ++done) {
       if (has_padding && batch.is_padding(first + done)) {
         emit_padding(batch, first + done);
         continue;
       }
-      tile.rows[lane] = first + done;
-      tile.logits[lane++] = static_cast<const std::byte*>(logits.data) + done * row_bytes;
+      tile.tokens[row] = first + done;
+      tile.logits[row++] = static_cast<const std::byte*>(logits.data) + done * row_bytes;
     }
-    tile.count = lane;
-    if (lane > 0) route_tile<K>(tile, load);
+    tile.count = row;
+    if (row > 0) route_tile<K>(tile, load);
   }
 }
 

@@ -1,4 +1,4 @@
-// Steps 3 and 4: from a row of logits to its keys.
+// Scores and keys: from a row of logits to its keys.
 #pragma once
 
 #include "cpu/select/bundle.hpp"
@@ -9,16 +9,16 @@ HWY_BEFORE_NAMESPACE();
 namespace moe_router::simd::MOER_ISA {
 
 // Notes the row's softmax in the tile, and returns its terms.
-inline HWY_NOINLINE const float* sum_softmax(Tile& tile, int lane) {
+inline HWY_NOINLINE const float* sum_softmax(Tile& tile, int row) {
   constexpr int kVectors = kit::kPartialSums / kLanes;
   constexpr int kStep = std::max(kVectors, kBundled) * kLanes;
   static_assert(kStep <= kRowSlack);
   const int experts = tile.batch.routing.num_experts;
-  float* row = capped_logits(tile, lane);
+  float* values = capped_logits(tile, row);
   // Cleaned logits are finite, so the terms of these are 0.
   const Floats absent = hn::Set(kFloats, -std::numeric_limits<float>::infinity());
-  const int size = (experts + kStep - 1) / kStep * kStep;
-  for (int i = experts; i < size; i += kLanes) hn::StoreU(absent, kFloats, row + i);
+  const int size = kit::round_up(experts, kStep);
+  for (int i = experts; i < size; i += kLanes) hn::StoreU(absent, kFloats, values + i);
 
   Floats partial[kVectors];
   HWY_UNROLL(8)
@@ -26,14 +26,14 @@ inline HWY_NOINLINE const float* sum_softmax(Tile& tile, int lane) {
   for (int start = 0; start < experts; start += kit::kPartialSums) {
     HWY_UNROLL(8)
     for (int i = 0; i < kVectors; ++i) {
-      partial[i] = hn::Max(partial[i], hn::Load(kFloats, row + start + i * kLanes));
+      partial[i] = hn::Max(partial[i], hn::Load(kFloats, values + start + i * kLanes));
     }
   }
   const Floats highest = fold<Highest, kit::kPartialSums>(partial);
 
   HWY_UNROLL(8)
   for (Floats& sum : partial) sum = hn::Zero(kFloats);
-  for (float* step = row; step < row + size; step += kStep) {
+  for (float* step = values; step < values + size; step += kStep) {
     for (int first = 0; first < kStep / kLanes; first += kBundled) {
       Bundle z;
       HWY_UNROLL(4)
@@ -48,14 +48,15 @@ inline HWY_NOINLINE const float* sum_softmax(Tile& tile, int lane) {
     }
   }
   const Floats factor = Exact::softmax_factor(fold<Sum, kit::kPartialSums>(partial));
-  tile.softmax[lane] = {hn::GetLane(highest), hn::GetLane(factor)};
-  return row;
+  tile.softmax[row] = {hn::GetLane(highest), hn::GetLane(factor)};
+  return values;
 }
 
 // Writes score(row) + bias as keys, and leaves the scores in scratch until the next row.
 // The row holds at least a vector, and the last ones overlap.
 template <class Element, class Score>
-MOER_INLINE void add_bias(const Tile& tile, const Element* row, int32_t* keys, const Score& score) {
+MOER_INLINE void add_bias(const Tile& tile, const Element* values, int32_t* keys,
+                          const Score& score) {
   const auto* bias = tile.at<float>(tile.plan.bias);
   auto* kept = tile.at<float>(tile.plan.scores);
   const ptrdiff_t last = std::max(tile.batch.routing.num_experts - kLanes, 0);
@@ -65,7 +66,7 @@ MOER_INLINE void add_bias(const Tile& tile, const Element* row, int32_t* keys, c
     HWY_UNROLL(4)
     for (int i = 0; i < kBundled; ++i) {
       offsets[i] = std::min(start + i * kLanes, last);
-      z.part[i] = load_floats(row + offsets[i]);
+      z.part[i] = load_floats(values + offsets[i]);
     }
     const Bundle scores = score(z);
     HWY_UNROLL(4)
@@ -77,25 +78,25 @@ MOER_INLINE void add_bias(const Tile& tile, const Element* row, int32_t* keys, c
   }
 }
 
-inline HWY_NOINLINE HWY_FLATTEN void score_keys(Tile& tile, int lane, int32_t* keys) {
+inline HWY_NOINLINE HWY_FLATTEN void score_keys(Tile& tile, int row, int32_t* keys) {
   const moer_routing& routing = tile.batch.routing;
   if (routing.scoring_func == MOER_SCORING_SOFTMAX) {
-    const float* terms = sum_softmax(tile, lane);
-    const Bundle factor = BundleLanes::all(tile.softmax[lane].factor);
+    const float* terms = sum_softmax(tile, row);
+    const Bundle factor = BundleLanes::all(tile.softmax[row].factor);
     add_bias(tile, terms, keys,
              [&](Bundle term) HWY_ATTR { return BundleLanes::mul(term, factor); });
   } else if (routing.scoring_func == MOER_SCORING_SQRTSOFTPLUS) {
-    add_bias(tile, capped_logits(tile, lane), keys,
+    add_bias(tile, capped_logits(tile, row), keys,
              [](Bundle z) HWY_ATTR { return BundleExact::sqrtsoftplus(z); });
   } else if (routing.scoring_func == MOER_SCORING_NONE) {
-    add_bias(tile, capped_logits(tile, lane), keys,
+    add_bias(tile, capped_logits(tile, row), keys,
              [](Bundle z) HWY_ATTR { return BundleExact::given_score(z); });
   } else {
     // The sigmoid cleans its own input, so it can mostly read the caller's row.
     const bool direct = routing.logit_softcap == 0 && routing.num_experts >= kLanes;
-    const void* row = direct ? tile.logits[lane] : capped_logits(tile, lane);
+    const void* values = direct ? tile.logits[row] : capped_logits(tile, row);
     with_element(direct ? tile.dtype : MOER_F32, [&](auto* type) HWY_ATTR {
-      add_bias(tile, static_cast<decltype(type)>(row), keys,
+      add_bias(tile, static_cast<decltype(type)>(values), keys,
                [](Bundle z) HWY_ATTR { return BundleExact::sigmoid(z); });
     });
   }
@@ -104,9 +105,9 @@ inline HWY_NOINLINE HWY_FLATTEN void score_keys(Tile& tile, int lane, int32_t* k
 MOER_INLINE void logit_keys(const Tile& tile, int32_t* keys, int stride) {
   const int experts = tile.batch.routing.num_experts;
   with_element(tile.dtype, [&](auto* type) HWY_ATTR {
-    for (int lane = 0, count = tile.count; lane < count; ++lane) {
-      int32_t* to = keys + lane * stride;
-      for_each_vector(static_cast<decltype(type)>(tile.logits[lane]), experts,
+    for (int row = 0, count = tile.count; row < count; ++row) {
+      int32_t* to = keys + row * stride;
+      for_each_vector(static_cast<decltype(type)>(tile.logits[row]), experts,
                       [to](ptrdiff_t offset, Floats z)
                           HWY_ATTR { hn::StoreU(key_of(Exact::clean(z)), kInts, to + offset); });
     }
@@ -117,13 +118,13 @@ MOER_INLINE void logit_keys(const Tile& tile, int32_t* keys, int stride) {
 inline HWY_NOINLINE void make_keys(Tile& tile, int32_t* keys, int stride) {
   const moer_routing& routing = tile.batch.routing;
   if (kit::keys_are_scores(routing)) {
-    for (int lane = 0; lane < tile.count; ++lane) score_keys(tile, lane, keys + lane * stride);
+    for (int row = 0; row < tile.count; ++row) score_keys(tile, row, keys + row * stride);
   } else {
     logit_keys(tile, keys, stride);
-    for (int lane = 0; tile.plan.sums_all && lane < tile.count; ++lane) sum_softmax(tile, lane);
+    for (int row = 0; tile.plan.sums_all && row < tile.count; ++row) sum_softmax(tile, row);
   }
-  for (int lane = 0; routing.num_experts < kLanes && lane < tile.count; ++lane) {
-    hn::StoreU(hn::Set(kInts, kNoKey), kInts, keys + lane * stride + routing.num_experts);
+  for (int row = 0; routing.num_experts < kLanes && row < tile.count; ++row) {
+    hn::StoreU(hn::Set(kInts, kNoKey), kInts, keys + row * stride + routing.num_experts);
   }
 }
 

@@ -1,4 +1,4 @@
-// Step 2: reading and cleaning a row.
+// Reading, cleaning and capping a row of logits.
 #pragma once
 
 #include <algorithm>
@@ -11,17 +11,17 @@ namespace moe_router::simd::MOER_ISA {
 // Calls body(offset, vector) until the row is covered, and reads nothing past its end: the last
 // vector overlaps the one before, and a row shorter than a vector is followed by zeros.
 template <class Element, class Body>
-MOER_INLINE void for_each_vector(const Element* row, int size, const Body& body) {
+MOER_INLINE void for_each_vector(const Element* values, int size, const Body& body) {
   Element short_row[kLanes];
   if (HWY_UNLIKELY(size < kLanes)) {
-    for (int i = 0; i < kLanes; ++i) short_row[i] = i < size ? row[i] : Element{};
-    row = short_row;
+    for (int i = 0; i < kLanes; ++i) short_row[i] = i < size ? values[i] : Element{};
+    values = short_row;
     size = kLanes;
   }
   const ptrdiff_t last = size - kLanes;
   for (ptrdiff_t offset = 0; offset < last; offset += kLanes)
-    body(offset, load_floats(row + offset));
-  body(last, load_floats(row + last));
+    body(offset, load_floats(values + offset));
+  body(last, load_floats(values + last));
 }
 
 inline HWY_NOINLINE void clean(const void* from, moer_dtype dtype, int size, float* to) {
@@ -45,13 +45,13 @@ inline HWY_NOINLINE void softcap(float* values, int size, float cap) {
 }
 
 // The row's logits, cleaned and capped, in scratch.
-MOER_INLINE float* capped_logits(const Tile& tile, int lane) {
+MOER_INLINE float* capped_logits(const Tile& tile, int row) {
   const moer_routing& routing = tile.batch.routing;
-  auto* row = tile.at<float>(tile.plan.row);
-  hn::Store(hn::Zero(kFloats), kFloats, row + routing.num_experts / kLanes * kLanes);
-  clean(tile.logits[lane], tile.dtype, routing.num_experts, row);
-  if (routing.logit_softcap != 0) softcap(row, routing.num_experts, routing.logit_softcap);
-  return row;
+  auto* values = tile.at<float>(tile.plan.row);
+  hn::Store(hn::Zero(kFloats), kFloats, values + routing.num_experts / kLanes * kLanes);
+  clean(tile.logits[row], tile.dtype, routing.num_experts, values);
+  if (routing.logit_softcap != 0) softcap(values, routing.num_experts, routing.logit_softcap);
+  return values;
 }
 
 // Leaves the cleaned bias in scratch, or zeros where keys are scores without one.

@@ -1,8 +1,8 @@
-// Step 6: the best k keys of each row.
+// Pick: the best k keys of each row.
 //
 // A key's low bits make way for its position, so that one integer comparison orders by key and
 // then by lower id. 16-bit logits have no bits to lose there. Other keys can come out wrong only
-// where two share all their remaining bits; such rows are found and settled on the whole keys.
+// where two share all their remaining bits; such rows are found and ranked again on the whole keys.
 #pragma once
 
 #include <bit>
@@ -13,11 +13,11 @@
 HWY_BEFORE_NAMESPACE();
 namespace moe_router::simd::MOER_ISA {
 
-MOER_INLINE int count_above(const int32_t* keys, int size, int32_t bar) {
+MOER_INLINE int count_above(const int32_t* keys, int size, int32_t threshold) {
   Ints count = hn::Zero(kInts);
   HWY_UNROLL(4)
   for (int offset = 0; offset < size; offset += kLanes) {
-    const auto above = hn::Gt(hn::Load(kInts, keys + offset), hn::Set(kInts, bar));
+    const auto above = hn::Gt(hn::Load(kInts, keys + offset), hn::Set(kInts, threshold));
     count = hn::Sub(count, hn::VecFromMask(kInts, above));
   }
   return hn::GetLane(hn::SumOfLanes(kInts, count));
@@ -32,16 +32,16 @@ MOER_INLINE int take_highest(int32_t* keys, int size) {
   highest = hn::MaxOfLanes(kInts, highest);
   for (int offset = 0;; offset += kLanes) {
     const Ints part = hn::Load(kInts, keys + offset);
-    const intptr_t lane = hn::FindFirstTrue(kInts, hn::Eq(part, highest));
-    if (lane < 0) continue;
-    const auto taken = hn::Eq(hn::Iota(kInts, 0), hn::Set(kInts, static_cast<int32_t>(lane)));
+    const intptr_t found = hn::FindFirstTrue(kInts, hn::Eq(part, highest));
+    if (found < 0) continue;
+    const auto taken = hn::Eq(hn::Iota(kInts, 0), hn::Set(kInts, static_cast<int32_t>(found)));
     hn::Store(hn::IfThenElse(taken, hn::Set(kInts, kNoKey), part), kInts, keys + offset);
-    return offset + static_cast<int>(lane);
+    return offset + static_cast<int>(found);
   }
 }
 
 // Corrects positions that were ranked on shortened keys. Equal keys are in order already.
-inline HWY_NOINLINE void settle(int32_t* keys, int size, int top_k, int32_t* positions) {
+inline HWY_NOINLINE void rank_exactly(int32_t* keys, int size, int top_k, int32_t* positions) {
   for (int slot = 1; slot < top_k; ++slot) {
     for (int i = slot; i > 0 && keys[positions[i]] > keys[positions[i - 1]]; --i) {
       std::swap(positions[i], positions[i - 1]);
@@ -79,13 +79,13 @@ MOER_INLINE void best_in_lanes(const int32_t* keys, int padded, Ints tag_bits, L
   for (int i = 0; i < K; ++i) result.at[i] = best.at[i];
 }
 
-// Settles the rows in which a pick shares its shortened key with another candidate.
+// Ranks again the rows in which a pick shares its shortened key with another candidate.
 template <int K>
-MOER_INLINE void settle_close_rows(const Tile& tile, const Lists<K>& best, Ints tag_bits,
-                                   Picks<K>& picks) {
+MOER_INLINE void rank_close_rows(const Tile& tile, const Lists<K>& best, Ints tag_bits,
+                                 Picks<K>& picks) {
   const int top_k = tile.batch.routing.top_k;
   const int size = tile.plan.candidates;
-  // The runner-up shows whether the cut is close. Without room for it, keys are counted.
+  // The runner-up shows whether the cut is close. Where the list ends before it, keys are counted.
   Ints close = hn::Zero(kInts);
   for (int slot = 1; slot < std::min(top_k + 1, K); ++slot) {
     const auto same = hn::Eq(hn::Or(best.at[slot], tag_bits), hn::Or(best.at[slot - 1], tag_bits));
@@ -95,10 +95,10 @@ MOER_INLINE void settle_close_rows(const Tile& tile, const Lists<K>& best, Ints 
   HWY_ALIGN int32_t below_cut[kLanes];
   hn::Store(close, kInts, is_close);
   hn::Store(hn::Sub(hn::AndNot(tag_bits, best.at[K - 1]), hn::Set(kInts, 1)), kInts, below_cut);
-  for (int lane = 0; lane < tile.count; ++lane) {
-    int32_t* keys = tile.keys(lane);
-    if (is_close[lane] != 0 || (top_k == K && count_above(keys, size, below_cut[lane]) != K)) {
-      settle(keys, size, top_k, picks.ids + lane * K);
+  for (int row = 0; row < tile.count; ++row) {
+    int32_t* keys = tile.keys(row);
+    if (is_close[row] != 0 || (top_k == K && count_above(keys, size, below_cut[row]) != K)) {
+      rank_exactly(keys, size, top_k, picks.ids + row * K);
     }
   }
 }
@@ -113,8 +113,7 @@ MOER_INLINE void pick(const Tile& tile, Picks<K>& picks) {
       hn::Set(kInts, static_cast<int32_t>(std::bit_ceil(static_cast<uint32_t>(padded)) - 1));
 
   Lists<K> best[kLanes];
-  for (int lane = 0; lane < count; ++lane)
-    best_in_lanes(tile.keys(lane), padded, tag_bits, best[lane]);
+  for (int row = 0; row < count; ++row) best_in_lanes(tile.keys(row), padded, tag_bits, best[row]);
   if constexpr (K < kMaxUnrolled) {
     count == 1 ? merge_own_lanes(best[0]) : merge_lanes(best, count);
   } else {
@@ -127,12 +126,12 @@ MOER_INLINE void pick(const Tile& tile, Picks<K>& picks) {
     const Ints position = hn::AndNot(best[0].at[slot], tag_bits);
     hn::Store(slot < top_k ? position : hn::Set(kInts, kit::kNoExpert), kInts, positions[slot]);
   }
-  for (int lane = 0; lane < count; ++lane) {
+  for (int row = 0; row < count; ++row) {
     HWY_UNROLL(8)
-    for (int slot = 0; slot < K; ++slot) picks.ids[lane * K + slot] = positions[slot][lane];
+    for (int slot = 0; slot < K; ++slot) picks.ids[row * K + slot] = positions[slot][row];
   }
   if (tile.dtype == MOER_F32 || kit::keys_are_scores(tile.batch.routing)) {
-    settle_close_rows(tile, best[0], tag_bits, picks);
+    rank_close_rows(tile, best[0], tag_bits, picks);
   }
 }
 

@@ -1,4 +1,4 @@
-// Step 8 for a tile's picks.
+// Placement (EPLB) for a tile's picks.
 #pragma once
 
 #include "moe_router/kit/batch.hpp"
@@ -6,6 +6,6 @@
 namespace moe_router::simd {
 
 // Replaces the logical ids of `count` rows, `stride` apart, with physical ones.
-void place(const kit::Batch& batch, const int64_t* rows, int count, int32_t* ids, int stride);
+void place(const kit::Batch& batch, const int64_t* tokens, int count, int32_t* ids, int stride);
 
 }  // namespace moe_router::simd

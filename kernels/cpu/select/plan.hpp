@@ -22,16 +22,16 @@ struct Plan {
   Plan(const moer_routing& routing, int lanes);
 
   int list_size;      // top_k, rounded up to a power of two
-  bool drops_groups;  // whether step 5 can rule anything out
+  bool drops_groups;  // whether any group is left out
   int group_size;
   uint32_t group_size_inverse;
-  int candidates;       // experts that step 6 chooses from
+  int candidates;       // experts in the kept groups
   int padded;           // candidates, rounded up to whole lists of vectors
   int key_stride;       // from one row's candidate keys to the next's
-  int row_stride;       // the same for all experts' keys, before step 5
+  int row_stride;       // the same for all experts' keys, before groups are dropped
   int group_stride;     // and for the groups' keys
   bool sums_all;        // whether weights need the softmax over all experts
-  bool counts_locally;  // whether scratch has room to count expert_load
+  bool counts_locally;  // whether expert_load is small enough to count in scratch
 
   // Byte offsets into a worker's scratch.
   size_t bias, row, scores, all_keys, group_keys, group_order, group_shifts, keys, load;

@@ -1,4 +1,4 @@
-// Steps 2 to 10 on a CPU, for both CPU backends.
+// Selection on a CPU, from logits to the caller's outputs, for both CPU backends.
 #pragma once
 
 #include "cpu/isa.hpp"

@@ -1,10 +1,21 @@
 // The state that the steps of the kernel hand on. A tile is up to kLanes rows routed together.
+//
+// What a vector's lanes hold changes twice on the way. With four lanes, rows a to d and K = 2:
+//
+//   keys                  best in each lane      merged across lanes     picks
+//   lanes are experts     lanes are experts      lanes are rows          lanes are slots
+//
+//   a0 a1 a2 a3           a4 a1 a6 a3  1st       a6 b2 c7 d0  1st        a6 a1 b2 b5
+//   a4 a5 a6 a7     ->    a0 a5 a2 a7  2nd   ->  a1 b5 c3 d4  2nd   ->   c7 c3 d0 d4
+//   b0 b1 b2 b3           b0 b5 b2 b7  1st
+//   ...                   ...
 #pragma once
 
 #include <limits>
 
 #include "cpu/lanes.hpp"
 #include "cpu/select/plan.hpp"
+#include "moe_router/kit/sizes.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace moe_router::simd::MOER_ISA {
@@ -37,7 +48,7 @@ struct Tile {
   moer_dtype dtype;  // of the logits
 
   int count = 0;
-  int64_t rows[kLanes];
+  int64_t tokens[kLanes];  // each row's index in the call
   const void* logits[kLanes];
   Softmax softmax[kLanes];
 
@@ -46,9 +57,9 @@ struct Tile {
     return reinterpret_cast<Element*>(scratch + offset);
   }
 
-  // The keys that step 6 chooses from, in the order of their ids, then kNoKey up to plan.padded.
-  [[nodiscard]] MOER_INLINE int32_t* keys(int lane) const {
-    return at<int32_t>(plan.keys) + lane * plan.key_stride;
+  // The candidates' keys, in the order of their ids, then kNoKey up to plan.padded.
+  [[nodiscard]] MOER_INLINE int32_t* keys(int row) const {
+    return at<int32_t>(plan.keys) + row * plan.key_stride;
   }
 };
 

@@ -1,4 +1,4 @@
-// Step 7: from the picks' logits to their weights, for picked and replayed ids alike.
+// Weigh: from the picks' logits to their weights, for picked and replayed ids alike.
 #pragma once
 
 #include "cpu/select/fold.hpp"
@@ -13,22 +13,22 @@ MOER_INLINE float widen(F16 value) { return kit::from_f16(value.bits); }
 
 // An empty slot reads expert 0, and is masked later.
 template <int K, class Element>
-MOER_INLINE void fetch(const Element* row, int lane, Picks<K>& picks) {
-  const int32_t* ids = picks.ids + lane * K;
-  float* values = picks.values + lane * K;
+MOER_INLINE void fetch(const Element* logits, int row, Picks<K>& picks) {
+  const int32_t* ids = picks.ids + row * K;
+  float* values = picks.values + row * K;
   HWY_UNROLL(8)
-  for (int slot = 0; slot < K; ++slot) values[slot] = widen(row[std::max(ids[slot], 0)]);
+  for (int slot = 0; slot < K; ++slot) values[slot] = widen(logits[std::max(ids[slot], 0)]);
 }
 
 template <int K>
 MOER_INLINE void fetch_logits(const Tile& tile, Picks<K>& picks) {
   with_element(tile.dtype, [&](auto* type) HWY_ATTR {
-    for (int lane = 0; lane < tile.count; ++lane)
-      fetch(static_cast<decltype(type)>(tile.logits[lane]), lane, picks);
+    for (int row = 0; row < tile.count; ++row)
+      fetch(static_cast<decltype(type)>(tile.logits[row]), row, picks);
   });
 }
 
-// Steps 2 and 3, as far as they treat each slot alone.
+// Cleans, caps and scores each slot's logit. A softmax is left to the caller, since it spans slots.
 inline HWY_NOINLINE void score_slots(const moer_routing& routing, float* values, int size) {
   transform(values, size, [](int, Floats z) HWY_ATTR { return Exact::clean(z); });
   if (routing.logit_softcap != 0) softcap(values, size, routing.logit_softcap);
@@ -41,10 +41,10 @@ template <int K>
 MOER_INLINE void softmax_over_all(const Tile& tile, Picks<K>& picks, int size) {
   HWY_ALIGN float highest[kLanes * K];
   HWY_ALIGN float factor[kLanes * K];
-  for (int lane = 0; lane * K < size; ++lane) {
-    const Softmax& softmax = tile.softmax[std::min(lane, tile.count - 1)];
-    std::fill_n(highest + lane * K, K, softmax.highest);
-    std::fill_n(factor + lane * K, K, softmax.factor);
+  for (int row = 0; row * K < size; ++row) {
+    const Softmax& softmax = tile.softmax[std::min(row, tile.count - 1)];
+    std::fill_n(highest + row * K, K, softmax.highest);
+    std::fill_n(factor + row * K, K, softmax.factor);
   }
   transform(picks.values, size, [&](int i, Floats z) HWY_ATTR {
     return hn::Mul(Exact::softmax_term(z, hn::Load(kFloats, highest + i)),
@@ -74,7 +74,7 @@ MOER_INLINE void with_row_fold(Picks<K>& picks, int size, float empty, const Ste
 template <int K>
 MOER_INLINE void weigh(const Tile& tile, Picks<K>& picks) {
   const moer_routing& routing = tile.batch.routing;
-  const int size = (tile.count * K + kLanes - 1) / kLanes * kLanes;
+  const int size = kit::round_up(tile.count * K, kLanes);
   for (int slot = tile.count * K; slot < size; ++slot) {
     picks.ids[slot] = kit::kNoExpert;
     picks.values[slot] = 0;
