@@ -8,14 +8,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-if TYPE_CHECKING:
-    from moe_router.transformers._site import Site
+
+class StandIn(Protocol):
+    """What a call is given in the place of the router's `self`."""
+
+    module: Any
+
+    @property
+    def kind(self) -> Kind: ...
+
+    def pick(self, logits: Tensor, **tensors: Any) -> tuple[Tensor, Tensor]: ...
+
 
 # ---- Projections: (module, rows) to logits ----
 
@@ -63,12 +72,12 @@ def _as_logits(weights: Tensor, _hidden: Tensor, logits: Tensor) -> Tensor:
 # ---- Calls: what stands in for the class's method, with its parameter names ----
 
 
-def _logits(site: Site, hidden_states: Tensor) -> Tensor:
+def _logits(site: StandIn, hidden_states: Tensor) -> Tensor:
     return site.kind.project(site.module, hidden_states.reshape(-1, hidden_states.shape[-1]))
 
 
 def _usual(
-    site: Site,
+    site: StandIn,
     hidden_states: Tensor,
     e_score_correction_bias: Tensor | None = None,
     expert_bias: Tensor | None = None,
@@ -81,7 +90,7 @@ def _usual(
     return logits, site.kind.cast(weights, hidden_states, logits), ids
 
 
-def _hashed(site: Site, hidden_states: Tensor, input_ids: Tensor) -> tuple[Tensor, ...]:
+def _hashed(site: StandIn, hidden_states: Tensor, input_ids: Tensor) -> tuple[Tensor, ...]:
     logits = _logits(site, hidden_states)
     weights, ids = site.pick(
         logits, token_ids=input_ids.reshape(-1), token_to_experts=site.module.tid2eid
@@ -89,19 +98,19 @@ def _hashed(site: Site, hidden_states: Tensor, input_ids: Tensor) -> tuple[Tenso
     return logits, weights.to(logits.dtype), ids
 
 
-def _dbrx(site: Site, router_logits: Tensor) -> tuple[Tensor, ...]:
+def _dbrx(site: StandIn, router_logits: Tensor) -> tuple[Tensor, ...]:
     weights, ids = site.pick(router_logits)
     return weights.to(router_logits.dtype), ids
 
 
-def _gemma(site: Site, hidden_states: Tensor) -> tuple[Tensor, ...]:
+def _gemma(site: StandIn, hidden_states: Tensor) -> tuple[Tensor, ...]:
     module = site.module
     logits = module.proj(module.norm(hidden_states) * module.scale * module.scalar_root_size)
     weights, ids = site.pick(logits, expert_scale=module.per_expert_scale)
     return logits.softmax(-1, dtype=torch.float32), weights, ids
 
 
-def _jetmoe(site: Site, hidden_states: Tensor) -> tuple[Any, ...]:
+def _jetmoe(site: StandIn, hidden_states: Tensor) -> tuple[Any, ...]:
     """Its caller wants the slots sorted by expert, and how many each expert has."""
     logits = site.module.layer(hidden_states).float()
     weights, ids = site.pick(logits)
@@ -116,20 +125,20 @@ def _jetmoe(site: Site, hidden_states: Tensor) -> tuple[Any, ...]:
     )
 
 
-def _laguna(site: Site, hidden_states: Tensor) -> tuple[Tensor, ...]:
+def _laguna(site: StandIn, hidden_states: Tensor) -> tuple[Tensor, ...]:
     logits, weights, ids = _usual(site, hidden_states)
     cap = site.module.router_logit_softcapping
     return torch.tanh(logits / cap) * cap if cap > 0 else logits, weights, ids
 
 
-def _llama4(site: Site, hidden_states: Tensor) -> tuple[Tensor, ...]:
+def _llama4(site: StandIn, hidden_states: Tensor) -> tuple[Tensor, ...]:
     """Its caller wants a weight for every expert."""
     logits, weights, ids = _usual(site, hidden_states)
     return torch.zeros_like(logits).scatter(1, ids, weights), logits
 
 
 def _zaya(
-    site: Site, hidden_states: Tensor, router_states: Tensor | None = None
+    site: StandIn, hidden_states: Tensor, router_states: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     """Its gate is a network with a state that passes up the layers, and its last expert skips."""
     module = site.module
