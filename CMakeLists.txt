@@ -13,6 +13,7 @@ include(cmake/Fmt.cmake)
 include(cmake/Plugins.cmake)
 
 add_subdirectory(plugin_api)
+add_subdirectory(text)
 add_subdirectory(host)
 add_subdirectory(kernels/cpu)
 add_subdirectory(kernels/gpu)

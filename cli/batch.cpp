@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "checkpoint/safetensors.hpp"
-#include "config/text.hpp"
 #include "moe_router/kit/floats.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::cli {
 namespace {

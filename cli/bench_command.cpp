@@ -9,7 +9,7 @@
 #include "cli/progress.hpp"
 #include "cli/random_input.hpp"
 #include "cli/timing.hpp"
-#include "config/text.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::cli {
 namespace {

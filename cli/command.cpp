@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <charconv>
 
-#include "config/text.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::cli {
 

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "config/text.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::cli {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "cli/config_options.hpp"
 #include "cli/progress.hpp"
-#include "config/text.hpp"
 #include "conformance/suite.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::cli {
 namespace {

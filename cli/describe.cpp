@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "config/text.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::cli {
 namespace {

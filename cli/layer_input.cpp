@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "checkpoint/layer.hpp"
-#include "config/text.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::cli {
 namespace {

@@ -5,8 +5,8 @@
 #include <sstream>
 
 #include "cli/command.hpp"
-#include "config/text.hpp"
 #include "moe_router/router.h"
+#include "text/text.hpp"
 
 namespace moe_router::cli {
 namespace {

@@ -7,8 +7,8 @@
 #include <limits>
 #include <random>
 
-#include "config/text.hpp"
 #include "moe_router/kit/floats.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::cli {
 namespace {

@@ -7,7 +7,7 @@
 #include "cli/random_input.hpp"
 #include "cli/show_routes.hpp"
 #include "cli/timing.hpp"
-#include "config/text.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::cli {
 namespace {

@@ -6,8 +6,8 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/safetensors.hpp"
-#include "config/text.hpp"
 #include "moe_router/router.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::test {
 namespace {

@@ -1,8 +1,3 @@
-
-add_library(moer_text STATIC text.cpp)
-target_include_directories(moer_text PUBLIC ..)
-target_link_libraries(moer_text PUBLIC moe_router::plugin_api moer_fmt)
-
 # Debian's static yaml-cpp is not position-independent, so a shared library can't take it in.
 find_package(yaml-cpp REQUIRED)
 if(NOT TARGET yaml-cpp::yaml-cpp) # before 0.8
@@ -11,5 +6,5 @@ endif()
 
 add_library(moer_host_config OBJECT config.cpp routing_table.cpp scalars.cpp settings.cpp
             unknown_key.cpp uses.cpp yaml.cpp yaml_text.cpp)
-target_include_directories(moer_host_config PUBLIC ../../include)
+target_include_directories(moer_host_config PUBLIC ../../include PRIVATE ..)
 target_link_libraries(moer_host_config PUBLIC moer_text yaml-cpp::yaml-cpp)

@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "config/text.hpp"
 #include "moe_router/router.h"
+#include "text/text.hpp"
 
 namespace moe_router {
 

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <limits>
 
-#include "config/text.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::config {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "config/routing_table.hpp"
 #include "config/settings.hpp"
-#include "config/text.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::config {
 namespace {

@@ -8,9 +8,9 @@
 #include <map>
 #include <sstream>
 
-#include "config/text.hpp"
 #include "config/yaml_text.hpp"
 #include "moe_router/kit/error.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::config {
 namespace {

@@ -5,7 +5,7 @@
 #include <charconv>
 #include <utility>
 
-#include "config/text.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::config {
 namespace {

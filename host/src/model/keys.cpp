@@ -7,8 +7,8 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "config/text.hpp"
 #include "moe_router/kit/error.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::model {
 namespace {

@@ -6,7 +6,7 @@
 #include <charconv>
 #include <set>
 
-#include "config/text.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::model {
 namespace {

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "config/text.hpp"
 #include "model/families.hpp"
+#include "text/text.hpp"
 
 namespace moe_router {
 namespace {

@@ -12,8 +12,8 @@ namespace moe_router {
 // Quantized models list their layers in config.json, which takes some to a few hundred KiB.
 constexpr size_t kMaxModelConfigBytes = size_t{16} << 20;
 
-// UTF-8 with "\n" line ends, from UTF-8 or UTF-16 with or without a BOM and with any line ends.
-// Control characters other than tab are an Error that gives `origin` and the line.
+// UTF-8 with "\n" line ends, from UTF-8, UTF-16 or UTF-32, with any line ends and with or without a
+// BOM. Control characters other than tab are an Error that gives `origin` and the line.
 std::string decode_text(std::string_view bytes, const std::string& origin);
 
 // Throws an Error that names `origin` if `size` is past `max_bytes`.
@@ -28,8 +28,7 @@ std::string printable(std::string_view text);
 // printable in quotes, cut to a length that suits a message.
 std::string in_quotes(std::string_view text);
 
-// A JSON string, in its quotes, that is as safe as printable. A byte that is not UTF-8 becomes
-// U+FFFD.
+// json_text of one string.
 std::string json_string(std::string_view text);
 
 // The known name that takes the fewest edits to reach. `known` must not be empty.

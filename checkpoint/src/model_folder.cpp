@@ -6,7 +6,7 @@
 #include <set>
 
 #include "checkpoint/safetensors.hpp"
-#include "config/text.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::checkpoint {
 namespace {

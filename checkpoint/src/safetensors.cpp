@@ -9,8 +9,8 @@
 #include <cstring>
 #include <random>
 
-#include "config/text.hpp"
 #include "moe_router/kit/floats.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::checkpoint {
 namespace {

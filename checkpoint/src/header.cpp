@@ -7,9 +7,9 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "config/text.hpp"
 #include "moe_router/kit/error.hpp"
 #include "moe_router/kit/floats.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::checkpoint {
 namespace {
