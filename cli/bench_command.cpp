@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <charconv>
 
-#include "cli/config_options.hpp"
-#include "cli/describe.hpp"
-#include "cli/layer_input.hpp"
-#include "cli/progress.hpp"
-#include "cli/random_input.hpp"
-#include "cli/timing.hpp"
+#include "config_options.hpp"
+#include "describe.hpp"
+#include "layer_input.hpp"
+#include "progress.hpp"
+#include "random_input.hpp"
 #include "text/text.hpp"
+#include "timing.hpp"
 
 namespace moe_router::cli {
 namespace {

@@ -1,4 +1,4 @@
-#include "cli/config_options.hpp"
+#include "config_options.hpp"
 
 #include <limits>
 

@@ -1,7 +1,7 @@
 // CONFIG and the options that change it, which every subcommand takes.
 #pragma once
 
-#include "cli/command.hpp"
+#include "command.hpp"
 #include "moe_router/router.hpp"
 
 namespace moe_router::cli {

@@ -2,9 +2,9 @@
 
 #include <cerrno>
 
-#include "cli/config_options.hpp"
-#include "cli/progress.hpp"
-#include "conformance/suite.hpp"
+#include "config_options.hpp"
+#include "progress.hpp"
+#include "suite/suite.hpp"
 #include "text/text.hpp"
 
 namespace moe_router::cli {

@@ -1,4 +1,4 @@
-#include "cli/describe.hpp"
+#include "describe.hpp"
 
 #include <fmt/format.h>
 

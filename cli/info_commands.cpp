@@ -1,6 +1,6 @@
 // `info` and `backends`.
-#include "cli/config_options.hpp"
-#include "cli/describe.hpp"
+#include "config_options.hpp"
+#include "describe.hpp"
 
 namespace moe_router::cli {
 namespace {

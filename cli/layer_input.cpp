@@ -1,4 +1,4 @@
-#include "cli/layer_input.hpp"
+#include "layer_input.hpp"
 
 #include <fmt/format.h>
 

@@ -1,7 +1,7 @@
 // What `--layer N` takes from the model's folder.
 #pragma once
 
-#include "cli/batch.hpp"
+#include "batch.hpp"
 
 namespace moe_router::cli {
 

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <sstream>
 
-#include "cli/command.hpp"
+#include "command.hpp"
 #include "moe_router/router.h"
 #include "text/text.hpp"
 

@@ -1,4 +1,4 @@
-#include "cli/random_input.hpp"
+#include "random_input.hpp"
 
 #include <fmt/format.h>
 

@@ -1,8 +1,8 @@
 // Seeded inputs for `route --random` and `bench`.
 #pragma once
 
-#include "cli/batch.hpp"
-#include "cli/command.hpp"
+#include "batch.hpp"
+#include "command.hpp"
 
 namespace moe_router::cli {
 

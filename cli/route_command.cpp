@@ -1,13 +1,13 @@
 #include <fmt/format.h>
 
 #include "checkpoint/safetensors.hpp"
-#include "cli/config_options.hpp"
-#include "cli/describe.hpp"
-#include "cli/layer_input.hpp"
-#include "cli/random_input.hpp"
-#include "cli/show_routes.hpp"
-#include "cli/timing.hpp"
+#include "config_options.hpp"
+#include "describe.hpp"
+#include "layer_input.hpp"
+#include "random_input.hpp"
+#include "show_routes.hpp"
 #include "text/text.hpp"
+#include "timing.hpp"
 
 namespace moe_router::cli {
 namespace {

@@ -1,4 +1,4 @@
-#include "cli/show_routes.hpp"
+#include "show_routes.hpp"
 
 #include <fmt/format.h>
 

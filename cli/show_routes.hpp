@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cli/batch.hpp"
+#include "batch.hpp"
 
 namespace moe_router::cli {
 

@@ -1,4 +1,4 @@
-#include "cli/timing.hpp"
+#include "timing.hpp"
 
 #include <fmt/format.h>
 

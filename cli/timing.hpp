@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "cli/batch.hpp"
+#include "batch.hpp"
 
 namespace moe_router::cli {
 

@@ -1,8 +1,18 @@
-add_subdirectory(reference)
+# The harness needs plugin_api alone, so that it builds for a GPU machine or with a cross compiler.
+#   cases/      what a call passes: tensors, and seeded settings and values
+#   reference/  the right outputs, written plainly
+#   judge/      whether a backend's outputs are right
+#   driver/     puts a case in a backend's memory, calls it and times it
+add_library(moer_harness STATIC
+  cases/case.cpp cases/generate.cpp cases/settings.cpp cases/tensor.cpp cases/values.cpp
+  reference/route.cpp
+  judge/compare.cpp judge/rounding.cpp
+  driver/call.cpp driver/memory.cpp driver/plugin_target.cpp)
+target_link_libraries(moer_harness PUBLIC moe_router::plugin_api)
+target_include_directories(moer_harness PUBLIC .)
+target_compile_features(moer_harness PUBLIC cxx_std_20)
+target_compile_options(moer_harness PRIVATE -ffp-contract=off $<$<CONFIG:Release>:-O2>)
 
-find_package(nlohmann_json REQUIRED)
-
-add_library(moer_conformance STATIC child.cpp host_target.cpp refusals.cpp suite.cpp trial.cpp)
-target_link_libraries(moer_conformance PUBLIC moer_reference moe_router::host
-  PRIVATE moer_fmt nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
-target_compile_options(moer_conformance PRIVATE $<$<CONFIG:Release>:-O1>)
+if(TARGET moe_router::host)
+  add_subdirectory(suite)
+endif()

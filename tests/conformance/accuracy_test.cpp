@@ -5,9 +5,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "conformance/reference/generate.hpp"
-#include "conformance/reference/reference.hpp"
+#include "cases/generate.hpp"
 #include "moe_router/kit/exact.hpp"
+#include "reference/route.hpp"
 
 using namespace moe_router;
 using namespace moe_router::conformance;

@@ -4,11 +4,11 @@
 #include <cmath>
 #include <cstring>
 
-#include "conformance/reference/call.hpp"
-#include "conformance/reference/generate.hpp"
-#include "conformance/reference/reference.hpp"
+#include "cases/generate.hpp"
 #include "conformance/small_case.hpp"
+#include "driver/call.hpp"
 #include "moe_router/kit/backend.hpp"
+#include "reference/route.hpp"
 
 using namespace moe_router;
 using namespace moe_router::conformance;

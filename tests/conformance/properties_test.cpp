@@ -7,8 +7,8 @@
 #include <cstdlib>
 #include <optional>
 
-#include "conformance/host_target.hpp"
-#include "conformance/reference/generate.hpp"
+#include "cases/generate.hpp"
+#include "suite/host_target.hpp"
 #include "support/skip.hpp"
 
 using namespace moe_router;

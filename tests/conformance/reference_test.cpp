@@ -1,5 +1,5 @@
 // The reference against answers worked out from docs/routing.md, and the cases that it is given.
-#include "conformance/reference/reference.hpp"
+#include "reference/route.hpp"
 
 #include <doctest/doctest.h>
 
@@ -8,7 +8,7 @@
 #include <set>
 #include <utility>
 
-#include "conformance/reference/generate.hpp"
+#include "cases/generate.hpp"
 #include "conformance/small_case.hpp"
 #include "moe_router/kit/backend.hpp"
 #include "moe_router/kit/floats.hpp"

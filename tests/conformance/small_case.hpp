@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "conformance/reference/case.hpp"
+#include "cases/case.hpp"
 
 namespace moe_router::conformance {
 

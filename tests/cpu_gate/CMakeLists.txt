@@ -1,7 +1,7 @@
 # These tests drive plugins without the host, so that they also build with a cross compiler.
 find_package(Threads REQUIRED)
 add_library(moer_gate_checks STATIC checks.cpp)
-target_link_libraries(moer_gate_checks PUBLIC moer_test_main moer_reference Threads::Threads
+target_link_libraries(moer_gate_checks PUBLIC moer_test_main moer_harness Threads::Threads
                       ${CMAKE_DL_LIBS})
 
 if(TARGET moe_router_cpu_generic)

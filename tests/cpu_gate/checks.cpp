@@ -7,8 +7,8 @@
 #include <limits>
 #include <thread>
 
-#include "conformance/reference/generate.hpp"
-#include "conformance/reference/random.hpp"
+#include "cases/generate.hpp"
+#include "cases/random.hpp"
 #include "moe_router/kit/backend.hpp"
 #include "support/paths.hpp"
 

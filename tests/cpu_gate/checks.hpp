@@ -3,7 +3,7 @@
 
 #include <filesystem>
 
-#include "conformance/reference/plugin_target.hpp"
+#include "driver/plugin_target.hpp"
 
 namespace moe_router::test {
 

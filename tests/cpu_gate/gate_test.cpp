@@ -3,8 +3,8 @@
 
 #include <cmath>
 
-#include "conformance/reference/reference.hpp"
 #include "cpu_gate/checks.hpp"
+#include "reference/route.hpp"
 #include "support/skip.hpp"
 
 namespace moe_router::test {

@@ -4,7 +4,7 @@
 
 #include <future>
 
-#include "conformance/reference/random.hpp"
+#include "cases/random.hpp"
 
 namespace moe_router::test {
 namespace {

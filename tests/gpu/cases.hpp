@@ -4,8 +4,8 @@
 
 #include <vector>
 
-#include "conformance/reference/generate.hpp"
-#include "conformance/reference/plugin_target.hpp"
+#include "cases/generate.hpp"
+#include "driver/plugin_target.hpp"
 #include "moe_router/kit/backend.hpp"
 
 namespace moe_router::test {

@@ -30,7 +30,7 @@ target_include_directories(moer_pool_for_tests PUBLIC ${source})
 target_link_libraries(moer_pool_for_tests PUBLIC moe_router::plugin_api)
 
 moer_add_test(host SOURCES loading_test.cpp call_test.cpp pool_test.cpp process_test.cpp
-              LIBRARIES moer_host_fixture moer_pool_for_tests moer_reference ${CMAKE_DL_LIBS}
+              LIBRARIES moer_host_fixture moer_pool_for_tests moer_harness ${CMAKE_DL_LIBS}
               DEPENDS moer_fakes)
 moer_add_test(host_allocation SOURCES allocation_test.cpp LIBRARIES moer_host_fixture)
 moer_add_test(host_threads SOURCES threads_test.cpp LIBRARIES moer_host_fixture moer_pool_for_tests

@@ -2,8 +2,8 @@
 #include <random>
 #include <set>
 
-#include "conformance/reference/call.hpp"
-#include "conformance/reference/generate.hpp"
+#include "cases/generate.hpp"
+#include "driver/call.hpp"
 #include "host/fixture.hpp"
 #include "moe_router/kit/floats.hpp"
 #include "support/paths.hpp"

@@ -4,7 +4,7 @@
 #include <iterator>
 #include <sstream>
 
-#include "host_example/moe_layer.hpp"
+#include "moe_layer.hpp"
 #include "support/paths.hpp"
 #include "support/process.hpp"
 

@@ -4,10 +4,10 @@ project(moe_router_neon LANGUAGES C CXX)
 
 cmake_path(SET root NORMALIZE ${CMAKE_CURRENT_SOURCE_DIR}/../../..)
 include(${root}/cmake/Settings.cmake)
-foreach(folder plugin_api kernels/cpu conformance/reference)
+foreach(folder plugin_api kernels/cpu conformance)
   add_subdirectory(${root}/${folder} ${folder})
 endforeach()
 
 add_executable(check_neon check.cpp ${root}/plugins/cpu_generic/backend.cpp)
-target_link_libraries(check_neon PRIVATE moer_cpu_gate moer_reference)
+target_link_libraries(check_neon PRIVATE moer_cpu_gate moer_harness)
 target_link_options(check_neon PRIVATE -static)

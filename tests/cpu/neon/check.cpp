@@ -1,8 +1,8 @@
 // Compares cpu_generic's NEON code with the reference, by ==, on seeded cases.
 #include <iostream>
 
-#include "conformance/reference/generate.hpp"
-#include "conformance/reference/plugin_target.hpp"
+#include "cases/generate.hpp"
+#include "driver/plugin_target.hpp"
 
 using namespace moe_router::conformance;
 

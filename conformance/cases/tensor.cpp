@@ -1,0 +1,97 @@
+#include "cases/tensor.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "moe_router/kit/floats.hpp"
+
+namespace moe_router::conformance {
+
+static_assert(std::endian::native == std::endian::little, "elements are the low bytes of a word");
+
+namespace {
+
+template <class Word>
+uint64_t load(const Tensor& tensor, int64_t index) {
+  Word word = 0;
+  std::memcpy(&word, &tensor.bytes[index * sizeof(Word)], sizeof(Word));
+  return word;
+}
+
+}  // namespace
+
+Tensor Tensor::matrix(moer_dtype dtype, int64_t rows, int64_t columns, int64_t gap) {
+  const int64_t elements = rows == 0 ? 0 : rows * (columns + gap) - gap;
+  return {dtype,
+          2,
+          rows,
+          columns,
+          columns + gap,
+          Edge::kEndsAtGuard,
+          std::vector<unsigned char>(elements * kit::size_of(dtype), kCanary)};
+}
+
+Tensor Tensor::vector(moer_dtype dtype, int64_t size, int64_t gap) {
+  Tensor made = matrix(dtype, size, 1, gap);
+  made.rank = 1;
+  return made;
+}
+
+uint64_t Tensor::bits(int64_t row, int64_t column) const {
+  const int64_t index = row * stride + column;
+  switch (kit::size_of(dtype)) {
+    case 1: return load<uint8_t>(*this, index);
+    case 2: return load<uint16_t>(*this, index);
+    case 4: return load<uint32_t>(*this, index);
+    default: return load<uint64_t>(*this, index);
+  }
+}
+
+float Tensor::number(int64_t row, int64_t column) const {
+  const auto word = static_cast<uint32_t>(bits(row, column));
+  if (dtype == MOER_F32) return kit::float_of(word);
+  return dtype == MOER_BF16 ? kit::from_bf16(word) : kit::from_f16(word);
+}
+
+int64_t Tensor::integer(int64_t row, int64_t column) const {
+  const uint64_t word = bits(row, column);
+  return dtype == MOER_I32 ? static_cast<int32_t>(word) : static_cast<int64_t>(word);
+}
+
+void Tensor::set_bits(int64_t row, int64_t column, uint64_t value) {
+  const int size = kit::size_of(dtype);
+  std::memcpy(&bytes[(row * stride + column) * size], &value, size);
+}
+
+void Tensor::set_number(int64_t row, int64_t column, float value) {
+  if (dtype == MOER_F32) return set_bits(row, column, kit::bits_of(value));
+  set_bits(row, column, dtype == MOER_BF16 ? kit::to_bf16(value) : kit::to_f16(value));
+}
+
+void Tensor::set_integer(int64_t row, int64_t column, int64_t value) {
+  set_bits(row, column, static_cast<uint64_t>(value));
+}
+
+bool Tensor::gaps_hold_canaries() const {
+  const int64_t size = kit::size_of(dtype);
+  for (int64_t row = 1; row < rows; ++row) {
+    const auto end = bytes.begin() + row * stride * size;
+    const auto gap = (stride - columns) * size;
+    if (std::count(end - gap, end, kCanary) != gap) return false;
+  }
+  return true;
+}
+
+moer_tensor Tensor::view(void* data) const {
+  return {sizeof(moer_tensor), data, dtype, rank, {rows, rank == 2 ? columns : 0}, stride};
+}
+
+std::string Tensor::describe() const {
+  constexpr const char* kNames[] = {"absent", "f32", "bf16", "f16", "i32", "i64", "bool"};
+  std::string text = std::string(kNames[dtype]) + "[" + std::to_string(rows);
+  if (rank == 2) text += ", " + std::to_string(columns);
+  return text + (stride == columns ? "]" : "] stride " + std::to_string(stride));
+}
+
+}  // namespace moe_router::conformance
