@@ -10,6 +10,7 @@
 #include <random>
 
 #include "moe_router/kit/floats.hpp"
+#include "text/json.hpp"
 #include "text/text.hpp"
 
 namespace moe_router::checkpoint {
@@ -67,16 +68,16 @@ void write_contents(const File& file, const Tensors& tensors) {
   std::stable_sort(order.begin(), order.end(), [](auto* left, auto* right) {
     return kit::size_of(left->second.dtype) > kit::size_of(right->second.dtype);
   });
-  std::vector<std::string> members;
+  Json entries = Json::object();
   uint64_t offset = 0;
   for (const auto* named : order) {
     const auto& [name, tensor] = *named;
-    members.push_back(fmt::format(R"({}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})",
-                                  json_string(name), dtype_name(tensor.dtype),
-                                  shape_text(tensor.shape), offset, offset + tensor.bytes.size()));
+    entries[name] = {{"dtype", dtype_name(tensor.dtype)},
+                     {"shape", tensor.shape},
+                     {"data_offsets", {offset, offset + tensor.bytes.size()}}};
     offset += tensor.bytes.size();
   }
-  std::string header = fmt::format("{{{}}}", joined(members, ","));
+  std::string header = json_text(entries);
   header.append(-header.size() % kPrefixSize, ' ');
   const uint64_t size = header.size();
   file.write(std::as_bytes(std::span(&size, 1)));

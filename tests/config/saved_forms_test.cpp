@@ -1,4 +1,7 @@
 // Configs as people save them, and configs past the limits.
+#include <cmath>
+#include <nlohmann/json.hpp>
+
 #include "config/samples.hpp"
 
 namespace moe_router::test {
@@ -25,6 +28,12 @@ std::string utf16(std::u16string_view start, const std::string& ascii, bool big_
   return bytes;
 }
 
+std::string utf32_little_endian(const std::string& ascii) {
+  std::string bytes;
+  for (const char byte : ascii) bytes += std::string{byte, 0, 0, 0};
+  return bytes;
+}
+
 TEST_CASE("the ways to save a config give the same settings") {
   const std::string plain = kRouting;
   const std::vector<std::string> forms{
@@ -35,6 +44,8 @@ TEST_CASE("the ways to save a config give the same settings") {
       utf16(u"\uFEFF", plain, true),
       utf16(u"", plain, false),
       utf16(u"", plain, true),
+      utf32_little_endian(plain),
+      std::string("\xFF\xFE\0\0", 4) + utf32_little_endian(plain),
       "# caf\xE9, in Windows-1252\n" + plain,
       "%YAML 1.2\n---\n" + plain + "...\n",
       "---\n" + plain + "---\n",
@@ -55,6 +66,7 @@ TEST_CASE("the ways to save a config give the same settings") {
       "x-picks: &k 8\n" + edited("top_k: 8", "top_k: *k"),
       "x-base: &base {top_k: 2, num_experts: 256}\n" + edited("num_experts: 256", "<<: *base"),
       "x-a: &a {top_k: 8}\nx-b: &b {top_k: 2}\n" + edited("top_k: 8", "<<: [*a, *b]"),
+      "{\n\trouting: {num_experts: 256, top_k: 8, scoring_func: sigmoid, renormalize: true},\n}",
       // NOLINTNEXTLINE(bugprone-suspicious-missing-comma): one text on two lines
       "{\n\t\"routing\":{\"num_experts\":256,\"top_k\":8,\n\t\t\"scoring_func\":\"sigmoid\","
       "\"renormalize\":true}}",
@@ -69,6 +81,28 @@ TEST_CASE("the ways to save a config give the same settings") {
 TEST_CASE("characters past 16 bits survive UTF-16 and JSON's escapes") {
   check_holds(Config().parse(utf16(u"\uFEFFplugin_dirs: /é😀", "", false)).describe(), "/é😀");
   check_holds(Config().parse(R"({"plugin_dirs": "/\u00e9\u0100\ud83d\ude00"})").describe(), "/éĀ😀");
+}
+
+TEST_CASE("JSON keeps its lines, its nulls and the spelling of its numbers") {
+  check_refused({
+      {"{\"routing\": {\n\"top_k\": 8,\n\"top_k\": 2\n}}",
+       "router.yaml:3: the key 'top_k' is repeated"},
+      {"{\"routing\": {\n\n\"top_k\": 2.50\n}}", "router.yaml:3: top_k is '2.50'"},
+  });
+  Config config;
+  config.parse(kRouting).parse(R"({"threads": 2, "routing": {"shared_expert_weight": -0}})");
+  CHECK(std::signbit(config.routing().shared_expert_weight));
+  CHECK(config.parse(R"({"threads": null})").describe().find("threads") == std::string::npos);
+  CHECK(config.set("routing.shared_expert_weight", "7.038531e-26").routing().shared_expert_weight ==
+        7.038531e-26F);
+}
+
+TEST_CASE("a config saved for release 0.1.0 gives the settings that it gave then") {
+  const auto samples = source_dir() / "tests/config/released/0.1.0";
+  const auto then = nlohmann::json::parse(read_file(samples / "described.json"));
+  const auto now = nlohmann::json::parse(Config(samples / "router.yaml").describe()).flatten();
+  const auto wanted = then.flatten();
+  for (const auto& [key, value] : wanted.items()) CHECK_MESSAGE(now.at(key) == value, key);
 }
 
 TEST_CASE("a form that is ambiguous or broken gets a message that names the cause") {
@@ -94,7 +128,7 @@ TEST_CASE("a form that is ambiguous or broken gets a message that names the caus
       {R"({"model_type": "mixtral"})", "a Hugging Face config goes in a .json file"},
       {"- routing", "the config is a list"},
       {",", "not valid YAML"},
-      {utf16(u"\uFEFF", plain, false).substr(0, 9), "ends inside a character"},
+      {utf16(u"\uFEFF", plain, false).substr(0, 9), "starts like UTF-16LE, but is cut short"},
   });
 }
 

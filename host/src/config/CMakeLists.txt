@@ -4,7 +4,7 @@ if(NOT TARGET yaml-cpp::yaml-cpp) # before 0.8
   add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
 endif()
 
-add_library(moer_host_config OBJECT config.cpp routing_table.cpp scalars.cpp settings.cpp
-            unknown_key.cpp uses.cpp yaml.cpp yaml_text.cpp)
+add_library(moer_host_config OBJECT config.cpp json_events.cpp routing_table.cpp scalars.cpp
+            settings.cpp unknown_key.cpp uses.cpp yaml.cpp yaml_text.cpp)
 target_include_directories(moer_host_config PUBLIC ../../include PRIVATE ..)
 target_link_libraries(moer_host_config PUBLIC moer_text yaml-cpp::yaml-cpp)

@@ -45,8 +45,8 @@ std::string describe_config(const moer_config& config) {
   ResolvedConfig resolved = resolve(config, false);
   const std::optional<Model> model = model_of(config);
   if (model || !config.routing.empty()) resolved.routing = routing_of(config, model);
-  return fmt::format(R"({{"config": {}, "model": {}}})", config_json(resolved),
-                     model ? model->description : "null");
+  return json_text(
+      {{"config", config_json(resolved)}, {"model", model ? model->description : Json()}});
 }
 
 void apply_text(moer_config& config, std::string_view text, const Source& source) {

@@ -176,55 +176,40 @@ void read_routing(moer_config& config, const Entry& entry) {
   }
 }
 
-template <class Texts>
-std::string json_list(const Texts& texts) {
-  std::vector<std::string> items;
-  items.reserve(texts.size());
-  for (const auto& text : texts) items.push_back(json_string(std::string(text)));
-  return fmt::format("[{}]", joined(items));
+Json write_device(const ResolvedConfig& config) {
+  if (!config.device_stated) return nullptr;
+  if (config.device_index < 0) return config.device;
+  return fmt::format("{}:{}", config.device, config.device_index);
 }
 
-std::string write_device(const ResolvedConfig& config) {
-  if (!config.device_stated) return "";
-  if (config.device_index < 0) return json_string(config.device);
-  return json_string(fmt::format("{}:{}", config.device, config.device_index));
+Json write_backend(const ResolvedConfig& config) {
+  return config.backends.empty() ? Json("auto") : Json(config.backends);
 }
 
-std::string write_backend(const ResolvedConfig& config) {
-  return config.backends.empty() ? "\"auto\"" : json_list(config.backends);
+Json write_plugin_dirs(const ResolvedConfig& config) { return config.plugin_dirs; }
+
+Json write_threads(const ResolvedConfig& config) {
+  return config.threads ? Json(*config.threads) : Json();
 }
 
-std::string write_plugin_dirs(const ResolvedConfig& config) {
-  return json_list(config.plugin_dirs);
+Json write_backend_options(const ResolvedConfig& config) {
+  return Json::object_t(config.backend_options.begin(), config.backend_options.end());
 }
 
-std::string write_threads(const ResolvedConfig& config) {
-  return config.threads ? std::to_string(*config.threads) : "";
+Json write_uses(const ResolvedConfig& config) {
+  return config.uses ? Json(uses_names(*config.uses)) : Json();
 }
 
-std::string write_backend_options(const ResolvedConfig& config) {
-  std::vector<std::string> members;
-  members.reserve(config.backend_options.size());
-  for (const auto& [key, value] : config.backend_options) {
-    members.push_back(json_string(key) + ": " + json_string(value));
-  }
-  return fmt::format("{{{}}}", joined(members));
+Json write_routing(const ResolvedConfig& config) {
+  return config.routing.num_experts == 0 ? Json() : Json::parse(routing_json(config.routing));
 }
 
-std::string write_uses(const ResolvedConfig& config) {
-  return config.uses ? json_list(uses_names(*config.uses)) : "";
-}
-
-std::string write_routing(const ResolvedConfig& config) {
-  return config.routing.num_experts == 0 ? "" : routing_json(config.routing);
-}
-
-std::string folded_into_routing(const ResolvedConfig& /*config*/) { return ""; }
+Json folded_into_routing(const ResolvedConfig& /*config*/) { return nullptr; }
 
 struct Key {
   std::string_view name;
   void (*read)(moer_config&, const Entry&);
-  std::string (*write)(const ResolvedConfig&);  // JSON, or nothing to leave the key out
+  Json (*write)(const ResolvedConfig&);  // null leaves the key out
 };
 
 constexpr std::array kKeys{
@@ -285,13 +270,12 @@ void set_model(moer_config& config, const fs::path& path, const std::string& whe
   config.model = ModelSource{fs::absolute(path), std::nullopt};
 }
 
-std::string config_json(const ResolvedConfig& config) {
-  std::vector<std::string> members;
+Json config_json(const ResolvedConfig& config) {
+  Json json = Json::object();
   for (const Key& key : kKeys) {
-    const std::string value = key.write(config);
-    if (!value.empty()) members.push_back(fmt::format("\"{}\": {}", key.name, value));
+    if (Json value = key.write(config); !value.is_null()) json[key.name] = std::move(value);
   }
-  return fmt::format("{{{}}}", joined(members));
+  return json;
 }
 
 }  // namespace moe_router::config

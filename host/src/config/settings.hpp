@@ -6,6 +6,7 @@
 #include "config/config.hpp"
 #include "config/routing_table.hpp"
 #include "config/yaml.hpp"
+#include "text/json.hpp"
 
 namespace moe_router::config {
 
@@ -48,6 +49,6 @@ void apply_one(moer_config& config, std::string_view key, std::string_view value
 void set_model(moer_config& config, const std::filesystem::path& path, const std::string& where);
 
 // A JSON object that `apply` reads back. It leaves out `routing` if that is zeroed.
-std::string config_json(const ResolvedConfig& config);
+Json config_json(const ResolvedConfig& config);
 
 }  // namespace moe_router::config

@@ -8,6 +8,7 @@
 #include <map>
 #include <sstream>
 
+#include "config/json_events.hpp"
 #include "config/yaml_text.hpp"
 #include "moe_router/kit/error.hpp"
 #include "text/text.hpp"
@@ -203,8 +204,9 @@ void refuse(std::string_view where, std::string_view reason) {
 
 YamlNode parse_yaml(std::string_view text, const Origin& origin) {
   const std::string yaml = prepare_yaml(text, origin);
-  std::istringstream stream(yaml);
   TreeBuilder builder(yaml, origin);
+  if (send_json_events(yaml, builder)) return builder.take_root();
+  std::istringstream stream(yaml);
   try {
     YAML::Parser parser(stream);
     while (parser.HandleNextDocument(builder)) {

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <charconv>
 #include <utility>
 
 #include "text/text.hpp"
@@ -28,30 +27,15 @@ void refuse_tab_indents(std::string_view text, const Origin& origin) {
   }
 }
 
-uint32_t escaped_unit(std::string_view text) {
-  uint32_t unit = 0;
-  if (text.size() >= 6 && text.starts_with("\\u"))
-    std::from_chars(&text[2], &text[5] + 1, unit, 16);
-  return unit;
-}
-
-// JSON is YAML, but for tabs as indentation and characters escaped as surrogate pairs.
-std::string json_as_yaml(std::string_view json) {
-  std::string yaml;
-  for (bool in_indent = true; !json.empty();) {
-    const uint32_t high = escaped_unit(json);
-    const uint32_t low = high >> 10 == 0xD800 >> 10 ? escaped_unit(json.substr(6)) : 0;
-    size_t taken = json.starts_with("\\\\") ? 2 : 1;
-    if (low >> 10 == 0xDC00 >> 10) {
-      yaml += fmt::format("\\U{:08x}", 0x10000 + ((high & 0x3FF) << 10 | (low & 0x3FF)));
-      taken = 12;
-    } else {
-      yaml += in_indent && json[0] == '\t' ? " " : json.substr(0, taken);
-    }
-    in_indent = json[0] == '\n' || (in_indent && (json[0] == ' ' || json[0] == '\t'));
-    json.remove_prefix(taken);
+// Between braces, indentation means nothing, and editors indent JSON with tabs.
+std::string with_spaces_for_indents(std::string_view text) {
+  std::string spaced(text);
+  bool in_indent = true;
+  for (char& byte : spaced) {
+    if (in_indent && byte == '\t') byte = ' ';
+    in_indent = byte == '\n' || (in_indent && byte == ' ');
   }
-  return yaml;
+  return spaced;
 }
 
 std::string_view line_of(std::string_view text, int line) {
@@ -66,9 +50,9 @@ std::string_view line_of(std::string_view text, int line) {
 }  // namespace
 
 std::string prepare_yaml(std::string_view text, const Origin& origin) {
-  std::string yaml = trimmed(text).starts_with('{') ? json_as_yaml(text) : std::string(text);
-  refuse_tab_indents(yaml, origin);
-  return yaml;
+  if (trimmed(text).starts_with('{')) return with_spaces_for_indents(text);
+  refuse_tab_indents(text, origin);
+  return std::string(text);
 }
 
 void refuse_syntax(std::string_view text, const Origin& origin, int line, std::string_view cause) {

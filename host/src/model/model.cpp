@@ -144,8 +144,8 @@ class Reader {
     return first;
   }
 
-  [[nodiscard]] std::string describe(const Routing& routing, std::optional<int64_t> layer,
-                                     const std::string& folder) const {
+  [[nodiscard]] Json describe(const Routing& routing, std::optional<int64_t> layer,
+                              const std::string& folder) const {
     std::vector<std::string> notes = ignored_keys(keys_, routing);
     if (layer && !family_.tensors.note.empty()) notes.emplace_back(family_.tensors.note);
     const double gate_scale = keys_.number(family_.tensors.gate_scale);
@@ -155,28 +155,26 @@ class Reader {
           "but logits, and a gate given to the API, must include it",
           gate_scale));
     }
-    for (std::string& note : notes) note = json_string(note);
-    return fmt::format(
-        R"({{"family": "{}", "folder": {}, "hidden_size": {}, "num_layers": {}, "moe_layers": [{}], )"
-        R"("hash_layers": [{}], "layer": {}, "tensors": {}, "gate_scale": {}, "notes": [{}]}})",
-        family_.model_type, folder.empty() ? "null" : json_string(folder),
-        keys_.count(family_.sizes.hidden), kinds_.size(), fmt::join(routed_, ", "),
-        fmt::join(layers_that_are(kinds_, LayerKind::kHashed, LayerKind::kHashed), ", "),
-        layer ? std::to_string(*layer) : "null", layer ? tensor_names(routing, *layer) : "null",
-        gate_scale, fmt::join(notes, ", "));
+    return {{"family", family_.model_type},
+            {"folder", folder.empty() ? Json() : Json(folder)},
+            {"hidden_size", keys_.count(family_.sizes.hidden)},
+            {"num_layers", kinds_.size()},
+            {"moe_layers", routed_},
+            {"hash_layers", layers_that_are(kinds_, LayerKind::kHashed, LayerKind::kHashed)},
+            {"layer", layer ? Json(*layer) : Json()},
+            {"tensors", layer ? tensor_names(routing, *layer) : Json()},
+            {"gate_scale", gate_scale},
+            {"notes", notes}};
   }
 
  private:
-  [[nodiscard]] std::string tensor_names(const Routing& routing, int64_t layer) const {
+  [[nodiscard]] Json tensor_names(const Routing& routing, int64_t layer) const {
     const Tensors& tensors = family_.tensors;
-    std::vector<std::string> members;
-    const auto add = [&](std::string_view role, std::string_view endings) {
-      std::vector<std::string> names;
+    Json names = Json::object();
+    const auto add = [&](const char* role, std::string_view endings) {
       for (const auto ending : split_names(endings)) {
-        names.push_back(fmt::format(R"("{}.{}.{}")", tensors.stack, layer, ending));
+        names[role].push_back(fmt::format("{}.{}.{}", tensors.stack, layer, ending));
       }
-      if (names.empty()) return;
-      members.push_back(fmt::format(R"("{}": [{}])", role, fmt::join(names, ", ")));
     };
     add("gate_weight", tensors.gate_weight);
     add("gate_weight_transposed", tensors.gate_weight_transposed);
@@ -187,7 +185,7 @@ class Reader {
       add("correction_bias_stacked", tensors.correction_bias_stacked);
     }
     if (kinds_[layer] == LayerKind::kHashed) add("token_to_experts", tensors.token_to_experts);
-    return fmt::format("{{{}}}", fmt::join(members, ", "));
+    return names;
   }
 
   Keys keys_;

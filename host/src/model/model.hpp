@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "text/json.hpp"
+
 namespace moe_router {
 
 struct Model {
@@ -16,8 +18,8 @@ struct Model {
   std::string origin;
   // Keys of the `routing:` block and their values as YAML scalars, not yet checked against limits.
   std::vector<std::pair<std::string, std::string>> routing;
-  // A JSON object: the family, its sizes, its layers, and the chosen layer's tensor names.
-  std::string description;
+  // The family, its sizes, its layers, and the chosen layer's tensor names.
+  Json description;
 };
 
 // Both describe `layer`, or without one the layers that pick experts from their scores.
