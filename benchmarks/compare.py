@@ -17,6 +17,7 @@ import torch
 import python_calls
 from moe_router import Router
 from plot import plot_times
+from timing import cpu_name
 
 ROOT = Path(__file__).resolve().parents[1]
 MODELS = sorted(path.stem for path in python_calls.CONFIGS.glob("*.yaml"))
@@ -147,7 +148,7 @@ def main() -> None:
     bf16 = native("bf16", HEADLINE, SWEEP) + native("bf16", others, [1, *BATCHES])
     f32 = native("f32", MODELS, BATCHES)
     python = [from_python(model, tokens) for model in HEADLINE for tokens in [1, *BATCHES]]
-    machine = f"{python_calls.cpu_name()}, `{bf16[0].isa}` code, torch {torch.__version__}"
+    machine = f"{cpu_name()}, `{bf16[0].isa}` code, torch {torch.__version__}"
     sections = {
         "machine": f"Measured on {machine}.",
         "summary": summary_table(bf16, f32),

@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_router.transformers import patch
-from python_calls import cpu_name
+from timing import cpu_name
 
 PROMPT = "A mixture-of-experts layer sends each token to a few of its experts, because"
 

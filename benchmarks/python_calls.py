@@ -6,16 +6,14 @@
 import argparse
 import itertools
 import json
-import platform
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from moe_router import Router
+from timing import cpu_name, in_turns, median_us
 from torch_router import TorchRouter, torch_router
 
 CONFIGS = Path(__file__).parents[1] / "configs" / "models"
@@ -23,7 +21,6 @@ DEFAULT_CONFIG = CONFIGS / "deepseek-v3.yaml"
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 # One repeated input would teach the branch predictor its answer.
 POOL_ROWS = 8192
-SLICE_SECONDS = 0.02
 
 
 def contenders(router: Router, compiled: bool) -> dict[str, TorchRouter]:
@@ -54,22 +51,11 @@ def check(
             raise SystemExit(f"{name} differs from eager torch in {int((~agree).sum())} rows")
 
 
-def timer(
-    route: TorchRouter, batches: Iterator[torch.Tensor], bias: torch.Tensor | None
-) -> Callable[[], float]:
-    """Gives a function that runs about one time slice of calls and returns seconds per call."""
-
-    def run(calls: int) -> float:
-        taken = list(itertools.islice(batches, calls))
-        start = time.perf_counter()
-        for logits in taken:
-            route(logits, bias)
-        return (time.perf_counter() - start) / calls
-
-    calls = 1
-    while run(calls) * calls < SLICE_SECONDS / 2:
-        calls *= 2
-    return lambda: run(calls)
+def on_fresh_input(
+    route: TorchRouter, batches: list[torch.Tensor], bias: torch.Tensor | None
+) -> Callable[[], object]:
+    fresh = itertools.cycle(batches).__next__
+    return lambda: route(fresh(), bias)
 
 
 @torch.inference_mode()
@@ -84,15 +70,8 @@ def measure(
     bias = 0.05 * torch.randn(experts) if routing["use_correction_bias"] else None
     routers = contenders(router, compiled)
     check(routers, batches, bias)
-    timers = {name: timer(route, itertools.cycle(batches), bias) for name, route in routers.items()}
-    samples = [{name: run() for name, run in timers.items()} for _ in range(rounds)]
-    return {name: 1e6 * statistics.median(taken[name] for taken in samples) for name in timers}
-
-
-def cpu_name() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
+    calls = {name: on_fresh_input(route, batches, bias) for name, route in routers.items()}
+    return median_us(in_turns(calls, rounds))
 
 
 def main() -> None:
