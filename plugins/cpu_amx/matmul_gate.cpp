@@ -28,10 +28,10 @@ int64_t padded_rows(int64_t rows) {
   return *std::lower_bound(kRowCounts.begin(), kRowCounts.end(), rows);
 }
 
-const Matmul* made_for(const std::vector<Matmul>& ladder, int64_t rows) {
-  const auto found = std::find_if(ladder.begin(), ladder.end(),
+const Matmul* made_for(const std::vector<Matmul>& matmuls, int64_t rows) {
+  const auto found = std::find_if(matmuls.begin(), matmuls.end(),
                                   [rows](const Matmul& matmul) { return matmul.rows() == rows; });
-  return found == ladder.end() ? nullptr : &*found;
+  return found == matmuls.end() ? nullptr : &*found;
 }
 
 void widen(const uint16_t* from, moer_dtype dtype, int64_t count, float* to) {
@@ -55,18 +55,18 @@ MatmulGate::MatmulGate(const moer_gate_args& args, simd::Isa isa, const MatrixUn
       std::clamp(kMaxStagedBytes / row_bytes() / kRowUnit * kRowUnit, kRowUnit, kRowCounts.back());
 
   // oneDNN may have no fast kernel for some row counts. Those are left to ours.
-  const auto climb = [&](Ladder& ladder, int64_t experts, int64_t most) {
+  const auto compile = [&](Matmuls& matmuls, int64_t experts, int64_t most) {
     for (const int64_t rows : kRowCounts) {
       if (rows < min_rows_ || rows > most) continue;
       std::optional<Matmul> matmul = Matmul::create(operand(), rows, experts, unit.kernel);
       if (!matmul) continue;
       library_scratch_ = std::max(library_scratch_, matmul->scratch_size());
-      ladder.push_back(std::move(*matmul));
+      matmuls.push_back(std::move(*matmul));
     }
   };
-  climb(all_panels_, operand().padded_experts, max_rows_);
+  compile(all_panels_, operand().padded_experts, max_rows_);
   if (operand().count > 1) {
-    climb(one_panel_, operand().width, std::min(max_rows_, cpu_gate::kMaxSplitRows));
+    compile(one_panel_, operand().width, std::min(max_rows_, cpu_gate::kMaxSplitRows));
   }
   library_scratch_ = cpu_gate::round_up(library_scratch_, cpu_gate::kCacheLine);
 }

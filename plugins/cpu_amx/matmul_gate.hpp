@@ -22,7 +22,7 @@ class MatmulGate final : public cpu_gate::Gate {
 
  private:
   // Products for rising row counts. A block takes the first that holds it.
-  using Ladder = std::vector<Matmul>;
+  using Matmuls = std::vector<Matmul>;
 
   void multiply(const cpu_gate::Block& block, std::byte* scratch) const noexcept override;
   void run(const Matmul& matmul, const cpu_gate::Block& block, bool whole,
@@ -39,7 +39,7 @@ class MatmulGate final : public cpu_gate::Gate {
   std::optional<cpu_gate::PackedWeight> widened_;  // f32, if oneDNN can't take the weight's type
   int64_t min_rows_;
   int64_t max_rows_;
-  Ladder all_panels_, one_panel_;
+  Matmuls all_panels_, one_panel_;
   int64_t library_scratch_ = 0;
 };
 

@@ -8,10 +8,10 @@ MOER_DECLARE_PER_ISA(extern const Kernel kKernel)
 
 namespace {
 
-// Enough to hide reading the weight, and few enough that the logits stay in cache beside it.
+// Enough rows to amortize reading the weight, and few enough that their logits stay in L2.
 constexpr int64_t kBlockRows = 96;
 
-// Padding a few experts to a wide vector would only add to the bytes read.
+// Up to eight experts take AVX2: padding them to 16 lanes would double the bytes read.
 const Kernel& kernel_for(int64_t experts, simd::Isa isa) {
   const Kernel& widest = *MOER_FOR_ISA(isa, kKernel);
   const bool half_empty = isa == simd::Isa::kAvx512 && 2 * experts <= widest.lanes;

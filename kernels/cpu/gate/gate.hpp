@@ -1,4 +1,4 @@
-// A prepared gate on a CPU: step 1 of docs/routing.md, a block at a time.
+// A prepared gate on a CPU: it turns a block of hidden states into logits.
 #pragma once
 
 #include <vector>
@@ -20,7 +20,7 @@ class Gate {
 
   virtual void refresh(const moer_gate_args& args);
 
-  // Blocks are quickest at a multiple of `unit` rows, and have no more than `most`, which is one.
+  // A block is quickest at a multiple of `unit` rows, and has at most `most`, itself a multiple.
   struct BlockRows {
     int64_t unit, most;
   };

@@ -1,6 +1,9 @@
+// The product of hidden states and a packed weight (packed_weight.hpp draws it).
+//
 // Every logit is summed in one order. Columns go in chunks of kChunk; a chunk is one chain of
-// multiply-adds from zero, and the chunks' sums are added first to last. A lane is an expert, so
-// nothing is summed across lanes, and the order depends on neither tile shape nor vector width.
+// multiply-adds from zero, and the chunks' sums are added first to last. A vector lane is an
+// expert, so nothing is summed across lanes, and the order depends on neither tile shape nor vector
+// width.
 #include "cpu/gate/kernel.hpp"
 
 #include <algorithm>
@@ -25,11 +28,11 @@ constexpr int kTileRows = kLanes == 16 || HWY_ARCH_ARM_A64 ? 12 : 6;
 constexpr int kChains = 8;
 constexpr int kMaxVectors = std::min<int>(kChains, kMaxPanelWidth / kLanes);
 
-// How far ahead one row asks for 16-bit weights, whose widening leaves the CPU little to look
-// ahead with. Measured: half and twice this are a little slower.
+// Prefetch distance for a single row of 16-bit weights: their widening fills the reorder buffer, so
+// few loads are in flight. Measured: half and twice this are a little slower.
 constexpr int kRowPrefetchBytes = 1024;
 
-// What tiles multiply: hidden states as f32, a chunk in each line of `staged`.
+// A tile's inputs. Hidden states are widened to f32 into `staged`, in lines of one chunk each.
 template <class Element>
 struct Operands {
   const float* staged;
@@ -38,10 +41,10 @@ struct Operands {
   int64_t width;
   float* logits;
   int64_t stride;
-  // Tiles of several rows read a panel in strips, which hardware does not foresee. So between them
-  // they ask for the next panel's chunk, in order.
+  // A tile of several rows reads its panel with a stride, which defeats the hardware prefetcher.
+  // So it prefetches its share of the next panel's chunk.
   const std::byte* upcoming;
-  bool is_first_to_ask;  // asking again would only crowd the cache
+  bool prefetches;  // only the first tile of rows does: the others find the chunk in cache
 
   void skip_experts(int64_t experts) {
     weight += std::is_same_v<Element, Bf16> ? 2 * experts : experts;
@@ -69,9 +72,9 @@ MOER_INLINE void prefetch(const void* from) {
   }
 }
 
-// Holds a vector in a register at this point. Left alone, GCC reorders a tile until it spills,
-// loads weights again for each row, and moves sums into the registers of spent operands.
-MOER_INLINE void hold([[maybe_unused]] Floats& vector) {
+// A compiler barrier that pins a vector to a register here. Without it GCC reorders a tile until it
+// spills, reloads the weights for each row, and copies sums between registers.
+MOER_INLINE void pin([[maybe_unused]] Floats& vector) {
 #if HWY_ARCH_X86 && HWY_TARGET != HWY_SCALAR
   asm volatile("" : "+v"(vector.raw));
 #elif HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_SCALAR
@@ -90,10 +93,10 @@ HWY_NOINLINE void multiply_tile(const Operands<Element>& in) {
   constexpr int kPairBytes = 2 * kVectors * kLanes * sizeof(Element);
   const Element* pair = in.weight;
   const std::byte* upcoming = in.upcoming;
-  const int64_t upcoming_step = in.is_first_to_ask ? kPairBytes : 0;
+  const int64_t upcoming_step = in.prefetches ? kPairBytes : 0;
   for (const float* hidden = in.staged; hidden != in.staged + in.columns; hidden += 2) {
     MOER_UNROLL for (int second = 0; second < 2; ++second) {
-      // Makes the compiler load a bf16 pair twice: there is no register to keep it in.
+      // Forces a second load of each bf16 pair: no register is free to keep it.
       if constexpr (!kOneRow && kLines > 2) asm("" : "+r"(pair));
       Floats weights[kVectors];
       MOER_UNROLL for (int line = 0; line < kLines; ++line) {
@@ -101,13 +104,13 @@ HWY_NOINLINE void multiply_tile(const Operands<Element>& in) {
         MOER_UNROLL for (int v = 0; v < kVectors; ++v) {
           if (kOneRow || line == 0) {
             weights[v] = load_weights(pair + line * kChunk * in.width, in.width, second, v);
-            if constexpr (!kOneRow) hold(weights[v]);
+            if constexpr (!kOneRow) pin(weights[v]);
           }
           sums[line][v] = hn::MulAdd(value, weights[v], sums[line][v]);
-          hold(sums[line][v]);
-          if (line + 1 == kLines && (!kOneRow || sizeof(Element) == 2)) hold(weights[v]);
+          pin(sums[line][v]);
+          if (line + 1 == kLines && (!kOneRow || sizeof(Element) == 2)) pin(weights[v]);
         }
-        hold(value);
+        pin(value);
       }
     }
     if constexpr (!kOneRow) {
@@ -139,7 +142,8 @@ void multiply_rows(Operands<Element> in, int64_t vectors) {
   if constexpr (kVectors > 1) multiply_rows<kRows, kVectors / 2>(in, vectors);
 }
 
-// `columns` of one row. Where the experts give too few chains, several chunks go at once.
+// `columns` of one row. With too few experts to hide the multiply-add's latency, several chunks
+// are summed at once.
 template <int kVectors = kMaxVectors, class Element>
 void multiply_row(Operands<Element> in, int64_t vectors, int64_t columns) {
   constexpr int kLines = kChains / kVectors;

@@ -18,8 +18,16 @@ constexpr int64_t kColumnMultiple = 32;  // one AMX tile of bf16
 using kit::divide_up;
 using kit::round_up;
 
-// Experts are cut into panels. A panel holds each column's weights side by side, so that a vector
-// lane is an expert: [column][expert], or for bf16 [column / 2][expert][column % 2].
+// The weight is cut into panels of `width` experts, and each panel is transposed, so that a vector
+// lane is an expert. bf16 keeps two neighbouring columns in each 32-bit lane, as AMX wants them.
+//
+//   the caller's [expert][column]     f32 and f16 panel     bf16 panel
+//
+//     a0 a1 a2 a3 ..                    a0 b0 c0 ..           a0 a1  b0 b1  c0 c1 ..
+//     b0 b1 b2 b3 ..          ->        a1 b1 c1 ..           a2 a3  b2 b3  c2 c3 ..
+//     c0 c1 c2 c3 ..                    a2 b2 c2 ..           ..
+//     ..                                ..
+//
 // Whatever lies past the last expert or the last column is zero.
 struct Panels {
   std::byte* data;

@@ -9,10 +9,10 @@ namespace {
 // Multiply-adds, some tens of microseconds of them, so that waking a thread pays.
 constexpr int64_t kMinWorkerProducts = 1 << 20;
 
-// With fewer rows each, workers would spend their time all reading the same weight.
+// Below this many rows a worker, reading the weight dominates, so workers split the experts.
 constexpr int64_t kMinWorkerRows = 32;
 
-// Bounds the logits that are held when experts are shared out.
+// When workers split the experts, the whole batch's logits are kept. This bounds them.
 constexpr int64_t kMaxSplitTokens = 1024;
 
 // Larger batches have blocks of the same size, and so need no more workspace.
@@ -28,14 +28,15 @@ class Schedule {
     const int64_t counted = std::min(tokens_, kFullBatch);
     // Reading the weight costs about as much as one more row.
     const int64_t products = (counted + 1) * weight.padded_experts * weight.columns;
-    busy_ = std::clamp<int64_t>(products / kMinWorkerProducts, 1, simd::workers_of(pool));
-    const int64_t workers = busy_ == 1 ? 1 : simd::workers_of(pool);
+    useful_workers_ = std::clamp<int64_t>(products / kMinWorkerProducts, 1, simd::workers_of(pool));
+    const int64_t workers = useful_workers_ == 1 ? 1 : simd::workers_of(pool);
 
     const auto [unit, most] = gate.block_rows();
     const int64_t share = std::max(kMaxSplitRows, divide_up(counted, workers));
     max_rows_ = std::min({tokens_, most, round_up(share, unit)});
-    split_limit_ =
-        busy_ == 1 || weight.count == 1 ? 0 : std::min(busy_ * kMinWorkerRows, kMaxSplitTokens);
+    split_limit_ = useful_workers_ == 1 || weight.count == 1
+                       ? 0
+                       : std::min(useful_workers_ * kMinWorkerRows, kMaxSplitTokens);
 
     select_size_ = static_cast<int64_t>(selector.scratch_size());
     scratch_size_ = gate.scratch_size(max_rows_);
@@ -47,20 +48,20 @@ class Schedule {
 
   [[nodiscard]] int64_t workspace_size() const { return size_; }
   [[nodiscard]] bool splits_experts() const { return tokens_ < split_limit_; }
-  // The pool that the batch is worth.
-  [[nodiscard]] const moer_thread_pool* limit(const moer_thread_pool* pool) const {
-    return busy_ == 1 ? nullptr : pool;
+  // No pool, if the batch is too small to pay for waking it.
+  [[nodiscard]] const moer_thread_pool* pool_to_use(const moer_thread_pool* pool) const {
+    return useful_workers_ == 1 ? nullptr : pool;
   }
 
-  // Into how many runs the panels are cut.
+  // Among how many tasks a block's panels are split.
   [[nodiscard]] int64_t parts() const {
-    return splits_experts() ? std::min(busy_, gate_.panels().count) : 1;
+    return splits_experts() ? std::min(useful_workers_, gate_.panels().count) : 1;
   }
 
   // Rows in a block, such that the workers get about as many blocks each.
   [[nodiscard]] int64_t rows() const {
     const int64_t most = splits_experts() ? std::min(max_rows_, kMaxSplitRows) : max_rows_;
-    const int64_t blocks = round_up(divide_up(tokens_, most), busy_ / parts());
+    const int64_t blocks = round_up(divide_up(tokens_, most), useful_workers_ / parts());
     return std::min(most, round_up(divide_up(tokens_, blocks), gate_.block_rows().unit));
   }
 
@@ -78,7 +79,7 @@ class Schedule {
  private:
   const Gate& gate_;
   int64_t tokens_;
-  int64_t busy_;  // workers that have enough to do
+  int64_t useful_workers_;
   int64_t max_rows_, split_limit_;
   int64_t select_size_, scratch_size_, scratch_at_, logits_at_, size_;
 };
@@ -108,7 +109,7 @@ void Router::route_through_gate(const moer_route_args& args) const {
   kit::Batch batch = kit::batch_of(routing_, args);
 
   const Schedule schedule(gate, selector_, batch.tokens, args.pool);
-  const moer_thread_pool* pool = schedule.limit(args.pool);
+  const moer_thread_pool* pool = schedule.pool_to_use(args.pool);
   const bool splits_experts = schedule.splits_experts();
   const int64_t rows = schedule.rows();
   const int64_t parts = schedule.parts();
