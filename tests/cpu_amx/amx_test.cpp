@@ -24,16 +24,19 @@ int64_t thread_count() { return std::distance(fs::directory_iterator("/proc/self
 Subject real(const conformance::BackendOptions& options = {}) {
   return Subject(shipped_plugin("cpu_amx"), options);
 }
-bool amx_runs() { return real().refusal(true).empty(); }
 
-// The real plugin if it can run.
-Subject best() { return real().refusal().empty() ? real() : Subject(MOER_ANY_CPU_PLUGIN); }
+// Linux lists these flags only if it supports them. The plugin is never asked what the CPU has.
+bool has_avx512() { return cpu_has("avx512bw"); }
+bool has_amx() { return cpu_has("amx_bf16"); }
+
+// The real plugin if this CPU can run it.
+Subject best() { return has_avx512() ? real() : Subject(MOER_ANY_CPU_PLUGIN); }
 
 template <class Check>
 void on_each_plugin(const Check& check) {
   std::vector<Subject> all{Subject(MOER_ANY_CPU_PLUGIN)};
-  if (real().refusal().empty()) all.push_back(real());
-  if (amx_runs()) all.push_back(real({{"max_isa", "avx512"}}));
+  if (has_avx512()) all.push_back(real());
+  if (has_amx()) all.push_back(real({{"max_isa", "avx512"}}));
   for (const Subject& subject : all) {
     INFO("isa: ", std::string(subject.info().isa));
     check(subject);
@@ -85,24 +88,28 @@ TEST_CASE("f32 inputs keep all their bits, though the engine lets its own oneDNN
   run_child("f32", {"ONEDNN_DEFAULT_FPMATH_MODE=BF16"});
 }
 
-TEST_CASE("by name it runs on AVX-512, and elsewhere says what is missing") {
+TEST_CASE("a wrong or too low option is refused by name") {
   CHECK(contains(real({{"max_isa", "sse4"}}).refusal(), "backend_options.max_isa is sse4"));
   CHECK(contains(real({{"max_isa", "avx3"}}).refusal(), "max_isa is avx3, wanted"));
   CHECK(contains(real({{"threads", "2"}}).refusal(), "backend_options.threads is unknown"));
-  if (!cpu_has("avx512bw")) {
+}
+
+TEST_CASE("by name it runs if the CPU has AVX-512, and otherwise says what is missing") {
+  if (!has_avx512()) {
     CHECK(contains(real().refusal(), "needs AMX or AVX-512, and this CPU has only"));
     CHECK_THROWS_WITH(real().route(gate_case({1, 1, 1})), real().refusal().c_str());
-    return skip("cpu_amx on oneDNN's AVX-512 kernels", "this CPU lacks AVX-512");
+    return;
   }
-  CHECK(real().refusal().empty());
-  CHECK(std::string(real().info().isa) == (amx_runs() ? "amx" : "avx512"));
+  CHECK(real().refusal() == "");
+  CHECK(real().refusal(true).empty() == has_amx());
+  CHECK(std::string(real().info().isa) == (has_amx() ? "amx" : "avx512"));
   CHECK((real().info().flags & MOER_INFO_BATCH_INVARIANT_GATE) == 0);
 }
 
 TEST_CASE("child: auto" * doctest::skip()) {
   const std::string held = real({{"max_isa", "avx512"}}).refusal(true);
   CHECK(contains(held, "no AMX") != contains(held, "max_isa is avx512"));
-  if (!cpu_has("amx_bf16")) CHECK(contains(real().refusal(true), "AMX"));
+  if (!has_amx()) CHECK(contains(real().refusal(true), "AMX"));
   CHECK(!is_mapped("libmoednn"));
 }
 TEST_CASE("without AMX it declines auto, and maps no oneDNN") { run_child("auto"); }
@@ -118,8 +125,15 @@ TEST_CASE("child: route" * doctest::skip()) {
 TEST_CASE("oneDNN multiplies, with no GPU library, no OpenMP and no thread") {
   const std::string log = run_child("route", {kVerbose, "OMP_NUM_THREADS=4"});
   CHECK_MESSAGE(contains(log, "exec,cpu,matmul,"), log);
-  if (cpu_has("avx512bw")) CHECK_MESSAGE(contains(log, "matmul,brg:avx512_core"), log);
-  if (!amx_runs()) return skip("cpu_amx on AMX", real().refusal(true));
+}
+TEST_CASE("oneDNN takes its AVX-512 kernels") {
+  if (!has_avx512()) return skip("cpu_amx on AVX-512", "this CPU lacks it");
+  const std::string log = run_child("route", {kVerbose});
+  CHECK_MESSAGE(contains(log, "matmul,brg:avx512_core"), log);
+}
+TEST_CASE("oneDNN takes its AMX kernels") {
+  if (!has_amx()) return skip("cpu_amx on AMX", "this CPU lacks it");
+  const std::string log = run_child("route", {kVerbose});
   CHECK_MESSAGE(contains(log, "matmul,brg:avx512_core_amx"), log);
 }
 
@@ -127,7 +141,7 @@ TEST_CASE("child: held" * doctest::skip()) {
   real({{"max_isa", "avx512"}}).route(gate_case({64, 64, 64}));
 }
 TEST_CASE("max_isa keeps oneDNN off AMX") {
-  if (!amx_runs()) return skip("max_isa below AMX", real().refusal(true));
+  if (!has_amx()) return skip("max_isa below AMX", "this CPU has no AMX");
   const std::string log = run_child("held", {kVerbose});
   CHECK_MESSAGE(contains(log, "matmul,brg:avx512_core,"), log);
 }

@@ -12,35 +12,25 @@ namespace {
 
 using conformance::Tensor;
 
+// Each instruction set, with whether the CPU has it. The plugin is not asked.
+std::vector<std::pair<std::string, bool>> instruction_sets() {
 #if defined(__x86_64__)
-constexpr std::array kIsas{"scalar", "sse4", "avx2", "avx512"};
+  return {{"scalar", true},
+          {"sse4", __builtin_cpu_supports("sse4.2")},
+          {"avx2", __builtin_cpu_supports("avx2")},
+          {"avx512", __builtin_cpu_supports("avx512bw")}};
 #elif defined(__aarch64__)
-constexpr std::array kIsas{"scalar", "neon"};
+  return {{"scalar", true}, {"neon", true}};
 #else
-constexpr std::array kIsas{"scalar"};
+  return {{"scalar", true}};
 #endif
-
-const std::vector<Subject>& subjects() {
-  static const std::vector<Subject> found = [] {
-    std::vector<Subject> all;
-    for (const std::string isa : kIsas) {
-      const Subject subject(shipped_plugin("cpu_generic"), {{"max_isa", isa}});
-      if (subject.info().isa == isa) {
-        all.push_back(subject);
-      } else {
-        skip("cpu_generic's gate on " + isa, "this CPU lacks it");
-      }
-    }
-    return all;
-  }();
-  return found;
 }
 
 template <class Check>
 void on_each_isa(const Check& check) {
-  for (const Subject& subject : subjects()) {
-    INFO("max_isa: ", subject.options[0].second);
-    check(subject);
+  for (const auto& set : instruction_sets()) {
+    INFO("max_isa: ", set.first);
+    if (set.second) check(Subject(shipped_plugin("cpu_generic"), {{"max_isa", set.first}}));
   }
 }
 
@@ -61,6 +51,14 @@ float ordered_sum(const Case& test, int64_t row, int64_t expert, bool fused) {
 }
 
 }  // namespace
+
+TEST_CASE("the tests here run on every instruction set") {
+  on_each_isa(
+      [](const Subject& subject) { CHECK(subject.info().isa == subject.options[0].second); });
+  for (const auto& [isa, present] : instruction_sets()) {
+    if (!present) skip("cpu_generic's gate on " + isa, "this CPU lacks it");
+  }
+}
 
 TEST_CASE("seeded cases with a gate agree with the reference") {
   on_each_isa([](const Subject& subject) { check_seeded_cases(subject, 40); });
