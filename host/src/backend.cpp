@@ -9,7 +9,8 @@ namespace moe_router {
 namespace {
 
 std::string names_of(moer_uses uses) {
-  return uses == 0 ? "no optional tensor" : fmt::format("{}", fmt::join(uses_names(uses), ", "));
+  return uses == 0 ? "no optional tensor"
+                   : fmt::format("{}", fmt::join(kit::names_of_uses(uses), ", "));
 }
 
 std::string not_served(moer_uses lacking, moer_uses serves) {
@@ -46,7 +47,9 @@ Backend::Backend(const moer_plugin& table, const ResolvedConfig& config, const m
       handle_(nullptr, table.destroy) {
   moer_stream stream_copy;
   const DeviceArgs device(config, adopt_stream(stream, stream_copy));
-  serves_ = probe_plugin(table_, device, automatic);
+  const kit::Served served = probe_plugin(table_, device, automatic);
+  kit::require_served(served, {0, kit::settings_of(routing_)});
+  serves_ = served.uses;
   uses_ = settle_uses(config, serves_);
 
   moer_create_args args{sizeof(args), device.get(), &routing_, uses_, nullptr};

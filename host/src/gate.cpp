@@ -1,9 +1,8 @@
 // The C API: preparing and refreshing gates.
-#include <fmt/format.h>
-
 #include "handles.hpp"
+#include "moe_router/kit/check.hpp"
 #include "moe_router/kit/structs.hpp"
-#include "tensor_check.hpp"
+#include "regions.hpp"
 
 using namespace moe_router;
 
@@ -15,17 +14,18 @@ class GateArgs {
   GateArgs(const Backend& backend, const moer_gate_args* given, const moer_gate* old)
       : args_(kit::adopt(required(given, "args"), "moer_gate_args")),
         weight_(kit::adopt(required(args_.gate_weight, "gate_weight"), "gate_weight")) {
-    const Extent experts{"E", backend.routing().num_experts};
-    check_tensor("gate_weight", weight_, kFloat, experts,
-                 {"H", old != nullptr ? old->hidden_size : Extent::kAny});
+    kit::Sizes sizes(backend.routing());
+    if (old != nullptr) sizes.fix(kit::Dim::kHidden, old->hidden_size);
+    sizes.check("gate_weight", weight_, kit::kFloat, kit::Dim::kLogits, kit::Dim::kHidden);
+    region_of("gate_weight", weight_, kit::kFloat);
     if (hidden_size() < 1 || hidden_size() > MOER_MAX_HIDDEN_SIZE) {
-      throw Error(MOER_INVALID_ARGUMENT, fmt::format("gate_weight: H is {}, wanted 1 to {}",
-                                                     hidden_size(), MOER_MAX_HIDDEN_SIZE));
+      kit::refuse_number("gate_weight: H", hidden_size(), 1, MOER_MAX_HIDDEN_SIZE);
     }
     args_.gate_weight = &weight_;
     if (args_.gate_bias != nullptr) {
       bias_ = kit::adopt(*args_.gate_bias, "gate_bias");
-      check_tensor("gate_bias", bias_, kFloat, experts);
+      sizes.check("gate_bias", bias_, kit::kFloat, kit::Dim::kLogits);
+      region_of("gate_bias", bias_, kit::kFloat);
       args_.gate_bias = &bias_;
     }
     args_.stream = backend.adopt_stream(args_.stream, stream_);
@@ -42,12 +42,12 @@ class GateArgs {
  private:
   void check_types_match(const moer_gate& old) const {
     if (weight_dtype() != old.weight_dtype) {
-      refuse_dtype("gate_weight", weight_dtype(), only(old.weight_dtype));
+      kit::refuse_dtype("gate_weight", weight_dtype(), kit::only(old.weight_dtype));
     }
     if (bias_dtype() == old.bias_dtype) return;
     if (bias_dtype() == 0) refuse_call("gate_bias is NULL, but the gate was prepared with one");
     if (old.bias_dtype == 0) refuse_call("gate_bias is given, but the gate was prepared without");
-    refuse_dtype("gate_bias", bias_dtype(), only(old.bias_dtype));
+    kit::refuse_dtype("gate_bias", bias_dtype(), kit::only(old.bias_dtype));
   }
 
   moer_gate_args args_;

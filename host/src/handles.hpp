@@ -30,10 +30,3 @@ struct moer_gate {
   moer_dtype weight_dtype;
   moer_dtype bias_dtype;  // 0 without a bias
 };
-
-namespace moe_router {
-
-// A JSON list of the names in `uses`.
-std::string uses_json(moer_uses uses);
-
-}  // namespace moe_router

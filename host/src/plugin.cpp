@@ -8,8 +8,6 @@
 #include <cstddef>
 #include <fstream>
 
-#include "moe_router/kit/backend.hpp"
-
 // The linker's name for this library's own ELF header.
 extern "C" [[gnu::visibility("hidden")]] const ElfW(Ehdr) __ehdr_start;
 
@@ -125,13 +123,16 @@ DeviceArgs::DeviceArgs(const ResolvedConfig& config, const moer_stream* stream) 
            std::ssize(keys_), keys_.data(),        values_.data()};
 }
 
-moer_uses probe_plugin(const moer_plugin& table, const DeviceArgs& device, bool automatic) {
-  moer_probe_args args{sizeof(args), device.get(), automatic ? MOER_PROBE_AUTOMATIC : 0, 0};
+kit::Served probe_plugin(const moer_plugin& table, const DeviceArgs& device, bool automatic) {
+  moer_probe_args args{sizeof(args), device.get(), automatic ? MOER_PROBE_AUTOMATIC : 0, 0, 0};
   call_slot(table.probe, &args);
   const bool has_gate = table.prepare_gate != nullptr && table.refresh_gate != nullptr &&
                         table.destroy_gate != nullptr;
   const moer_uses gate_uses = MOER_USE_HIDDEN_STATES | MOER_USE_LOGITS_OUT;
-  return args.serves & kit::kAllUses & ~(has_gate ? 0 : gate_uses);
+  // A backend of ABI 1.0 may have claimed every bit, not knowing what later ones would mean.
+  const moer_uses known = args.serves_settings == 0 ? kit::kAllUses : kit::kKnown.uses;
+  return {args.serves & known & ~(has_gate ? 0 : gate_uses),
+          (args.serves_settings | MOER_SETTINGS_1_0) & kit::kKnown.settings};
 }
 
 }  // namespace moe_router

@@ -40,7 +40,7 @@ class DeviceArgs {
   moer_device_args args_{};
 };
 
-// What the backend serves, of the tensors that this release knows. Throws if it cannot run here.
-moer_uses probe_plugin(const moer_plugin& table, const DeviceArgs& device, bool automatic);
+// What the backend serves, of what this release knows. Throws if it cannot run here.
+kit::Served probe_plugin(const moer_plugin& table, const DeviceArgs& device, bool automatic);
 
 }  // namespace moe_router

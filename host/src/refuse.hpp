@@ -1,17 +1,12 @@
-// Refusals of a wrong call, out of line so that a hot path holds no code that builds a message.
+// Refusing a wrong call to the C API.
 #pragma once
 
-#include "moe_router/kit/error.hpp"
+#include "moe_router/kit/refusals.hpp"
 
 namespace moe_router {
 
-[[noreturn, gnu::cold, gnu::noinline]] inline void refuse_call(const char* message) {
-  throw Error(MOER_INVALID_ARGUMENT, message);
-}
-
-[[noreturn, gnu::cold, gnu::noinline]] inline void refuse_null(const char* name) {
-  throw Error(MOER_INVALID_ARGUMENT, std::string(name) + " is NULL, but is required");
-}
+using kit::refuse_call;
+using kit::refuse_null;
 
 template <class Pointee>
 Pointee& required(Pointee* pointer, const char* name) {

@@ -8,11 +8,6 @@ using namespace moe_router;
 
 namespace {
 
-[[noreturn, gnu::cold, gnu::noinline]] void refuse_number(const char* name, int64_t found,
-                                                          const char* wanted) {
-  throw Error(MOER_INVALID_ARGUMENT, fmt::format("{} is {}, wanted {}", name, found, wanted));
-}
-
 [[noreturn, gnu::cold, gnu::noinline]] void refuse_workspace(const moer_route_args& args,
                                                              const moer_workspace_args& need) {
   const uint64_t size = args.workspace != nullptr ? args.workspace_size : 0;
@@ -30,7 +25,7 @@ MOER_INLINE const moer_thread_pool* pool_for(const moer_router& router,
   if (!router.backend->on_cpu()) refuse_call("pool: only device cpu takes one, wanted NULL");
   if (lent->parallel_for == nullptr) refuse_null("pool: parallel_for");
   if (lent->num_workers < 1 || lent->num_workers > INT32_MAX) {
-    refuse_number("pool: num_workers", lent->num_workers, "1 to 2147483647");
+    kit::refuse_number("pool: num_workers", lent->num_workers, 1, INT32_MAX);
   }
   return lent;
 }
@@ -53,12 +48,20 @@ std::optional<moer_status> route_native(const moer_router& router, const moer_ro
     if (is_foreign(args.stream)) return std::nullopt;
     backend.require_streams();
   }
-  Regions regions;
-  CallCheck check(backend, args, regions);
-  if (!check.run()) return std::nullopt;
+  kit::Sizes sizes(backend.routing());
+  if (args.gate != nullptr) {
+    backend.require(MOER_USE_HIDDEN_STATES);
+    check_owner(backend, *args.gate);
+    sizes.fix(kit::Dim::kHidden, args.gate->hidden_size);
+  }
+  Regions<moer_route_args> regions;
+  MemoryCheck check(backend, regions.data());
+  if (!kit::check_call(backend.routing(), args, sizes, check)) return std::nullopt;
+  if (args.ids->dtype == MOER_I64) backend.require(MOER_USE_I64_IDS);
+  const int64_t tokens = sizes[kit::Dim::kTokens];
   moer_workspace_args need{
-      sizeof(need), check.tokens(), prepared(args.gate), pool_for(router, args.pool), 0, 1};
-  if (check.tokens() == 0) return MOER_OK;
+      sizeof(need), tokens, prepared(args.gate), pool_for(router, args.pool), 0, 1};
+  if (tokens == 0) return MOER_OK;
 
   const moer_status status = backend.table().workspace(backend.handle(), &need, error);
   if (status != MOER_OK) return status;
@@ -90,9 +93,9 @@ void adopt_into(Struct& copy, const Struct*& given, const char* name) {
 [[gnu::noinline]] moer_status route_foreign(const moer_router& router, const moer_route_args& given,
                                             moer_error* error) {
   moer_route_args args = kit::adopt(given, "moer_route_args");
-  std::array<moer_tensor, kTensorSlots.size()> tensors;
+  std::array<moer_tensor, kit::kRouteTensors.size()> tensors;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    adopt_into(tensors[i], args.*kTensorSlots[i].member, kTensorSlots[i].name);
+    adopt_into(tensors[i], args.*kit::kRouteTensors[i].member, kit::kRouteTensors[i].name);
   }
   moer_stream stream;
   adopt_into(stream, args.stream, "stream");
@@ -121,7 +124,7 @@ moer_status moer_router_workspace(const moer_router* router, moer_workspace_args
     if (args->struct_size < offsetof(moer_workspace_args, alignment) + sizeof(args->alignment)) {
       refuse_call("moer_workspace_args: struct_size leaves no room for the answer");
     }
-    if (need.max_tokens < 0) refuse_number("max_tokens", need.max_tokens, "at least 0");
+    if (need.max_tokens < 0) kit::refuse_number("max_tokens", need.max_tokens, 0);
     if (need.gate != nullptr) check_owner(backend, *need.gate);
     moer_thread_pool pool;
     adopt_into(pool, need.pool, "pool");

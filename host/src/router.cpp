@@ -1,8 +1,9 @@
 // The C API: creating and describing routers.
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
+#include "config/routing_table.hpp"
 #include "handles.hpp"
+#include "json_tree.hpp"
 
 namespace moe_router {
 namespace {
@@ -14,23 +15,22 @@ std::string describe(const ResolvedConfig& config, const ChosenBackend& chosen, 
   if (config.device_index >= 0 && !backend.on_cpu()) {
     device += fmt::format(":{}", config.device_index);
   }
-  return fmt::format(
-      R"({{"routing": {}, "device": {}, "threads": {}, "uses": {}, "backend": {{"name": {}, )"
-      R"("path": {}, "isa": {}, "device_name": {}, "why": {}, "batch_invariant_gate": {}}}}})",
-      routing_json(backend.routing()), json_string(device), threads, uses_json(backend.uses()),
-      json_string(backend.table().name), json_string(chosen.path.string()), json_string(info.isa),
-      info.device_name != nullptr ? json_string(info.device_name) : "null", json_string(chosen.why),
-      (info.flags & MOER_INFO_BATCH_INVARIANT_GATE) != 0);
+  JsonTree tree(JsonTree::object_of({"routing", "device", "threads", "uses", "backend"}));
+  tree.root["routing"] = config::routing_json(backend.routing());
+  tree.root["device"] = device;
+  tree.root["threads"] = threads;
+  tree.root["uses"] = kit::names_of_uses(backend.uses());
+  Json& about = tree.root["backend"] = Json::object();
+  about["name"] = backend.table().name;
+  about["path"] = chosen.path.string();
+  about["isa"] = info.isa;
+  about["device_name"] = info.device_name != nullptr ? Json(info.device_name) : Json();
+  about["why"] = chosen.why;
+  about["batch_invariant_gate"] = (info.flags & MOER_INFO_BATCH_INVARIANT_GATE) != 0;
+  return json_text(tree.root);
 }
 
 }  // namespace
-
-std::string uses_json(moer_uses uses) {
-  std::vector<std::string> names = uses_names(uses);
-  for (std::string& name : names) name = json_string(name);
-  return fmt::format("[{}]", fmt::join(names, ", "));
-}
-
 }  // namespace moe_router
 
 using namespace moe_router;

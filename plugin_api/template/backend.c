@@ -1,5 +1,6 @@
 /* A whole backend in plain C: the table that the host calls. docs/backends.md is the guide. */
 #include <fenv.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -52,6 +53,11 @@ static moer_status probe(moer_probe_args* args, moer_error* error) {
   moer_probe_args known;
   if (!adopt(&known, sizeof known, args)) return too_new(error, "moer_probe_args");
   args->serves = SERVES;
+  /* Add the bit of each later setting that route_row honours. A host of ABI 1.0 has no such field.
+   */
+  if (args->struct_size > offsetof(moer_probe_args, serves_settings)) {
+    args->serves_settings = MOER_SETTINGS_1_0;
+  }
   return check_device(known.device, error);
 }
 

@@ -69,7 +69,8 @@ TEST_CASE("every struct keeps its size and offsets, and has no implicit padding"
   LAYOUT(moer_backend_info, 32, AT(struct_size, 0), AT(isa, 8), AT(device_name, 16), AT(flags, 24));
   LAYOUT(moer_device_args, 48, AT(struct_size, 0), AT(device_index, 8), AT(stream, 16),
          AT(num_options, 24), AT(option_keys, 32), AT(option_values, 40));
-  LAYOUT(moer_probe_args, 32, AT(struct_size, 0), AT(device, 8), AT(flags, 16), AT(serves, 24));
+  LAYOUT(moer_probe_args, 40, AT(struct_size, 0), AT(device, 8), AT(flags, 16), AT(serves, 24),
+         AT(serves_settings, 32));
   LAYOUT(moer_create_args, 40, AT(struct_size, 0), AT(device, 8), AT(routing, 16), AT(uses, 24),
          AT(backend, 32));
   LAYOUT(moer_plugin, 136, AT(struct_size, 0), AT(abi_major, 8), AT(abi_minor, 12), AT(name, 16),

@@ -65,8 +65,8 @@ MOER_EXPORT moer_status moer_config_describe(const moer_config* config, char** j
                                              moer_error* error);
 
 /* The plugins on the config's search path as JSON: [{"name", "path"}]. It opens none unless
- * `probe` is set, which adds "available", "device", and "serves" or "reason" to each.
- * The config needs no routing settings. */
+ * `probe` is set, which adds "available", "device", and to each either "reason", or "serves" and
+ * "settings" (those that came after ABI 1.0). The config needs no routing settings. */
 MOER_EXPORT moer_status moer_list_backends(const moer_config* config, int32_t probe, char** json,
                                            moer_error* error);
 

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "moe_router/kit/served.hpp"
 #include "moe_router/router.h"
 #include "text/text.hpp"
 
@@ -27,12 +28,6 @@ struct ResolvedConfig {
 // Reads the model, if there is one, and checks the settings against each other. Throws Error.
 // Without `need_routing` it leaves `routing` zeroed and the model unread.
 ResolvedConfig resolve(const moer_config& config, bool need_routing = true);
-
-// A JSON object with every key, which reads back to the same bits.
-std::string routing_json(const moer_routing& routing);
-
-// The tensors that `uses` allows, as the `uses:` list spells them.
-std::vector<std::string> uses_names(moer_uses uses);
 
 // A copy for the C API's caller, who frees it with moer_text_destroy.
 char* hand_out(std::string_view text);

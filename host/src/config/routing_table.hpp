@@ -8,6 +8,7 @@
 
 #include "config/yaml.hpp"
 #include "moe_router/types.h"
+#include "text/json.hpp"
 
 namespace moe_router::config {
 
@@ -31,5 +32,8 @@ StatedRouting state_all(const moer_routing& routing, const std::string& where);
 moer_routing complete(const StatedRouting& stated, const std::string& where);
 
 moer_routing routing_defaults();
+
+// An object with every key, which reads back to the same bits.
+Json routing_json(const moer_routing& routing);
 
 }  // namespace moe_router::config

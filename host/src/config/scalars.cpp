@@ -1,7 +1,5 @@
 #include "config/scalars.hpp"
 
-#include <fmt/format.h>
-
 #include <charconv>
 #include <cmath>
 #include <limits>
@@ -51,11 +49,6 @@ std::optional<float> parse_float(std::string_view text) {
   const double wide = parse_finite<double>(text).value_or(0);
   if (std::abs(wide) > 1 || static_cast<float>(wide) == 0) return std::nullopt;
   return static_cast<float>(wide);
-}
-
-std::string format_float(float value) {
-  const std::string text = fmt::format("{}", value);
-  return text.find_first_of(".en") == std::string::npos ? text + ".0" : text;
 }
 
 std::string_view number_hint(std::string_view text) {

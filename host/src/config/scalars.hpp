@@ -17,9 +17,6 @@ std::optional<int32_t> parse_integer(std::string_view text);
 // The nearest f32, unless that turns a number into 0 or infinity.
 std::optional<float> parse_float(std::string_view text);
 
-// The shortest text that parse_float reads back to the same bits, never in an integer's form.
-std::string format_float(float value);
-
 // How to mend a number that did not parse, starting with "; ", or nothing.
 std::string_view number_hint(std::string_view text);
 

@@ -197,11 +197,11 @@ Json write_backend_options(const ResolvedConfig& config) {
 }
 
 Json write_uses(const ResolvedConfig& config) {
-  return config.uses ? Json(uses_names(*config.uses)) : Json();
+  return config.uses ? Json(kit::names_of_uses(*config.uses)) : Json();
 }
 
 Json write_routing(const ResolvedConfig& config) {
-  return config.routing.num_experts == 0 ? Json() : Json::parse(routing_json(config.routing));
+  return config.routing.num_experts == 0 ? Json() : routing_json(config.routing);
 }
 
 Json folded_into_routing(const ResolvedConfig& /*config*/) { return nullptr; }

@@ -4,8 +4,8 @@
  * moer_get_plugin. No exception and no ownership of heap memory crosses this line.
  *
  * The host checks settings and tensors against docs/routing.md before a backend sees them, passes
- * only tensors in `uses`, and never calls route with no rows. A program that opens a backend
- * without the host takes those checks on itself. */
+ * only tensors in `uses` and settings that it serves, and never calls route with no rows. A program
+ * that opens a backend without the host takes those checks on itself. */
 #ifndef MOE_ROUTER_PLUGIN_H
 #define MOE_ROUTER_PLUGIN_H
 
@@ -33,6 +33,9 @@ typedef struct moer_probe_args {
   const moer_device_args* device;
   uint64_t flags;
   moer_uses serves; /* out: every optional tensor that the backend can take */
+  /* out, if struct_size has room for it: MOER_SETTINGS_1_0 and each later setting that the backend
+   * honours. Left at 0, it holds the backend to the tensors and settings of ABI 1.0. */
+  moer_settings serves_settings;
 } moer_probe_args;
 /* `backend: auto` asks: a backend that would run, but is not the best here, may decline. */
 #define MOER_PROBE_AUTOMATIC (UINT64_C(1) << 0)

@@ -15,7 +15,7 @@ extern "C" {
 
 /* Another major does not load. The minor counts additions. */
 #define MOER_ABI_MAJOR 1
-#define MOER_ABI_MINOR 0
+#define MOER_ABI_MINOR 1
 
 #if defined(__GNUC__)
 #define MOER_EXPORT __attribute__((visibility("default")))
@@ -118,6 +118,11 @@ typedef uint64_t moer_uses;
 #define MOER_USE_EXPERT_LOAD (UINT64_C(1) << 9)
 #define MOER_USE_LOGITS_OUT (UINT64_C(1) << 10)
 #define MOER_USE_I64_IDS (UINT64_C(1) << 11)
+
+/* The settings that a backend serves, as bits. Each later setting, and each later value of an
+ * old one, has its own. */
+typedef uint64_t moer_settings;
+#define MOER_SETTINGS_1_0 (UINT64_C(1) << 0) /* every setting and value of ABI 1.0 */
 
 typedef int32_t moer_stream_kind;
 #define MOER_STREAM_CUDA 1 /* handle is a cudaStream_t */

@@ -1,7 +1,8 @@
 // Turns a C++ class into a plugin's table. The class throws moe_router::Error to refuse, and has:
 //
 //   static constexpr const char* kName, kDevice;
-//   static moer_uses probe(const kit::Device&, bool automatic);
+//   static constexpr kit::Served kServes;  // without it, the tensors and settings of ABI 1.0
+//   static moer_uses probe(const kit::Device&, bool automatic);  // what it serves on this device
 //   Backend(const kit::Device&, const moer_routing&, moer_uses);
 //   moer_backend_info describe() const noexcept;
 //   kit::WorkspaceNeed workspace(const moer_workspace_args&) const;
@@ -20,19 +21,18 @@
 //   void synchronize(const moer_stream*) const;
 #pragma once
 
+#include <cstddef>
 #include <initializer_list>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 
+#include "moe_router/kit/served.hpp"
 #include "moe_router/kit/structs.hpp"
 #include "moe_router/plugin.h"
 
 namespace moe_router::kit {
-
-// Every optional tensor of this release.
-constexpr moer_uses kAllUses = (MOER_USE_I64_IDS << 1) - 1;
 
 struct WorkspaceNeed {
   uint64_t size = 0;
@@ -92,21 +92,32 @@ const Backend& self(const moer_backend* backend) {
 }
 
 template <class Backend>
+constexpr Served served_by() {
+  if constexpr (requires { Served{Backend::kServes}; }) {
+    return Backend::kServes | Served{};
+  } else {
+    return {kAllUses};
+  }
+}
+
+template <class Backend>
 void add_core_slots(moer_plugin& table) {
   table.probe = [](moer_probe_args* args, moer_error* error) {
     return guarded(error, [&] {
       const bool automatic = (adopt(*args, "moer_probe_args").flags & MOER_PROBE_AUTOMATIC) != 0;
-      args->serves = Backend::probe(Device(*args->device), automatic);
+      args->serves = Backend::probe(Device(*args->device), automatic) & served_by<Backend>().uses;
+      if (args->struct_size > offsetof(moer_probe_args, serves_settings)) {
+        args->serves_settings = served_by<Backend>().settings;
+      }
     });
   };
   table.create = [](moer_create_args* args, moer_error* error) {
     return guarded(error, [&] {
       const moer_create_args given = adopt(*args, "moer_create_args");
-      if ((given.uses & ~kAllUses) != 0) {
-        throw Error(MOER_UNSUPPORTED, "uses names a tensor of a later release");
-      }
-      args->backend = reinterpret_cast<moer_backend*>(
-          new Backend(Device(*given.device), adopt(*given.routing, "moer_routing"), given.uses));
+      const moer_routing routing = adopt(*given.routing, "moer_routing");
+      require_served(served_by<Backend>(), {given.uses, settings_of(routing)});
+      args->backend =
+          reinterpret_cast<moer_backend*>(new Backend(Device(*given.device), routing, given.uses));
     });
   };
   table.destroy = [](moer_backend* backend) { delete reinterpret_cast<Backend*>(backend); };

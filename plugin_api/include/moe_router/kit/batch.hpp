@@ -1,150 +1,30 @@
-// A call as one flat value that a kernel can take, and the steps that work on single slots.
+// From a call's arguments to the flat value that a kernel takes.
 #pragma once
 
-#include "moe_router/kit/exact.hpp"
+#include "moe_router/kit/contract.hpp"
 
 namespace moe_router::kit {
 
-// A tensor without its shape. An absent or empty tensor has no data.
-struct View {
-  void* data = nullptr;
-  int64_t stride = 0;
-  moer_dtype dtype = 0;
-
-  MOER_INLINE explicit operator bool() const { return data != nullptr; }
-
-  template <class Element>
-  [[nodiscard]] MOER_INLINE Element* row(int64_t index) const {
-    return static_cast<Element*>(data) + index * stride;
-  }
-
-  [[nodiscard]] MOER_INLINE float number(int64_t index, int64_t column = 0) const {
-    if (dtype == MOER_F32) return row<float>(index)[column];
-    const uint16_t bits = row<uint16_t>(index)[column];
-    return dtype == MOER_BF16 ? from_bf16(bits) : from_f16(bits);
-  }
-
-  [[nodiscard]] MOER_INLINE int64_t integer(int64_t index, int64_t column = 0) const {
-    return dtype == MOER_I32 ? row<int32_t>(index)[column] : row<int64_t>(index)[column];
-  }
-};
-
-inline View view_of(const moer_tensor* tensor) {
-  return tensor == nullptr ? View{} : View{tensor->data, tensor->row_stride, tensor->dtype};
+// Sets each view of `flat`.
+template <class Args>
+inline MOER_ROW_VISITOR void set_views(typename FlatOf<Args>::Type& flat, const Args& args) {
+  all_rows<Args>([&](auto at) MOER_ROW_VISITOR {
+    if constexpr (decltype(at)::kRow.view != nullptr) {
+      flat.*at.kRow.view = view_of(args.*at.kRow.member);
+    }
+    return true;
+  });
 }
-
-// The id of a slot that holds no expert, until it is stored.
-constexpr int32_t kNoExpert = -1;
-
-// Rows are counted from the start of the call in every tensor.
-struct Batch {
-  moer_routing routing;
-  int64_t tokens;
-  int64_t vocabulary;    // rows of token_to_experts
-  int64_t max_replicas;  // columns of logical_to_physical
-  View logits, correction_bias, expert_scale, forced_ids, token_ids, token_to_experts;
-  View logical_to_physical, replica_count, num_valid_tokens, padding_mask;
-  View weights, ids, logical_ids, packed, expert_load;
-
-  // Step 10.
-  [[nodiscard]] MOER_INLINE bool is_padding(int64_t row) const {
-    if (num_valid_tokens) return row >= num_valid_tokens.integer(0);
-    return padding_mask && *padding_mask.row<uint8_t>(row) != 0;
-  }
-
-  // Whether the caller's ids stand in for steps 4 to 6.
-  [[nodiscard]] MOER_INLINE bool ids_are_given() const { return forced_ids || token_ids; }
-
-  [[nodiscard]] MOER_INLINE int32_t given_id(int64_t row, int slot) const {
-    int64_t id = kNoExpert;
-    if (forced_ids) {
-      id = forced_ids.integer(row, slot);
-    } else if (const int64_t token = token_ids.integer(row); token >= 0 && token < vocabulary) {
-      id = token_to_experts.integer(token, slot);
-    }
-    return id >= 0 && id < routing.num_experts ? static_cast<int32_t>(id) : kNoExpert;
-  }
-
-  // The end of step 7.
-  [[nodiscard]] MOER_INLINE float scale(int32_t logical, float weight) const {
-    if (!expert_scale || logical == kNoExpert) return weight;
-    return Exact::scaled(weight, expert_scale.number(logical));
-  }
-
-  // The number whose remainder chooses among an expert's replicas.
-  [[nodiscard]] MOER_INLINE uint64_t replica_turn(int64_t row) const {
-    constexpr uint32_t kGoldenRatio = 2654435769U;  // 2^32 / phi, as in vLLM
-    if (routing.replica_choice == MOER_REPLICA_ROW_MODULO) return static_cast<uint64_t>(row);
-    const uint32_t hash = static_cast<uint32_t>(row) * kGoldenRatio;
-    return hash;
-  }
-
-  // Step 8.
-  [[nodiscard]] MOER_INLINE int32_t place(int64_t row, int32_t logical) const {
-    if (logical == kNoExpert || !replica_count) return logical;
-    const int64_t count = replica_count.integer(logical);
-    if (count < 1 || count > max_replicas) return kNoExpert;
-    const uint64_t turn = replica_turn(row);
-    const auto replicas = static_cast<uint64_t>(count);
-    // A 32-bit remainder is several times quicker.
-    const uint64_t replica = ((turn | replicas) >> 32) == 0
-                                 ? static_cast<uint32_t>(turn) % static_cast<uint32_t>(replicas)
-                                 : turn % replicas;
-    const int64_t id = logical_to_physical.integer(logical, static_cast<int64_t>(replica));
-    return id >= 0 && id < routing.num_physical_experts ? static_cast<int32_t>(id) : kNoExpert;
-  }
-
-  // Writes one column of weights, ids and packed.
-  MOER_INLINE void store(int64_t row, int column, int32_t physical, float weight) const {
-    const int32_t id = physical == kNoExpert ? routing.padding_id : physical;
-    if (physical == kNoExpert) weight = 0.0F;
-    weights.row<float>(row)[column] = weight;
-    if (ids.dtype == MOER_I32) {
-      ids.row<int32_t>(row)[column] = id;
-    } else {
-      ids.row<int64_t>(row)[column] = id;
-    }
-    if (packed)
-      packed.row<uint32_t>(row)[column] = static_cast<uint32_t>(id) << 16 | to_bf16(weight);
-  }
-
-  // Scales, places and stores a routed slot. Returns the physical id to count, or kNoExpert.
-  [[nodiscard]] MOER_INLINE int32_t store_routed(int64_t row, int slot, int32_t logical,
-                                                 float weight) const {
-    if (logical_ids) logical_ids.row<int32_t>(row)[slot] = logical;
-    const int32_t physical = place(row, logical);
-    store(row, slot, physical, scale(logical, weight));
-    return physical;
-  }
-
-  // Step 9. Adding 0 turns -0 into +0.
-  MOER_INLINE void store_shared(int64_t row, int shared, bool padding) const {
-    store(row, routing.top_k + shared, padding ? kNoExpert : routing.num_physical_experts + shared,
-          routing.shared_expert_weight + 0.0F);
-  }
-};
 
 // With a gate, `logits` is left for the backend to point at what it computes.
 inline Batch batch_of(const moer_routing& routing, const moer_route_args& args) {
-  return {routing,
-          args.weights->shape[0],
-          args.token_to_experts != nullptr ? args.token_to_experts->shape[0] : 0,
-          args.logical_to_physical != nullptr ? args.logical_to_physical->shape[1] : 0,
-          view_of(args.logits),
-          view_of(args.correction_bias),
-          view_of(args.expert_scale),
-          view_of(args.forced_ids),
-          view_of(args.token_ids),
-          view_of(args.token_to_experts),
-          view_of(args.logical_to_physical),
-          view_of(args.replica_count),
-          view_of(args.num_valid_tokens),
-          view_of(args.padding_mask),
-          view_of(args.weights),
-          view_of(args.ids),
-          view_of(args.logical_ids),
-          view_of(args.packed),
-          view_of(args.expert_load)};
+  Batch batch;
+  batch.routing = routing;
+  batch.tokens = args.weights->shape[0];
+  batch.vocabulary = args.token_to_experts != nullptr ? args.token_to_experts->shape[0] : 0;
+  batch.max_replicas = args.logical_to_physical != nullptr ? args.logical_to_physical->shape[1] : 0;
+  set_views(batch, args);
+  return batch;
 }
 
 }  // namespace moe_router::kit

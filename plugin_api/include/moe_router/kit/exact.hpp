@@ -60,7 +60,7 @@ MOER_INLINE float ordered_sum(int count, Term term) {
   return partial[0];
 }
 
-// Step 4: whether keys are score + bias rather than logits.
+// Whether keys are score + bias rather than logits.
 MOER_INLINE bool keys_are_scores(const moer_routing& routing) {
   return routing.use_correction_bias != 0 ||
          (routing.num_expert_group > 1 && routing.group_score == MOER_GROUP_SCORE_TOP2_SUM);

@@ -8,12 +8,12 @@ template <class L>
 struct ExactLanes {
   using V = typename L::Value;
 
-  // Step 2: NaN and -inf become the lowest finite float, and +inf the highest.
+  // NaN and -inf become the lowest finite float, and +inf the highest.
   static MOER_INLINE V clean(V z) {
     return clamp(z, ::moe_router::kit::kLowest, ::moe_router::kit::kHighest);
   }
 
-  // Step 2: cap * tanh(z / cap).
+  // cap * tanh(z / cap).
   static MOER_INLINE V softcap(V z, float cap) {
     return L::mul(L::all(cap), tanh(L::div(z, L::all(cap))));
   }
@@ -40,7 +40,7 @@ struct ExactLanes {
   // The score of `scoring_func: none`.
   static MOER_INLINE V given_score(V z) { return clamp(z, 0.0F, 1e30F); }
 
-  // Step 3 for every scoring function but softmax.
+  // The score of every scoring function but softmax.
   static MOER_INLINE V score(moer_scoring_func scoring_func, V z) {
     if (scoring_func == MOER_SCORING_SIGMOID) return sigmoid(z);
     return scoring_func == MOER_SCORING_SQRTSOFTPLUS ? sqrtsoftplus(z) : given_score(z);
@@ -50,13 +50,13 @@ struct ExactLanes {
   static MOER_INLINE V softmax_term(V z, V highest) { return exp(L::sub(z, highest)); }
   static MOER_INLINE V softmax_factor(V sum) { return L::div(L::all(1.0F), sum); }
 
-  // Step 7, without expert_scale. `sum` is the ordered sum of the picked scores.
+  // A pick's weight, before expert_scale. `sum` is the ordered sum of the picked scores.
   static MOER_INLINE V weight(const moer_routing& routing, V s, V sum) {
     if (routing.renormalize != 0) s = L::div(s, L::add(sum, L::all(routing.renormalize_epsilon)));
     return L::mul(s, L::all(routing.routed_scaling_factor));
   }
 
-  // Step 7's expert_scale. Adding 0 turns -0 into +0.
+  // Adding 0 turns -0 into +0.
   static MOER_INLINE V scaled(V weight, V expert_scale) {
     const V held = L::zero_if_nan(expert_scale);
     return L::add(L::mul(weight, clamp(held, -1e4F, 1e4F)), L::all(0.0F));

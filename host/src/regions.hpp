@@ -1,0 +1,56 @@
+// Checks where a tensor lies. A check that passes is a few inlined comparisons.
+#pragma once
+
+#include <cstdint>
+
+#include "moe_router/kit/dtypes.hpp"
+#include "moe_router/kit/floats.hpp"
+
+namespace moe_router {
+
+// The bytes from a tensor's first element to the end of its last.
+struct Region {
+  uintptr_t begin;
+  uintptr_t end;
+  const moer_tensor* tensor;  // NULL if every byte between them is used
+  const char* name;
+};
+
+[[noreturn, gnu::cold]] void refuse_stride(const char* name, int64_t stride, int64_t width);
+[[noreturn, gnu::cold]] void refuse_extent(const char* name, const moer_tensor& tensor);
+[[noreturn, gnu::cold]] void refuse_data(const char* name, const void* data, uint64_t alignment);
+
+// Throws if two regions whose ranges meet share a byte. They need not: rows may interleave.
+[[gnu::cold]] void check_interleaved(const Region& output, const Region& other);
+
+// log2 of the element size, for one of `dtypes`. It folds to a constant or one comparison.
+MOER_INLINE int element_shift(moer_dtype dtype, kit::Dtypes dtypes) {
+  if (dtypes == kit::only(MOER_BOOL)) return 0;
+  if (kit::holds(dtypes, MOER_BF16) && dtype != MOER_F32) return 1;
+  return kit::holds(dtypes, MOER_I64) && dtype == MOER_I64 ? 3 : 2;
+}
+
+// Checks the stride and address of a tensor whose type and shape are right.
+MOER_INLINE Region region_of(const char* name, const moer_tensor& tensor, kit::Dtypes dtypes) {
+  const int64_t height = tensor.shape[0];
+  const int64_t width = tensor.rank == 2 ? tensor.shape[1] : 1;
+  if (height == 0 || width == 0) return {0, 0, &tensor, name};
+
+  int64_t elements = width;
+  if (height > 1) {
+    if (tensor.row_stride < width) refuse_stride(name, tensor.row_stride, width);
+    if (__builtin_mul_overflow(height - 1, tensor.row_stride, &elements) ||
+        __builtin_add_overflow(elements, width, &elements)) {
+      refuse_extent(name, tensor);
+    }
+  }
+  const int shift = element_shift(tensor.dtype, dtypes);
+  const auto begin = reinterpret_cast<uintptr_t>(tensor.data);
+  const uintptr_t end = begin + (static_cast<uintptr_t>(elements) << shift);
+  if (elements > INT64_MAX / 8 || end < begin) refuse_extent(name, tensor);
+  const uint64_t alignment = uint64_t{1} << shift;
+  if (begin == 0 || (begin & (alignment - 1)) != 0) refuse_data(name, tensor.data, alignment);
+  return {begin, end, &tensor, name};
+}
+
+}  // namespace moe_router

@@ -1,0 +1,97 @@
+// A routing call as one flat value that a kernel can take, and the steps that work on single slots.
+#pragma once
+
+#include "moe_router/kit/exact.hpp"
+#include "moe_router/kit/view.hpp"
+
+namespace moe_router::kit {
+
+// The id of a slot that holds no expert, until it is stored.
+constexpr int32_t kNoExpert = -1;
+
+// Rows are counted from the start of the call in every tensor.
+struct Batch {
+  moer_routing routing;
+  int64_t tokens;
+  int64_t vocabulary;    // rows of token_to_experts
+  int64_t max_replicas;  // columns of logical_to_physical
+  View logits, correction_bias, expert_scale, forced_ids, token_ids, token_to_experts;
+  View logical_to_physical, replica_count, num_valid_tokens, padding_mask;
+  View weights, ids, logical_ids, packed, expert_load;
+
+  [[nodiscard]] MOER_INLINE bool is_padding(int64_t row) const {
+    if (num_valid_tokens) return row >= num_valid_tokens.integer(0);
+    return padding_mask && *padding_mask.row<uint8_t>(row) != 0;
+  }
+
+  // Whether the caller's ids stand in for the selection.
+  [[nodiscard]] MOER_INLINE bool ids_are_given() const { return forced_ids || token_ids; }
+
+  [[nodiscard]] MOER_INLINE int32_t given_id(int64_t row, int slot) const {
+    int64_t id = kNoExpert;
+    if (forced_ids) {
+      id = forced_ids.integer(row, slot);
+    } else if (const int64_t token = token_ids.integer(row); token >= 0 && token < vocabulary) {
+      id = token_to_experts.integer(token, slot);
+    }
+    return id >= 0 && id < routing.num_experts ? static_cast<int32_t>(id) : kNoExpert;
+  }
+
+  [[nodiscard]] MOER_INLINE float scale(int32_t logical, float weight) const {
+    if (!expert_scale || logical == kNoExpert) return weight;
+    return Exact::scaled(weight, expert_scale.number(logical));
+  }
+
+  // The number whose remainder chooses among an expert's replicas.
+  [[nodiscard]] MOER_INLINE uint64_t replica_turn(int64_t row) const {
+    constexpr uint32_t kGoldenRatio = 2654435769U;  // 2^32 / phi, as in vLLM
+    if (routing.replica_choice == MOER_REPLICA_ROW_MODULO) return static_cast<uint64_t>(row);
+    const uint32_t hash = static_cast<uint32_t>(row) * kGoldenRatio;
+    return hash;
+  }
+
+  [[nodiscard]] MOER_INLINE int32_t place(int64_t row, int32_t logical) const {
+    if (logical == kNoExpert || !replica_count) return logical;
+    const int64_t count = replica_count.integer(logical);
+    if (count < 1 || count > max_replicas) return kNoExpert;
+    const uint64_t turn = replica_turn(row);
+    const auto replicas = static_cast<uint64_t>(count);
+    // A 32-bit remainder is several times quicker.
+    const uint64_t replica = ((turn | replicas) >> 32) == 0
+                                 ? static_cast<uint32_t>(turn) % static_cast<uint32_t>(replicas)
+                                 : turn % replicas;
+    const int64_t id = logical_to_physical.integer(logical, static_cast<int64_t>(replica));
+    return id >= 0 && id < routing.num_physical_experts ? static_cast<int32_t>(id) : kNoExpert;
+  }
+
+  // Writes one column of weights, ids and packed.
+  MOER_INLINE void store(int64_t row, int column, int32_t physical, float weight) const {
+    const int32_t id = physical == kNoExpert ? routing.padding_id : physical;
+    if (physical == kNoExpert) weight = 0.0F;
+    weights.row<float>(row)[column] = weight;
+    if (ids.dtype == MOER_I32) {
+      ids.row<int32_t>(row)[column] = id;
+    } else {
+      ids.row<int64_t>(row)[column] = id;
+    }
+    if (packed)
+      packed.row<uint32_t>(row)[column] = static_cast<uint32_t>(id) << 16 | to_bf16(weight);
+  }
+
+  // Scales, places and stores a routed slot. Returns the physical id to count, or kNoExpert.
+  [[nodiscard]] MOER_INLINE int32_t store_routed(int64_t row, int slot, int32_t logical,
+                                                 float weight) const {
+    if (logical_ids) logical_ids.row<int32_t>(row)[slot] = logical;
+    const int32_t physical = place(row, logical);
+    store(row, slot, physical, scale(logical, weight));
+    return physical;
+  }
+
+  // Adding 0 turns -0 into +0.
+  MOER_INLINE void store_shared(int64_t row, int shared, bool padding) const {
+    store(row, routing.top_k + shared, padding ? kNoExpert : routing.num_physical_experts + shared,
+          routing.shared_expert_weight + 0.0F);
+  }
+};
+
+}  // namespace moe_router::kit

@@ -1,0 +1,166 @@
+// What a row of the contract says of a tensor. contract.hpp has the rows.
+#pragma once
+
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+#include "moe_router/kit/dtypes.hpp"
+#include "moe_router/kit/view.hpp"
+
+namespace moe_router::kit {
+
+enum class Role {
+  kInput,
+  kOutput,
+  kCounts,  // an output that the call adds to
+};
+
+// A dimension of a shape, with its letter in docs/routing.md.
+enum class Dim {
+  kNone,  // a vector's columns
+  // The settings fix these.
+  kOne,
+  kExperts,   // E
+  kLogits,    // the columns of the logits, and the rows of the gate
+  kPicks,     // k
+  kSlots,     // k + n
+  kPhysical,  // P
+  // The first tensor of a call that has one of these fixes it for the others.
+  kTokens,      // T
+  kHidden,      // the gate's H
+  kVocabulary,  // V
+  kReplicas,    // R
+  kCount,
+};
+
+constexpr int64_t kAnySize = -1;
+
+// A dimension's size, or kAnySize for one that each call fixes.
+constexpr int64_t extent(Dim dim, const moer_routing& routing) {
+  switch (dim) {
+    case Dim::kNone:
+    case Dim::kOne: return 1;
+    case Dim::kExperts:
+    case Dim::kLogits: return routing.num_experts;
+    case Dim::kPicks: return routing.top_k;
+    case Dim::kSlots: return routing.top_k + routing.num_fused_shared_experts;
+    case Dim::kPhysical: return routing.num_physical_experts;
+    default: return kAnySize;
+  }
+}
+
+constexpr const char* letter(Dim dim) {
+  constexpr std::array<const char*, static_cast<size_t>(Dim::kCount)> kLetters{
+      nullptr, "1", "E", "E", "k", "k + n", "P", "T", "H", "V", "R"};
+  return kLetters[static_cast<size_t>(dim)];
+}
+
+// Specialized for each operation's argument struct, with:
+//   Flat      the value that a kernel takes
+//   kTensors  its rows, inputs first
+template <class Args>
+struct Operation;
+
+template <class Args>
+struct FlatOf;
+
+template <class Args>
+struct TensorRow {
+  using Flat = typename FlatOf<Args>::Type;
+  using Names = std::array<std::string_view, 2>;
+
+  const char* name;
+  const moer_tensor* Args::*member;
+  View Flat::*view;  // NULL for a tensor that the flat value leaves out
+  Role role;
+  Dtypes dtypes;
+  Dim rows;
+  Dim columns = Dim::kNone;
+  moer_uses use = 0;  // 0 for a tensor that any call may pass
+  bool required = false;
+  // Each is spelled out as empty: g++ 12 cannot read a value-initialized one in a constant.
+  Names needs{"", ""};     // one of these must come with it
+  Names excludes{"", ""};  // none of these may
+  // What messages call the excluded tensors, if not by name.
+  std::string_view excluded_as = "";
+
+  [[nodiscard]] constexpr bool is_matrix() const { return columns != Dim::kNone; }
+  [[nodiscard]] constexpr bool is_written() const { return role != Role::kInput; }
+
+  [[nodiscard]] constexpr TensorRow always() const {
+    TensorRow copy = *this;
+    copy.required = true;
+    return copy;
+  }
+  [[nodiscard]] constexpr TensorRow under(moer_uses bit) const {
+    TensorRow copy = *this;
+    copy.use = bit;
+    return copy;
+  }
+  [[nodiscard]] constexpr TensorRow needing(std::string_view one,
+                                            std::string_view other = "") const {
+    TensorRow copy = *this;
+    copy.needs = {one, other};
+    return copy;
+  }
+  [[nodiscard]] constexpr TensorRow excluding(std::string_view one, std::string_view other = "",
+                                              std::string_view as = "") const {
+    TensorRow copy = *this;
+    copy.excludes = {one, other};
+    copy.excluded_as = as;
+    return copy;
+  }
+};
+
+// NULL if the operation has no such tensor.
+template <class Args>
+constexpr const TensorRow<Args>* find_row(std::string_view name) {
+  for (const TensorRow<Args>& row : Operation<Args>::kTensors) {
+    if (name == row.name) return &row;
+  }
+  return nullptr;
+}
+
+// A row as a type, so that code which visits it is compiled with its fields as constants.
+template <class Args, size_t kAt>
+struct RowAt {
+  static constexpr size_t kIndex = kAt;
+  static constexpr TensorRow<Args> kRow = Operation<Args>::kTensors[kAt];
+};
+
+// Visitors must be inlined for the constants to fold.
+#define MOER_ROW_VISITOR __attribute__((always_inline))
+
+// Calls visit(RowAt<Args, i>) on each row in order, for as long as it returns true.
+template <class Args, class Visit>
+inline MOER_ROW_VISITOR bool all_rows(const Visit& visit) {
+  return [&]<size_t... kAt>(std::index_sequence<kAt...>) MOER_ROW_VISITOR {
+    return (visit(RowAt<Args, kAt>{}) && ...);
+  }
+  (std::make_index_sequence<Operation<Args>::kTensors.size()>{});
+}
+
+// Whether the rows and `other_fields` words fill the struct, with no member listed twice, inputs
+// before outputs, and no relation to a tensor that is not there.
+template <class Args>
+constexpr bool rows_cover(size_t other_fields) {
+  const auto& rows = Operation<Args>::kTensors;
+  const auto is_known = [](std::string_view name) {
+    bool known = name.empty();
+    for (const auto& row : Operation<Args>::kTensors) known = known || name == row.name;
+    return known;
+  };
+  for (size_t i = 0; i < rows.size(); ++i) {
+    for (size_t earlier = 0; earlier < i; ++earlier) {
+      if (rows[earlier].member == rows[i].member) return false;
+      if (rows[earlier].is_written() && !rows[i].is_written()) return false;
+    }
+    for (size_t j = 0; j < rows[i].needs.size(); ++j) {
+      if (!is_known(rows[i].needs[j]) || !is_known(rows[i].excludes[j])) return false;
+    }
+  }
+  return sizeof(Args) == (rows.size() + other_fields) * sizeof(uint64_t);
+}
+
+}  // namespace moe_router::kit

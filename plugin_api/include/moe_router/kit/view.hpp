@@ -1,0 +1,36 @@
+// A tensor as a kernel takes it, in host and device code.
+#pragma once
+
+#include "moe_router/kit/floats.hpp"
+
+namespace moe_router::kit {
+
+// A tensor without its shape. An absent or empty tensor has no data.
+struct View {
+  void* data = nullptr;
+  int64_t stride = 0;
+  moer_dtype dtype = 0;
+
+  MOER_INLINE explicit operator bool() const { return data != nullptr; }
+
+  template <class Element>
+  [[nodiscard]] MOER_INLINE Element* row(int64_t index) const {
+    return static_cast<Element*>(data) + index * stride;
+  }
+
+  [[nodiscard]] MOER_INLINE float number(int64_t index, int64_t column = 0) const {
+    if (dtype == MOER_F32) return row<float>(index)[column];
+    const uint16_t bits = row<uint16_t>(index)[column];
+    return dtype == MOER_BF16 ? from_bf16(bits) : from_f16(bits);
+  }
+
+  [[nodiscard]] MOER_INLINE int64_t integer(int64_t index, int64_t column = 0) const {
+    return dtype == MOER_I32 ? row<int32_t>(index)[column] : row<int64_t>(index)[column];
+  }
+};
+
+inline View view_of(const moer_tensor* tensor) {
+  return tensor == nullptr ? View{} : View{tensor->data, tensor->row_stride, tensor->dtype};
+}
+
+}  // namespace moe_router::kit
