@@ -5,8 +5,8 @@ add_subdirectory(src/config)
 add_subdirectory(src/model)
 
 add_library(moer_host SHARED
-  src/backend.cpp src/choose.cpp src/cores.cpp src/discovery.cpp src/gate.cpp src/list.cpp
-  src/memory.cpp src/plugin.cpp src/pool.cpp src/regions.cpp src/route.cpp src/router.cpp)
+  src/backend.cpp src/calls.cpp src/choose.cpp src/cores.cpp src/discovery.cpp src/gate.cpp src/list.cpp
+  src/memory.cpp src/plugin.cpp src/pool.cpp src/regions.cpp src/router.cpp)
 add_library(moe_router::host ALIAS moer_host)
 target_include_directories(moer_host PRIVATE src PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>

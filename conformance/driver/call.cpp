@@ -99,7 +99,7 @@ void Call::load_gate(bool zeros) {
 }
 
 void Call::add_workspace() {
-  moer_workspace_args query{sizeof(query), test_.tokens(), args_.gate, target_.pool, 0, 1};
+  moer_workspace_args query{sizeof(query), test_.tokens(), args_.gate, target_.pool, 0, 1, nullptr};
   // A workspace for more rows must serve too.
   if (test_.seed % 4 == 0) query.max_tokens += static_cast<int64_t>(test_.seed % 5000);
   target_.workspace(query);

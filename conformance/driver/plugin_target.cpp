@@ -25,7 +25,7 @@ auto with_device_args(const DeviceChoice& device, Use use) {
     values.push_back(value.c_str());
   }
   return use(moer_device_args{sizeof(moer_device_args), device.index, device.stream,
-                              std::ssize(keys), keys.data(), values.data()});
+                              std::ssize(keys), keys.data(), values.data(), 0, 0});
 }
 
 DeviceMemory memory_of(const moer_plugin& plugin, const Backend& backend,
@@ -54,7 +54,7 @@ Target plugin_target(const moer_plugin& plugin, const Case& test, const BackendO
 
 moer_uses probe_backend(const moer_plugin& plugin, const DeviceChoice& device) {
   return with_device_args(device, [&](const moer_device_args& device_args) {
-    moer_probe_args args{sizeof(args), &device_args, 0, 0};
+    moer_probe_args args{sizeof(args), &device_args, 0, 0, 0};
     call_slot(plugin.probe, &args);
     return args.serves;
   });

@@ -26,7 +26,7 @@ std::optional<std::string> packed_refusal(const moer_routing& routing) {
       MOER_MAX_PACKED_IDS);
 }
 
-moer_uses settle_uses(const ResolvedConfig& config, moer_uses serves) {
+moer_uses choose_uses(const ResolvedConfig& config, moer_uses serves) {
   const std::optional<std::string> no_packed = packed_refusal(config.routing);
   if (!config.uses) return no_packed ? serves & ~MOER_USE_PACKED : serves;
   if (no_packed && (*config.uses & MOER_USE_PACKED) != 0) {
@@ -46,13 +46,19 @@ Backend::Backend(const moer_plugin& table, const ResolvedConfig& config, const m
       on_cpu_(table.device == kCpu),
       handle_(nullptr, table.destroy) {
   moer_stream stream_copy;
-  const DeviceArgs device(config, adopt_stream(stream, stream_copy));
+  const DeviceArgs device(table_, config, adopt_stream(stream, stream_copy));
   const kit::Served served = probe_plugin(table_, device, automatic);
-  kit::require_served(served, {0, kit::settings_of(routing_)});
+  const moer_settings exact_gate = config.exact_gate ? MOER_SETTING_EXACT_GATE : 0;
+  kit::require_served(served, {0, kit::settings_of(routing_) | exact_gate});
   serves_ = served.uses;
-  uses_ = settle_uses(config, serves_);
+  allowed_ = uses_ = choose_uses(config, serves_);
+  if ((uses_ & MOER_USE_HIDDEN_STATES) != 0) {
+    allowed_ |= serves_ & (MOER_USE_GATE_IN_PLACE | MOER_USE_GATE_LOGITS);
+  }
+  // A longer struct would work too, but the backend would copy and scan it in each call.
+  if (table_.abi_minor == 0 && (serves_ & ~kit::kAllUses) == 0) sizes_ = kSizesOfAbi10;
 
-  moer_create_args args{sizeof(args), device.get(), &routing_, uses_, nullptr};
+  moer_create_args args{sizeof(args), device.get(), &routing_, allowed_, nullptr};
   call_slot(table_.create, &args);
   handle_.reset(args.backend);
 

@@ -11,6 +11,14 @@ namespace moe_router {
 
 constexpr std::string_view kCpu = "cpu";
 
+// The sizes in which a backend gets the structs that each call brings.
+struct StructSizes {
+  uint64_t route_args = sizeof(moer_route_args);
+  uint64_t workspace_args = sizeof(moer_workspace_args);
+};
+constexpr StructSizes kSizesOfAbi10{offsetof(moer_route_args, gate_weight),
+                                    offsetof(moer_workspace_args, gate_weight)};
+
 class Backend {
  public:
   // Probes and creates. An Error gives the reason, and not the plugin's path.
@@ -22,11 +30,13 @@ class Backend {
   [[nodiscard]] const moer_routing& routing() const { return routing_; }
   [[nodiscard]] const moer_backend_info& info() const { return info_; }
   [[nodiscard]] moer_uses uses() const { return uses_; }
+  [[nodiscard]] moer_uses serves() const { return serves_; }
+  [[nodiscard]] const StructSizes& sizes() const { return sizes_; }
   [[nodiscard]] bool on_cpu() const { return on_cpu_; }
 
   // Throws unless calls may pass all of `wanted`.
   void require(moer_uses wanted) const {
-    if ((wanted & ~uses_) != 0) refuse(wanted & ~uses_);
+    if ((wanted & ~allowed_) != 0) refuse(wanted & ~allowed_);
   }
 
   void require_streams() const {
@@ -43,6 +53,8 @@ class Backend {
   moer_routing routing_;
   moer_uses serves_ = 0;
   moer_uses uses_ = 0;
+  moer_uses allowed_ = 0;  // uses_, and what naming the gate brings with it
+  StructSizes sizes_;
   bool on_cpu_;
   std::unique_ptr<moer_backend, void (*)(moer_backend*)> handle_;
   moer_backend_info info_{};

@@ -14,10 +14,6 @@ namespace moe_router {
 template <class Args>
 using Regions = std::array<Region, kit::Operation<Args>::kTensors.size() + 1>;
 
-MOER_INLINE void check_owner(const Backend& backend, const moer_gate& gate) {
-  if (&gate.backend() != &backend) refuse_call("gate: another router prepared it");
-}
-
 // The host's part in kit::check_call.
 class MemoryCheck {
  public:

@@ -18,9 +18,7 @@ class GateArgs {
     if (old != nullptr) sizes.fix(kit::Dim::kHidden, old->hidden_size);
     sizes.check("gate_weight", weight_, kit::kFloat, kit::Dim::kLogits, kit::Dim::kHidden);
     region_of("gate_weight", weight_, kit::kFloat);
-    if (hidden_size() < 1 || hidden_size() > MOER_MAX_HIDDEN_SIZE) {
-      kit::refuse_number("gate_weight: H", hidden_size(), 1, MOER_MAX_HIDDEN_SIZE);
-    }
+    kit::check_hidden_size(hidden_size());
     args_.gate_weight = &weight_;
     if (args_.gate_bias != nullptr) {
       bias_ = kit::adopt(*args_.gate_bias, "gate_bias");

@@ -16,8 +16,8 @@ Json probed_entry(const PluginFile& file, const ResolvedConfig& config) {
     // The config's device index and options would mean nothing to another device's backend.
     const bool configured = table.device == config.device ||
                             std::ranges::find(config.backends, file.name) != config.backends.end();
-    served =
-        probe_plugin(table, DeviceArgs(configured ? config : ResolvedConfig{}, nullptr), false);
+    served = probe_plugin(table, DeviceArgs(table, configured ? config : ResolvedConfig{}, nullptr),
+                          false);
   } catch (const Error& failure) {
     if (failure.status() == MOER_OUT_OF_MEMORY) throw;
     Json entry = JsonTree::object_of({"name", "path", "available", "device", "reason"});

@@ -107,6 +107,19 @@ moer_plugin adopt_table(const moer_plugin* given) {
   return table;
 }
 
+// What a backend can't serve, whatever it says.
+moer_uses lacking_slots(const moer_plugin& table) {
+  const auto unless = [](moer_uses uses, auto... slots) {
+    return ((slots != nullptr) && ...) ? 0 : uses;
+  };
+  constexpr moer_uses kGateUses =
+      MOER_USE_HIDDEN_STATES | MOER_USE_LOGITS_OUT | MOER_USE_GATE_IN_PLACE | MOER_USE_GATE_LOGITS;
+  return unless(kGateUses, table.prepare_gate, table.refresh_gate, table.destroy_gate) |
+         unless(MOER_USE_GATE_LOGITS, table.logits) |
+         unless(MOER_USE_PLAN, table.plan_workspace, table.plan) |
+         unless(MOER_USE_PERMUTE, table.permute) | unless(MOER_USE_COMBINE, table.combine);
+}
+
 }  // namespace
 
 moer_plugin load_plugin(const fs::path& path) {
@@ -114,24 +127,26 @@ moer_plugin load_plugin(const fs::path& path) {
   return adopt_table(open_library(path)());
 }
 
-DeviceArgs::DeviceArgs(const ResolvedConfig& config, const moer_stream* stream) {
+DeviceArgs::DeviceArgs(const moer_plugin& table, const ResolvedConfig& config,
+                       const moer_stream* stream) {
   for (const auto& [key, value] : config.backend_options) {
     keys_.push_back(key.c_str());
     values_.push_back(value.c_str());
   }
-  args_ = {sizeof(args_),     config.device_index, stream,
-           std::ssize(keys_), keys_.data(),        values_.data()};
+  args_ = {sizeof(args_), config.device_index, stream, std::ssize(keys_),
+           keys_.data(),  values_.data(),      0,      0};
+  if (table.abi_minor == 0) return;  // it would refuse the fields below
+  args_.flags =
+      (config.uses ? MOER_DEVICE_USES_NAMED : 0) | (config.exact_gate ? MOER_DEVICE_EXACT_GATE : 0);
+  args_.named_uses = config.uses.value_or(0);
 }
 
 kit::Served probe_plugin(const moer_plugin& table, const DeviceArgs& device, bool automatic) {
   moer_probe_args args{sizeof(args), device.get(), automatic ? MOER_PROBE_AUTOMATIC : 0, 0, 0};
   call_slot(table.probe, &args);
-  const bool has_gate = table.prepare_gate != nullptr && table.refresh_gate != nullptr &&
-                        table.destroy_gate != nullptr;
-  const moer_uses gate_uses = MOER_USE_HIDDEN_STATES | MOER_USE_LOGITS_OUT;
   // A backend of ABI 1.0 may have claimed every bit, not knowing what later ones would mean.
   const moer_uses known = args.serves_settings == 0 ? kit::kAllUses : kit::kKnown.uses;
-  return {args.serves & known & ~(has_gate ? 0 : gate_uses),
+  return {args.serves & known & ~lacking_slots(table),
           (args.serves_settings | MOER_SETTINGS_1_0) & kit::kKnown.settings};
 }
 

@@ -28,7 +28,7 @@ void call_slot(Slot slot, Arguments... arguments) {
 // A config's device index and options as a plugin takes them. It borrows from the config.
 class DeviceArgs {
  public:
-  DeviceArgs(const ResolvedConfig& config, const moer_stream* stream);
+  DeviceArgs(const moer_plugin& table, const ResolvedConfig& config, const moer_stream* stream);
   DeviceArgs(const DeviceArgs&) = delete;
   DeviceArgs& operator=(const DeviceArgs&) = delete;
 

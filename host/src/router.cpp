@@ -15,11 +15,13 @@ std::string describe(const ResolvedConfig& config, const ChosenBackend& chosen, 
   if (config.device_index >= 0 && !backend.on_cpu()) {
     device += fmt::format(":{}", config.device_index);
   }
-  JsonTree tree(JsonTree::object_of({"routing", "device", "threads", "uses", "backend"}));
+  JsonTree tree(
+      JsonTree::object_of({"routing", "device", "threads", "uses", "exact_gate", "backend"}));
   tree.root["routing"] = config::routing_json(backend.routing());
   tree.root["device"] = device;
   tree.root["threads"] = threads;
   tree.root["uses"] = kit::names_of_uses(backend.uses());
+  tree.root["exact_gate"] = config.exact_gate;
   Json& about = tree.root["backend"] = Json::object();
   about["name"] = backend.table().name;
   about["path"] = chosen.path.string();
@@ -59,6 +61,10 @@ const moer_routing* moer_router_routing(const moer_router* router) {
 
 moer_uses moer_router_uses(const moer_router* router) {
   return router != nullptr ? router->backend->uses() : 0;
+}
+
+moer_uses moer_router_serves(const moer_router* router) {
+  return router != nullptr ? router->backend->serves() : 0;
 }
 
 const moer_backend_info* moer_router_backend_info(const moer_router* router) {

@@ -61,7 +61,7 @@ struct DeviceArgs {
       keys.push_back(option.first.c_str());
       values.push_back(option.second.c_str());
     }
-    args = {sizeof(args), -1, nullptr, std::ssize(keys), keys.data(), values.data()};
+    args = {sizeof(args), -1, nullptr, std::ssize(keys), keys.data(), values.data(), 0, 0};
   }
   std::vector<const char*> keys, values;
   moer_device_args args{};
@@ -82,7 +82,7 @@ Subject::Subject(const std::filesystem::path& path, conformance::BackendOptions 
 
 std::string Subject::refusal(bool automatic) const {
   const DeviceArgs device(options);
-  moer_probe_args args{sizeof(args), &device.args, automatic ? MOER_PROBE_AUTOMATIC : 0, 0};
+  moer_probe_args args{sizeof(args), &device.args, automatic ? MOER_PROBE_AUTOMATIC : 0, 0, 0};
   std::array<char, 1024> message{};
   moer_error error{sizeof(error), message.data(), message.size()};
   plugin->probe(&args, &error);
@@ -219,7 +219,7 @@ void check_workspace_is_bounded(const Subject& subject) {
     const conformance::Target target = subject.target(test, workers);
     const conformance::Call call(test, target);
     const auto size_for = [&](int64_t tokens) {
-      moer_workspace_args args{sizeof(args), tokens, call.args().gate, target.pool, 0, 0};
+      moer_workspace_args args{sizeof(args), tokens, call.args().gate, target.pool, 0, 0, nullptr};
       target.workspace(args);
       return args.size;
     };

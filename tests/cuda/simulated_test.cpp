@@ -24,8 +24,8 @@ Subject cuda(const moer_stream* stream = nullptr, conformance::BackendOptions op
 std::string refusal_of(int64_t index, const moer_stream* stream = nullptr) {
   char message[200] = "";
   moer_error error{sizeof(error), message, sizeof(message)};
-  const moer_device_args device{sizeof(device), index, stream, 0, nullptr, nullptr};
-  moer_probe_args args{sizeof(args), &device, 0, 0};
+  const moer_device_args device{sizeof(device), index, stream, 0, nullptr, nullptr, 0, 0};
+  moer_probe_args args{sizeof(args), &device, 0, 0, 0};
   cuda().plugin.probe(&args, &error);
   return message;
 }
@@ -61,7 +61,7 @@ TEST_CASE("aligned hidden states of the weight's type are not copied") {
 TEST_CASE("no rows launch nothing, even without the host") {
   const Case test = plain_case(1, kRouting, 0, MOER_F32);
   const moer_plugin& plugin = cuda().plugin;
-  const moer_device_args device{sizeof(device), -1, nullptr, 0, nullptr, nullptr};
+  const moer_device_args device{sizeof(device), -1, nullptr, 0, nullptr, nullptr, 0, 0};
   moer_create_args create{sizeof(create), &device, &test.routing, 0, nullptr};
   REQUIRE(plugin.create(&create, nullptr) == MOER_OK);
   const conformance::Target memory;

@@ -100,7 +100,7 @@ void Subject::check_threads() const {
 uint64_t Subject::workspace_size(const Case& test, int64_t max_tokens) const {
   const conformance::Target router = target(test);
   const conformance::Call call(test, router);
-  moer_workspace_args query{sizeof(query), max_tokens, call.args().gate, nullptr, 0, 1};
+  moer_workspace_args query{sizeof(query), max_tokens, call.args().gate, nullptr, 0, 1, nullptr};
   router.workspace(query);
   return query.size;
 }

@@ -332,7 +332,7 @@ TEST_CASE("a client's shorter or longer structs work, unless they set an unknown
   batch.args.logits = cut.get();
   check_call_refused(batch, {"logits: shape is [0, 0]"});
 
-  Longer query(moer_workspace_args{0, kTokens, nullptr, nullptr, 0, 0});
+  Longer query(moer_workspace_args{0, kTokens, nullptr, nullptr, 0, 0, nullptr});
   CHECK(moer_router_workspace(router.get(), &query.known, nullptr) == MOER_OK);
   CHECK(query.known.size == batch.args.workspace_size);
   CHECK(query.known.struct_size == sizeof(query));

@@ -81,14 +81,17 @@ MOER_EXPORT void moer_router_destroy(moer_router* router);
 /* The resolved settings. They live as long as the router. */
 MOER_EXPORT const moer_routing* moer_router_routing(const moer_router* router);
 
-/* The optional tensors that calls may pass. */
+/* The optional tensors and operations that calls may use. */
 MOER_EXPORT moer_uses moer_router_uses(const moer_router* router);
+
+/* All that the backend serves, whatever the router's `uses` leaves out. */
+MOER_EXPORT moer_uses moer_router_serves(const moer_router* router);
 
 /* What the router runs on. It lives as long as the router. */
 MOER_EXPORT const moer_backend_info* moer_router_backend_info(const moer_router* router);
 
 /* JSON that lives as long as the router:
- * {"routing": {every key}, "device", "threads", "uses": [...],
+ * {"routing": {every key}, "device", "threads", "uses": [...], "exact_gate",
  *  "backend": {"name", "path", "isa", "device_name", "why", "batch_invariant_gate"}} */
 MOER_EXPORT const char* moer_router_describe(const moer_router* router);
 
@@ -98,6 +101,21 @@ MOER_EXPORT moer_status moer_router_workspace(const moer_router* router, moer_wo
 /* Routes one batch. It is done on return on a CPU, and queued on args->stream on a GPU. */
 MOER_EXPORT moer_status moer_route(const moer_router* router, const moer_route_args* args,
                                    moer_error* error);
+
+/* The gate alone. This and the operations below run as moer_route does. */
+MOER_EXPORT moer_status moer_logits(const moer_router* router, const moer_logits_args* args,
+                                    moer_error* error);
+
+/* ---- Dispatch: docs/dispatch.md ---- */
+
+MOER_EXPORT moer_status moer_plan_sizes(const moer_router* router, moer_plan_size_args* args,
+                                        moer_error* error);
+MOER_EXPORT moer_status moer_plan(const moer_router* router, const moer_plan_args* args,
+                                  moer_error* error);
+MOER_EXPORT moer_status moer_permute(const moer_router* router, const moer_permute_args* args,
+                                     moer_error* error);
+MOER_EXPORT moer_status moer_combine(const moer_router* router, const moer_combine_args* args,
+                                     moer_error* error);
 
 /* ---- Gates. A gate keeps its backend alive, so it may be destroyed after its router. ---- */
 

@@ -120,6 +120,7 @@ class Router {
 
   [[nodiscard]] const moer_routing& routing() const { return *moer_router_routing(get()); }
   [[nodiscard]] moer_uses uses() const { return moer_router_uses(get()); }
+  [[nodiscard]] moer_uses serves() const { return moer_router_serves(get()); }
   [[nodiscard]] const moer_backend_info& backend_info() const {
     return *moer_router_backend_info(get());
   }
@@ -127,12 +128,29 @@ class Router {
 
   // The answer is in `size` and `alignment`.
   [[nodiscard]] moer_workspace_args workspace(int64_t max_tokens, const moer_gate* gate = nullptr,
-                                              const moer_thread_pool* pool = nullptr) const {
-    moer_workspace_args args{sizeof(args), max_tokens, gate, pool, 0, 0};
+                                              const moer_thread_pool* pool = nullptr,
+                                              const moer_tensor* gate_weight = nullptr) const {
+    moer_workspace_args args{sizeof(args), max_tokens, gate, pool, 0, 0, gate_weight};
     detail::call(moer_router_workspace, get(), &args);
     return args;
   }
   void route(const moer_route_args& args) const { detail::call(moer_route, get(), &args); }
+  void logits(const moer_logits_args& args) const { detail::call(moer_logits, get(), &args); }
+
+  // The answer is in `num_rows`, `workspace_size` and `workspace_alignment`.
+  [[nodiscard]] moer_plan_size_args plan_sizes(int64_t num_slots, int64_t block_size = 1,
+                                               int64_t num_experts = 0,
+                                               moer_empty_slots empty_slots = MOER_EMPTY_SLOTS_DROP,
+                                               const moer_thread_pool* pool = nullptr) const {
+    moer_plan_size_args args{sizeof(args), num_slots, num_experts, block_size, empty_slots,
+                             pool,         0,         0,           0};
+    detail::call(moer_plan_sizes, get(), &args);
+    return args;
+  }
+  void plan(const moer_plan_args& args) const { detail::call(moer_plan, get(), &args); }
+  void permute(const moer_permute_args& args) const { detail::call(moer_permute, get(), &args); }
+  void combine(const moer_combine_args& args) const { detail::call(moer_combine, get(), &args); }
+
   void synchronize(const moer_stream* stream = nullptr) const {
     detail::call(moer_device_synchronize, get(), stream);
   }

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include "config/settings.hpp"
+#include "config/uses.hpp"
 #include "model/model.hpp"
 #include "moe_router/kit/structs.hpp"
 #include "refuse.hpp"
@@ -99,7 +100,9 @@ ResolvedConfig resolve(const moer_config& config, bool need_routing) {
   resolved.backend_options.assign(config.backend_options.begin(), config.backend_options.end());
   resolved.plugin_dirs.insert(resolved.plugin_dirs.end(), config.added_plugin_dirs.begin(),
                               config.added_plugin_dirs.end());
-  if (need_routing) resolved.routing = config::routing_of(config, config::model_of(config));
+  if (!need_routing) return resolved;
+  resolved.routing = config::routing_of(config, config::model_of(config));
+  config::check_uses(resolved.uses.value_or(0), resolved.routing);
   return resolved;
 }
 

@@ -23,6 +23,7 @@ struct ResolvedConfig {
   std::optional<int> threads;
   std::vector<std::pair<std::string, std::string>> backend_options;  // booleans as true or false
   std::optional<moer_uses> uses;
+  bool exact_gate = false;
 };
 
 // Reads the model, if there is one, and checks the settings against each other. Throws Error.

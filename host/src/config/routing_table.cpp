@@ -47,7 +47,52 @@ Json to_json(const Setting& setting, double value) {
   }
 }
 
-void check_together(const moer_routing& routing, const StatedRouting& stated) {
+constexpr float kPhiJitterEpsilon = 0.01F;
+
+// Whether a setting that only goes with an addition has a meaning here.
+bool applies(const Setting& setting, moer_routing routing) {
+  if (setting.part_of == 0) return true;
+  setting.put(routing, 0);
+  return (kit::settings_of(routing) & setting.part_of) != 0;
+}
+
+// The combinations of rules that have no meaning. Each is blamed on a key that is off by default.
+void check_rules(const moer_routing& routing, const StatedRouting& stated) {
+  const auto need = [&](bool holds, std::string_view key, std::string_view value,
+                        std::string_view what) {
+    if (!holds) refuse(stated.at(key).where, fmt::format("{} {} needs {}", key, value, what));
+  };
+  if (routing.bias_target == MOER_BIAS_ON_LOGITS) {
+    need(routing.use_correction_bias != 0, "bias_target", "logits", "use_correction_bias: true");
+  }
+  if (routing.shared_weight_func != MOER_SHARED_WEIGHT_CONSTANT) {
+    need(routing.num_fused_shared_experts > 0, "shared_weight_func",
+         kit::kSharedWeightFuncs[routing.shared_weight_func], "num_fused_shared_experts above 0");
+  }
+  if (routing.shared_weight_func == MOER_SHARED_WEIGHT_JOINT) {
+    const auto joint_needs = [&](bool holds, std::string_view what) {
+      need(holds, "shared_weight_func", "joint", what);
+    };
+    joint_needs(routing.scoring_func == MOER_SCORING_SIGMOID, "scoring_func: sigmoid");
+    joint_needs(routing.renormalize != 0, "renormalize: true");
+    joint_needs(routing.shared_expert_weight == 1, "shared_expert_weight: 1");
+  }
+  if (routing.scoring_func != MOER_SCORING_SPARSEMIXER) {
+    need(routing.jitter_epsilon == 0, "jitter_epsilon", fmt::to_string(routing.jitter_epsilon),
+         "scoring_func: sparsemixer");
+    return;
+  }
+  const auto mixer_needs = [&](bool holds, std::string_view what) {
+    need(holds, "scoring_func", "sparsemixer", what);
+  };
+  mixer_needs(routing.top_k == 2, "top_k: 2");
+  mixer_needs(routing.use_correction_bias == 0, "use_correction_bias: false");
+  mixer_needs(routing.num_expert_group == 1, "num_expert_group: 1");
+  mixer_needs(routing.logit_softcap == 0, "logit_softcap: 0");
+  mixer_needs(routing.renormalize == 0, "renormalize: false");
+}
+
+void check_counts(const moer_routing& routing, const StatedRouting& stated) {
   // Blames the first of `keys` that was stated. The last one always was.
   const auto fail = [&](std::initializer_list<std::string_view> keys, const std::string& reason) {
     const auto* key = std::find_if(keys.begin(), keys.end() - 1,
@@ -112,9 +157,12 @@ void state(StatedRouting& stated, const YamlNode& entry, const std::string& wher
 
 StatedRouting state_all(const moer_routing& routing, const std::string& where) {
   const kit::StandardFloatMode mode;
+  if (routing.reserved != 0)
+    throw Error(MOER_UNSUPPORTED, where + " sets a field of a later release");
   StatedRouting stated;
   for (const Setting& setting : kSettings) {
     const double value = setting.get(routing);
+    if (value == 0 && !applies(setting, routing)) continue;
     if (setting.allows(value) || (value == 0 && setting.rule == Default::kDerived)) {
       stated[setting.key] = {value, where};
     } else if (value != 0 || setting.rule == Default::kFixed) {
@@ -141,7 +189,11 @@ moer_routing complete(const StatedRouting& stated, const std::string& where) {
   }
   if (!missing.empty()) refuse(where, "routing is missing " + joined(missing));
   if (routing.num_physical_experts == 0) routing.num_physical_experts = routing.num_experts;
-  check_together(routing, stated);
+  if (routing.scoring_func == MOER_SCORING_SPARSEMIXER && !stated.contains("jitter_epsilon")) {
+    routing.jitter_epsilon = kPhiJitterEpsilon;
+  }
+  check_rules(routing, stated);
+  check_counts(routing, stated);
   return routing;
 }
 
@@ -155,7 +207,8 @@ Json routing_json(const moer_routing& routing) {
   const kit::StandardFloatMode mode;
   Json json = Json::object();
   for (const Setting& setting : kSettings) {
-    json[std::string(setting.key)] = to_json(setting, setting.get(routing));
+    json[std::string(setting.key)] =
+        applies(setting, routing) ? to_json(setting, setting.get(routing)) : Json();
   }
   return json;
 }

@@ -22,4 +22,22 @@ moer_uses config::parse_use(std::string_view name, const std::string& where) {
                             joined(kit::names_of_uses(kit::kKnown.uses))));
 }
 
+void config::check_uses(moer_uses uses, const moer_routing& routing) {
+  const auto may_be_passed = [&](std::string_view name) {
+    return name == "correction_bias" ? routing.use_correction_bias != 0
+                                     : (kit::use_named(name) & uses) != 0;
+  };
+  for (const auto& row : kit::kRouteTensors) {
+    // ABI 1.0 took such lists.
+    const bool listed = (row.use & uses & ~kit::kAllUses) != 0;
+    if (!listed || row.needs[0].empty() || std::ranges::any_of(row.needs, may_be_passed)) continue;
+    const std::string needed = row.needs[0] == "correction_bias"
+                                   ? "routing.use_correction_bias: true"
+                                   : fmt::format("{}{}{} in uses too", row.needs[0],
+                                                 row.needs[1].empty() ? "" : " or ", row.needs[1]);
+    throw Error(MOER_INVALID_ARGUMENT,
+                fmt::format("uses lists {}, which needs {}", row.name, needed));
+  }
+}
+
 }  // namespace moe_router

@@ -4,7 +4,8 @@
  * moer_get_plugin. No exception and no ownership of heap memory crosses this line.
  *
  * The host checks settings and tensors against docs/routing.md before a backend sees them, passes
- * only tensors in `uses` and settings that it serves, and never calls route with no rows. A program
+ * only tensors in `uses` and settings that it serves, and calls no
+ * operation but plan with nothing to write. A program
  * that opens a backend without the host takes those checks on itself. */
 #ifndef MOE_ROUTER_PLUGIN_H
 #define MOE_ROUTER_PLUGIN_H
@@ -26,13 +27,18 @@ typedef struct moer_device_args {
   int64_t num_options;       /* `backend_options`, as text */
   const char* const* option_keys;
   const char* const* option_values;
+  /* ABI 1.1. They stay 0 for a table whose abi_minor is 0. */
+  uint64_t flags;
+  moer_uses named_uses; /* the config's `uses`, with MOER_DEVICE_USES_NAMED */
 } moer_device_args;
+#define MOER_DEVICE_USES_NAMED (UINT64_C(1) << 0) /* otherwise a router gets all that is served */
+#define MOER_DEVICE_EXACT_GATE (UINT64_C(1) << 1) /* see MOER_SETTING_EXACT_GATE */
 
 typedef struct moer_probe_args {
   uint64_t struct_size;
   const moer_device_args* device;
   uint64_t flags;
-  moer_uses serves; /* out: every optional tensor that the backend can take */
+  moer_uses serves; /* out: every optional tensor and operation that the backend can take */
   /* out, if struct_size has room for it: MOER_SETTINGS_1_0 and each later setting that the backend
    * honours. Left at 0, it holds the backend to the tensors and settings of ABI 1.0. */
   moer_settings serves_settings;
@@ -63,7 +69,8 @@ typedef struct moer_plugin {
   moer_status (*create)(moer_create_args* args, moer_error* error);
   void (*destroy)(moer_backend* backend);
   void (*describe)(const moer_backend* backend, moer_backend_info* info);
-  /* Called before each route, so it must be quick. The size never falls as max_tokens grows. */
+  /* Called before each route and logits, so it must be quick. The size never falls as max_tokens
+   * grows. */
   moer_status (*workspace)(const moer_backend* backend, moer_workspace_args* args,
                            moer_error* error);
   /* Does not allocate, lock, synchronize or read device memory from the host. */
@@ -89,6 +96,20 @@ typedef struct moer_plugin {
                       moer_copy_direction direction, const moer_stream* stream, moer_error* error);
   moer_status (*synchronize)(const moer_backend* backend, const moer_stream* stream,
                              moer_error* error);
+
+  /* ABI 1.1. Each operation follows route's rules, and is needed to serve its bit of `uses`. */
+
+  moer_status (*logits)(const moer_backend* backend, const moer_logits_args* args,
+                        moer_error* error);
+  /* Sets the workspace's size and alignment before each plan. The size never falls as num_slots
+   * grows. */
+  moer_status (*plan_workspace)(const moer_backend* backend, moer_plan_size_args* args,
+                                moer_error* error);
+  moer_status (*plan)(const moer_backend* backend, const moer_plan_args* args, moer_error* error);
+  moer_status (*permute)(const moer_backend* backend, const moer_permute_args* args,
+                         moer_error* error);
+  moer_status (*combine)(const moer_backend* backend, const moer_combine_args* args,
+                         moer_error* error);
 } moer_plugin;
 
 #define MOER_PLUGIN_SYMBOL "moer_get_plugin"

@@ -29,6 +29,8 @@ extern "C" {
 #define MOER_MAX_PHYSICAL_EXPERTS 1048576
 #define MOER_MAX_PACKED_IDS 32768
 #define MOER_MAX_HIDDEN_SIZE 65536
+#define MOER_MAX_PLAN_EXPERTS 8192
+#define MOER_MAX_BLOCK_SIZE 1024
 
 typedef int32_t moer_status;
 #define MOER_OK 0
@@ -72,6 +74,7 @@ typedef int32_t moer_scoring_func;
 #define MOER_SCORING_SIGMOID 2
 #define MOER_SCORING_SQRTSOFTPLUS 3
 #define MOER_SCORING_NONE 4
+#define MOER_SCORING_SPARSEMIXER 5
 
 typedef int32_t moer_group_score;
 #define MOER_GROUP_SCORE_UNSET 0 /* legal only with one group */
@@ -81,6 +84,15 @@ typedef int32_t moer_group_score;
 typedef int32_t moer_replica_choice;
 #define MOER_REPLICA_ROW_MODULO 0
 #define MOER_REPLICA_ROW_HASH 1
+
+typedef int32_t moer_bias_target;
+#define MOER_BIAS_ON_SCORES 0
+#define MOER_BIAS_ON_LOGITS 1
+
+typedef int32_t moer_shared_weight_func;
+#define MOER_SHARED_WEIGHT_CONSTANT 0
+#define MOER_SHARED_WEIGHT_SIGMOID 1
+#define MOER_SHARED_WEIGHT_JOINT 2
 
 /* The `routing:` block; docs/routing.md gives each field's meaning and limits.
  * A backend receives it checked, with every default filled in. A field added later is off at 0. */
@@ -102,9 +114,14 @@ typedef struct moer_routing {
   int32_t num_physical_experts;
   moer_replica_choice replica_choice;
   int32_t padding_id;
+  /* ABI 1.1 */
+  moer_bias_target bias_target;
+  moer_shared_weight_func shared_weight_func;
+  float jitter_epsilon; /* 0 but for sparsemixer, which takes it as given: Phi's is 0.01 */
+  int32_t reserved;     /* 0 */
 } moer_routing;
 
-/* The optional tensors that calls may pass: the `uses:` list, as bits. */
+/* The optional tensors and operations that calls may use: the `uses:` list, as bits. */
 typedef uint64_t moer_uses;
 #define MOER_USE_HIDDEN_STATES (UINT64_C(1) << 0) /* with a prepared gate_weight and gate_bias */
 #define MOER_USE_EXPERT_SCALE (UINT64_C(1) << 1)
@@ -118,11 +135,28 @@ typedef uint64_t moer_uses;
 #define MOER_USE_EXPERT_LOAD (UINT64_C(1) << 9)
 #define MOER_USE_LOGITS_OUT (UINT64_C(1) << 10)
 #define MOER_USE_I64_IDS (UINT64_C(1) << 11)
+/* ABI 1.1 */
+#define MOER_USE_PLAN (UINT64_C(1) << 12)
+#define MOER_USE_PERMUTE (UINT64_C(1) << 13)
+#define MOER_USE_COMBINE (UINT64_C(1) << 14)
+/* MOER_USE_HIDDEN_STATES also allows the next two, where the backend serves them. */
+#define MOER_USE_GATE_IN_PLACE (UINT64_C(1) << 15) /* gate_weight and gate_bias in a call */
+#define MOER_USE_GATE_LOGITS (UINT64_C(1) << 16)   /* the gate as an operation of its own */
+#define MOER_USE_BIAS_INDEX (UINT64_C(1) << 17)
+#define MOER_USE_FORCED_MASK (UINT64_C(1) << 18)
+#define MOER_USE_EXPERT_MAP (UINT64_C(1) << 19) /* route's; a plan may always have one */
+#define MOER_USE_DROPPED_WEIGHT (UINT64_C(1) << 20)
 
 /* The settings that a backend serves, as bits. Each later setting, and each later value of an
  * old one, has its own. */
 typedef uint64_t moer_settings;
 #define MOER_SETTINGS_1_0 (UINT64_C(1) << 0) /* every setting and value of ABI 1.0 */
+#define MOER_SETTING_EXACT_GATE (UINT64_C(1) << 1)
+#define MOER_SETTING_BIAS_ON_LOGITS (UINT64_C(1) << 2)
+#define MOER_SETTING_SHARED_SIGMOID (UINT64_C(1) << 3)
+#define MOER_SETTING_SHARED_JOINT (UINT64_C(1) << 4)
+#define MOER_SETTING_ZERO_EPSILON (UINT64_C(1) << 5) /* renormalize_epsilon: 0 */
+#define MOER_SETTING_SPARSEMIXER (UINT64_C(1) << 6)  /* with jitter_epsilon */
 
 typedef int32_t moer_stream_kind;
 #define MOER_STREAM_CUDA 1 /* handle is a cudaStream_t */
@@ -162,7 +196,8 @@ typedef struct moer_gate_args {
   const moer_stream* stream;
 } moer_gate_args;
 
-/* Asks what workspace serves every call of up to max_tokens rows with this gate and pool. */
+/* Asks what workspace serves every route or logits call of up to max_tokens rows with this gate and
+ * pool. */
 typedef struct moer_workspace_args {
   uint64_t struct_size;
   int64_t max_tokens;
@@ -170,17 +205,20 @@ typedef struct moer_workspace_args {
   const moer_thread_pool* pool; /* as in moer_route_args */
   uint64_t size;                /* out: bytes of the device's memory; may be 0 */
   uint64_t alignment;           /* out: a power of two */
+  /* ABI 1.1 */
+  const moer_tensor* gate_weight; /* for a gate read in place; only its type and shape count */
 } moer_workspace_args;
 
 /* One batch. NULL means that a tensor is absent. "float" is f32, bf16 or f16, and "index" is i32
- * or i64. Outputs must not overlap inputs or each other. */
+ * or i64. Outputs must not overlap inputs or each other. Unless shared_weight_func is constant,
+ * logits and gates have E + n in the place of E. */
 typedef struct moer_route_args {
   uint64_t struct_size;
 
   const moer_tensor* logits;        /* T, E; float; or the next two */
   const moer_tensor* hidden_states; /* T, H; float */
   const moer_gate* gate;
-  const moer_tensor* correction_bias;     /* E; float */
+  const moer_tensor* correction_bias;     /* E, or with bias_index any number of rows of E; float */
   const moer_tensor* expert_scale;        /* E; float */
   const moer_tensor* forced_ids;          /* T, k; index */
   const moer_tensor* token_ids;           /* T; index */
@@ -201,7 +239,96 @@ typedef struct moer_route_args {
   uint64_t workspace_size;
   const moer_stream* stream;
   const moer_thread_pool* pool; /* NULL: the host's pool, or to a backend the calling thread */
+
+  /* ABI 1.1 */
+  const moer_tensor* gate_weight;    /* E, H; float; read in place, instead of `gate` */
+  const moer_tensor* gate_bias;      /* E; float */
+  const moer_tensor* bias_index;     /* T; index */
+  const moer_tensor* forced_mask;    /* T; bool, false where the row picks by score */
+  const moer_tensor* expert_map;     /* P + n; index */
+  const moer_tensor* dropped_weight; /* out: T; f32 */
 } moer_route_args;
+
+/* The gate alone. Each field is as in moer_route_args. */
+typedef struct moer_logits_args {
+  uint64_t struct_size;
+  const moer_tensor* hidden_states;
+  const moer_gate* gate; /* or the next two */
+  const moer_tensor* gate_weight;
+  const moer_tensor* gate_bias;
+  const moer_tensor* logits_out;
+  void* workspace;
+  uint64_t workspace_size;
+  const moer_stream* stream;
+  const moer_thread_pool* pool;
+} moer_logits_args;
+
+/* ---- Dispatch: docs/dispatch.md. There are N = T * W slots, L experts, and blocks of B rows. ----
+ */
+
+typedef int64_t moer_empty_slots;
+#define MOER_EMPTY_SLOTS_DROP 0
+#define MOER_EMPTY_SLOTS_FIRST 1 /* they form a run of their own before expert 0 */
+
+/* Asks what buffers serve every plan of up to num_slots slots with these settings and pool. */
+typedef struct moer_plan_size_args {
+  uint64_t struct_size;
+  int64_t num_slots;
+  int64_t num_experts; /* this and the next three as in moer_plan_args */
+  int64_t block_size;
+  moer_empty_slots empty_slots;
+  const moer_thread_pool* pool;
+  int64_t num_rows;             /* out: M, a multiple of B */
+  uint64_t workspace_size;      /* out: may be 0 */
+  uint64_t workspace_alignment; /* out: a power of two */
+} moer_plan_size_args;
+
+/* Sorts the slots by expert. Each output is i32 and optional. */
+typedef struct moer_plan_args {
+  uint64_t struct_size;
+  int64_t num_experts; /* L; to the host, 0 means P + n */
+  int64_t block_size;  /* B */
+  moer_empty_slots empty_slots;
+
+  const moer_tensor* ids;        /* T, W; index */
+  const moer_tensor* expert_map; /* any length; index; optional */
+
+  const moer_tensor* counts;        /* out: L */
+  const moer_tensor* offsets;       /* out: L + 1 */
+  const moer_tensor* sorted_slots;  /* out: M, or any length that holds the longest result */
+  const moer_tensor* slot_rows;     /* out: T, W */
+  const moer_tensor* block_experts; /* out: M / B, or any length that holds the longest result */
+  const moer_tensor* num_padded;    /* out: 1 */
+
+  void* workspace; /* this and the rest as in moer_route_args */
+  uint64_t workspace_size;
+  const moer_stream* stream;
+  const moer_thread_pool* pool;
+} moer_plan_args;
+
+/* Copies each slot's token into the slot's row. */
+typedef struct moer_permute_args {
+  uint64_t struct_size;
+  int64_t slots_per_token;          /* W */
+  const moer_tensor* hidden_states; /* T, H; float */
+  const moer_tensor* sorted_slots;  /* M; i32 */
+  const moer_tensor* num_padded;    /* 1; i32; optional: rows from it on need not be written */
+  const moer_tensor* rows;          /* out: M, H; the type of hidden_states */
+  const moer_stream* stream;
+  const moer_thread_pool* pool;
+} moer_permute_args;
+
+/* Sums each token's weighted rows. */
+typedef struct moer_combine_args {
+  uint64_t struct_size;
+  const moer_tensor* expert_outputs; /* M, H; float */
+  const moer_tensor* weights;        /* T, W; float */
+  const moer_tensor* slot_rows;      /* T, W; i32 */
+  const moer_tensor* offsets;        /* L + 1; i32 */
+  const moer_tensor* output;         /* out: T, H; the type of expert_outputs */
+  const moer_stream* stream;
+  const moer_thread_pool* pool;
+} moer_combine_args;
 
 /* What a created router runs on. The strings live as long as the router. */
 typedef struct moer_backend_info {

@@ -13,6 +13,14 @@
 //   std::unique_ptr<Gate> prepare_gate(const moer_gate_args&) const;
 //   void refresh_gate(Gate&, const moer_gate_args&) const;
 //
+// Each further operation that it serves is a method:
+//
+//   void logits(const moer_logits_args&) const;
+//   kit::WorkspaceNeed plan_workspace(const moer_plan_size_args&) const;
+//   void plan(const moer_plan_args&) const;
+//   void permute(const moer_permute_args&) const;
+//   void combine(const moer_combine_args&) const;
+//
 // A device with its own memory adds:
 //
 //   void* allocate(uint64_t size) const;
@@ -46,6 +54,13 @@ class Device {
 
   [[nodiscard]] int64_t index() const { return args_.device_index; }
   [[nodiscard]] const moer_stream* stream() const { return args_.stream; }
+  [[nodiscard]] bool exact_gate() const { return (args_.flags & MOER_DEVICE_EXACT_GATE) != 0; }
+
+  // Whether the config lists `uses`. If not, the router gets all that the backend serves.
+  [[nodiscard]] bool uses_named() const { return (args_.flags & MOER_DEVICE_USES_NAMED) != 0; }
+  [[nodiscard]] bool may_use(moer_uses any_of) const {
+    return !uses_named() || (args_.named_uses & any_of) != 0;
+  }
 
   [[nodiscard]] std::optional<std::string_view> option(std::string_view key) const {
     for (int64_t i = 0; i < args_.num_options; ++i) {
@@ -100,6 +115,17 @@ constexpr Served served_by() {
   }
 }
 
+// The slot that runs `Run`, a lambda without captures, on arguments of any release.
+template <class Backend, class Args, class Run>
+auto operation_slot(Run /*run*/) {
+  return +[](const moer_backend* backend, const Args* args, moer_error* error) {
+    return guarded(error, [&] {
+      if (args->struct_size == sizeof(Args)) return Run{}(self<Backend>(backend), *args);
+      Run{}(self<Backend>(backend), adopt(*args, Operation<Args>::kName));
+    });
+  };
+}
+
 template <class Backend>
 void add_core_slots(moer_plugin& table) {
   table.probe = [](moer_probe_args* args, moer_error* error) {
@@ -115,9 +141,10 @@ void add_core_slots(moer_plugin& table) {
     return guarded(error, [&] {
       const moer_create_args given = adopt(*args, "moer_create_args");
       const moer_routing routing = adopt(*given.routing, "moer_routing");
-      require_served(served_by<Backend>(), {given.uses, settings_of(routing)});
-      args->backend =
-          reinterpret_cast<moer_backend*>(new Backend(Device(*given.device), routing, given.uses));
+      const Device device(*given.device);
+      const moer_settings exact_gate = device.exact_gate() ? MOER_SETTING_EXACT_GATE : 0;
+      require_served(served_by<Backend>(), {given.uses, settings_of(routing) | exact_gate});
+      args->backend = reinterpret_cast<moer_backend*>(new Backend(device, routing, given.uses));
     });
   };
   table.destroy = [](moer_backend* backend) { delete reinterpret_cast<Backend*>(backend); };
@@ -134,12 +161,39 @@ void add_core_slots(moer_plugin& table) {
       args->alignment = need.alignment;
     });
   };
-  table.route = [](const moer_backend* backend, const moer_route_args* args, moer_error* error) {
-    return guarded(error, [&] {
-      if (args->struct_size == sizeof(*args)) return self<Backend>(backend).route(*args);
-      self<Backend>(backend).route(adopt(*args, "moer_route_args"));
-    });
-  };
+  table.route = operation_slot<Backend, moer_route_args>(
+      [](const Backend& backend, const moer_route_args& args) { backend.route(args); });
+}
+
+// A class gets only the slots that it names, so a method that merely has such a name is left alone.
+template <class Backend>
+void add_operation_slots(moer_plugin& table) {
+  constexpr moer_uses kUses = served_by<Backend>().uses;
+  if constexpr ((kUses & MOER_USE_GATE_LOGITS) != 0) {
+    table.logits = operation_slot<Backend, moer_logits_args>(
+        [](const Backend& backend, const moer_logits_args& args) { backend.logits(args); });
+  }
+  if constexpr ((kUses & MOER_USE_PLAN) != 0) {
+    table.plan_workspace = [](const moer_backend* backend, moer_plan_size_args* args,
+                              moer_error* error) {
+      return guarded(error, [&] {
+        const WorkspaceNeed need =
+            self<Backend>(backend).plan_workspace(adopt(*args, "moer_plan_size_args"));
+        args->workspace_size = need.size;
+        args->workspace_alignment = need.alignment;
+      });
+    };
+    table.plan = operation_slot<Backend, moer_plan_args>(
+        [](const Backend& backend, const moer_plan_args& args) { backend.plan(args); });
+  }
+  if constexpr ((kUses & MOER_USE_PERMUTE) != 0) {
+    table.permute = operation_slot<Backend, moer_permute_args>(
+        [](const Backend& backend, const moer_permute_args& args) { backend.permute(args); });
+  }
+  if constexpr ((kUses & MOER_USE_COMBINE) != 0) {
+    table.combine = operation_slot<Backend, moer_combine_args>(
+        [](const Backend& backend, const moer_combine_args& args) { backend.combine(args); });
+  }
 }
 
 template <class Backend>
@@ -195,6 +249,7 @@ const moer_plugin* plugin_table() noexcept {
     made.name = Backend::kName;
     made.device = Backend::kDevice;
     detail::add_core_slots<Backend>(made);
+    detail::add_operation_slots<Backend>(made);
     if constexpr (requires { typename Backend::Gate; }) detail::add_gate_slots<Backend>(made);
     if constexpr (requires { &Backend::allocate; }) detail::add_memory_slots<Backend>(made);
     return made;

@@ -2,57 +2,9 @@
 // checks and adds those on memory; a tracer, whose tensors have no memory, runs them alone.
 #pragma once
 
-#include "moe_router/kit/contract.hpp"
-#include "moe_router/kit/refusals.hpp"
-
-#define MOER_CHECK inline MOER_ROW_VISITOR
+#include "moe_router/kit/call_rules.hpp"
 
 namespace moe_router::kit {
-
-// The size of each dimension in one call.
-class Sizes {
- public:
-  MOER_CHECK explicit Sizes(const moer_routing& routing) : routing_(routing) {
-    fixed_.fill(kAnySize);
-  }
-
-  // kAnySize until something fixes it.
-  [[nodiscard]] MOER_CHECK int64_t operator[](Dim dim) const {
-    return dim < Dim::kTokens ? extent(dim, routing_) : fixed_[at(dim)];
-  }
-  MOER_CHECK void fix(Dim dim, int64_t size) {
-    if (dim >= Dim::kTokens) fixed_[at(dim)] = size;
-  }
-
-  // Checks a tensor's type and shape, and takes from it the sizes that were still open.
-  MOER_CHECK void check(const char* name, const moer_tensor& tensor, Dtypes dtypes, Dim rows,
-                        Dim columns = Dim::kNone) {
-    if (!holds(dtypes, tensor.dtype)) refuse_dtype(name, tensor.dtype, dtypes);
-    const bool matrix = columns != Dim::kNone;
-    if (tensor.rank != (matrix ? 2 : 1) || !fits(tensor.shape[0], rows) ||
-        (matrix && !fits(tensor.shape[1], columns))) {
-      refuse_shape(name, tensor, wanted(rows), wanted(columns));
-    }
-    fix(rows, tensor.shape[0]);
-    if (matrix) fix(columns, tensor.shape[1]);
-  }
-
- private:
-  static constexpr size_t at(Dim dim) {
-    return static_cast<size_t>(dim) - static_cast<size_t>(Dim::kTokens);
-  }
-  [[nodiscard]] MOER_CHECK bool fits(int64_t size, Dim dim) const {
-    const int64_t known = (*this)[dim];
-    return dim >= Dim::kTokens && known == kAnySize ? size >= 0 : size == known;
-  }
-  [[nodiscard]] MOER_CHECK Extent wanted(Dim dim) const {
-    const int64_t size = (*this)[dim];
-    return {dim == Dim::kHidden && size != kAnySize ? "gate_weight's H" : letter(dim), size};
-  }
-
-  const moer_routing& routing_;
-  std::array<int64_t, static_cast<size_t>(Dim::kCount) - static_cast<size_t>(Dim::kTokens)> fixed_;
-};
 
 namespace detail {
 
@@ -85,23 +37,16 @@ MOER_CHECK void check_relations(const Args& args) {
   }
 }
 
-// The rules that involve a setting or a field that is no tensor.
-MOER_CHECK void check_rules(const moer_routing& routing, const moer_route_args& args) {
-  if (args.logits != nullptr) [[likely]] {
-    if (args.hidden_states == nullptr && args.gate != nullptr) refuse_both("logits", "gate");
-  } else if (args.hidden_states == nullptr) {
-    refuse_call("the call has neither logits nor hidden_states");
-  } else if (args.gate == nullptr) {
-    refuse_call("hidden_states needs a gate, prepared from gate_weight");
-  }
-  if (args.correction_bias != nullptr) {
-    if (routing.use_correction_bias == 0) {
-      refuse_call("correction_bias is given, but use_correction_bias is false");
+template <class At, class Args>
+MOER_CHECK void check_shape(const Args& args, const moer_tensor& tensor, Sizes& sizes) {
+  constexpr const TensorRow<Args>& kRow = At::kRow;
+  if constexpr (!kRow.stacked_by.empty()) {
+    constexpr auto kIndexTensor = find_row<Args>(kRow.stacked_by)->member;
+    if (args.*kIndexTensor != nullptr) [[unlikely]] {
+      return sizes.check(kRow.name, tensor, kRow.dtypes, Dim::kBiasRows, kRow.rows);
     }
-  } else if (routing.use_correction_bias != 0 && args.forced_ids == nullptr &&
-             args.token_ids == nullptr && args.token_to_experts == nullptr) {
-    refuse_call("correction_bias is missing, but use_correction_bias is true");
   }
+  sizes.check(kRow.name, tensor, kRow.dtypes, kRow.rows, kRow.columns);
 }
 
 }  // namespace detail
@@ -120,8 +65,8 @@ struct NoMemory {
 template <class Args, class Memory>
 [[nodiscard]] MOER_CHECK bool check_call(const moer_routing& routing, const Args& args,
                                          Sizes& sizes, Memory&& memory) {
-  detail::check_rules(routing, args);
-  return all_rows<Args>([&](auto at) MOER_ROW_VISITOR {
+  check_before_tensors(routing, args, sizes);
+  const bool whole = all_rows<Args>([&](auto at) MOER_ROW_VISITOR {
     using At = decltype(at);
     constexpr const TensorRow<Args>& kRow = At::kRow;
     const moer_tensor* tensor = args.*kRow.member;
@@ -131,10 +76,12 @@ template <class Args, class Memory>
     }
     detail::check_relations<At>(args);
     if (!memory.admit(*tensor, kRow.use)) return false;
-    sizes.check(kRow.name, *tensor, kRow.dtypes, kRow.rows, kRow.columns);
+    detail::check_shape<At>(args, *tensor, sizes);
     memory.accept(kRow, *tensor);
     return true;
   });
+  if (whole) check_after_tensors(args, sizes);
+  return whole;
 }
 
 // Every check but those on addresses and strides. `hidden` is a prepared gate's H.
@@ -147,5 +94,3 @@ Sizes check_shapes(const moer_routing& routing, const Args& args, int64_t hidden
 }
 
 }  // namespace moe_router::kit
-
-#undef MOER_CHECK

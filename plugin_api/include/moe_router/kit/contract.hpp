@@ -2,6 +2,7 @@
 // command, the conformance suite and the Python binding all follow from the rows.
 #pragma once
 
+#include "moe_router/kit/dispatch_batch.hpp"
 #include "moe_router/kit/route_batch.hpp"
 #include "moe_router/kit/rows.hpp"
 
@@ -10,6 +11,18 @@ namespace moe_router::kit {
 template <>
 struct FlatOf<moer_route_args> {
   using Type = Batch;
+};
+template <>
+struct FlatOf<moer_plan_args> {
+  using Type = PlanBatch;
+};
+template <>
+struct FlatOf<moer_permute_args> {
+  using Type = PermuteBatch;
+};
+template <>
+struct FlatOf<moer_combine_args> {
+  using Type = CombineBatch;
 };
 
 // A tensor has one name: in the argument struct, in the flat value, and in messages.
@@ -28,9 +41,15 @@ struct Operation<moer_route_args> {
   static constexpr std::array kTensors{
     MOER_VIEWED(logits, Role::kInput, kFloat, Dim::kTokens, Dim::kLogits)
         .excluding("hidden_states"),
+    MOER_UNVIEWED(gate_weight, Role::kInput, kFloat, Dim::kLogits, Dim::kHidden)
+        .under(MOER_USE_GATE_IN_PLACE).needing("hidden_states"),
+    MOER_UNVIEWED(gate_bias, Role::kInput, kFloat, Dim::kLogits)
+        .under(MOER_USE_GATE_IN_PLACE).needing("gate_weight"),
     MOER_UNVIEWED(hidden_states, Role::kInput, kFloat, Dim::kTokens, Dim::kHidden)
         .under(MOER_USE_HIDDEN_STATES),
-    MOER_VIEWED(correction_bias, Role::kInput, kFloat, Dim::kExperts),
+    MOER_VIEWED(correction_bias, Role::kInput, kFloat, Dim::kExperts).stacked("bias_index"),
+    MOER_VIEWED(bias_index, Role::kInput, kIndex, Dim::kTokens)
+        .under(MOER_USE_BIAS_INDEX).needing("correction_bias"),
     MOER_VIEWED(expert_scale, Role::kInput, kFloat, Dim::kExperts).under(MOER_USE_EXPERT_SCALE),
     MOER_VIEWED(forced_ids, Role::kInput, kIndex, Dim::kTokens, Dim::kPicks)
         .under(MOER_USE_FORCED_IDS)
@@ -39,6 +58,8 @@ struct Operation<moer_route_args> {
         .under(MOER_USE_TOKEN_TABLE).needing("token_to_experts"),
     MOER_VIEWED(token_to_experts, Role::kInput, kIndex, Dim::kVocabulary, Dim::kPicks)
         .under(MOER_USE_TOKEN_TABLE).needing("token_ids"),
+    MOER_VIEWED(forced_mask, Role::kInput, only(MOER_BOOL), Dim::kTokens)
+        .under(MOER_USE_FORCED_MASK).needing("forced_ids", "token_ids"),
     MOER_VIEWED(logical_to_physical, Role::kInput, kIndex, Dim::kExperts, Dim::kReplicas)
         .under(MOER_USE_PLACEMENT).needing("replica_count"),
     MOER_VIEWED(replica_count, Role::kInput, kIndex, Dim::kExperts)
@@ -47,6 +68,7 @@ struct Operation<moer_route_args> {
         .under(MOER_USE_NUM_VALID_TOKENS).excluding("padding_mask"),
     MOER_VIEWED(padding_mask, Role::kInput, only(MOER_BOOL), Dim::kTokens)
         .under(MOER_USE_PADDING_MASK),
+    MOER_VIEWED(expert_map, Role::kInput, kIndex, Dim::kIds).under(MOER_USE_EXPERT_MAP),
 
     MOER_VIEWED(weights, Role::kOutput, only(MOER_F32), Dim::kTokens, Dim::kSlots).always(),
     MOER_VIEWED(ids, Role::kOutput, kIndex, Dim::kTokens, Dim::kSlots).always(),
@@ -58,6 +80,75 @@ struct Operation<moer_route_args> {
         .under(MOER_USE_EXPERT_LOAD),
     MOER_UNVIEWED(logits_out, Role::kOutput, only(MOER_F32), Dim::kTokens, Dim::kLogits)
         .under(MOER_USE_LOGITS_OUT).needing("hidden_states"),
+    MOER_VIEWED(dropped_weight, Role::kOutput, only(MOER_F32), Dim::kTokens)
+        .under(MOER_USE_DROPPED_WEIGHT).needing("expert_map"),
+  };
+};
+
+template <>
+struct Operation<moer_logits_args> {
+  using Args = moer_logits_args;
+  using Row = TensorRow<Args>;
+  static constexpr const char* kName = "moer_logits_args";
+  static constexpr moer_uses kUse = MOER_USE_HIDDEN_STATES | MOER_USE_GATE_LOGITS;
+  static constexpr std::array kTensors{
+    MOER_UNVIEWED(gate_weight, Role::kInput, kFloat, Dim::kLogits, Dim::kHidden)
+        .under(MOER_USE_GATE_IN_PLACE).needing("hidden_states"),
+    MOER_UNVIEWED(gate_bias, Role::kInput, kFloat, Dim::kLogits)
+        .under(MOER_USE_GATE_IN_PLACE).needing("gate_weight"),
+    MOER_UNVIEWED(hidden_states, Role::kInput, kFloat, Dim::kTokens, Dim::kHidden).always(),
+
+    MOER_UNVIEWED(logits_out, Role::kOutput, only(MOER_F32), Dim::kTokens, Dim::kLogits).always(),
+  };
+};
+
+template <>
+struct Operation<moer_plan_args> {
+  using Args = moer_plan_args;
+  using Row = TensorRow<Args>;
+  static constexpr const char* kName = "moer_plan_args";
+  static constexpr moer_uses kUse = MOER_USE_PLAN;
+  static constexpr std::array kTensors{
+    MOER_VIEWED(ids, Role::kInput, kIndex, Dim::kTokens, Dim::kWidth).always(),
+    MOER_VIEWED(expert_map, Role::kInput, kIndex, Dim::kMapSize),
+
+    MOER_VIEWED(counts, Role::kOutput, only(MOER_I32), Dim::kPlanExperts),
+    MOER_VIEWED(offsets, Role::kOutput, only(MOER_I32), Dim::kRunEdges),
+    MOER_VIEWED(sorted_slots, Role::kOutput, only(MOER_I32), Dim::kRows),
+    MOER_VIEWED(slot_rows, Role::kOutput, only(MOER_I32), Dim::kTokens, Dim::kWidth),
+    MOER_VIEWED(block_experts, Role::kOutput, only(MOER_I32), Dim::kBlocks),
+    MOER_VIEWED(num_padded, Role::kOutput, only(MOER_I32), Dim::kOne),
+  };
+};
+
+template <>
+struct Operation<moer_permute_args> {
+  using Args = moer_permute_args;
+  using Row = TensorRow<Args>;
+  static constexpr const char* kName = "moer_permute_args";
+  static constexpr moer_uses kUse = MOER_USE_PERMUTE;
+  static constexpr std::array kTensors{
+    MOER_VIEWED(hidden_states, Role::kInput, kFloat, Dim::kTokens, Dim::kColumns).always(),
+    MOER_VIEWED(sorted_slots, Role::kInput, only(MOER_I32), Dim::kRows).always(),
+    MOER_VIEWED(num_padded, Role::kInput, only(MOER_I32), Dim::kOne),
+
+    MOER_VIEWED(rows, Role::kOutput, kFloat, Dim::kRows, Dim::kColumns).always(),
+  };
+};
+
+template <>
+struct Operation<moer_combine_args> {
+  using Args = moer_combine_args;
+  using Row = TensorRow<Args>;
+  static constexpr const char* kName = "moer_combine_args";
+  static constexpr moer_uses kUse = MOER_USE_COMBINE;
+  static constexpr std::array kTensors{
+    MOER_VIEWED(expert_outputs, Role::kInput, kFloat, Dim::kRows, Dim::kColumns).always(),
+    MOER_VIEWED(slot_rows, Role::kInput, only(MOER_I32), Dim::kTokens, Dim::kWidth).always(),
+    MOER_VIEWED(weights, Role::kInput, kFloat, Dim::kTokens, Dim::kWidth).always(),
+    MOER_VIEWED(offsets, Role::kInput, only(MOER_I32), Dim::kRunEdges).always(),
+
+    MOER_VIEWED(output, Role::kOutput, kFloat, Dim::kTokens, Dim::kColumns).always(),
   };
 };
 // clang-format on
@@ -65,8 +156,10 @@ struct Operation<moer_route_args> {
 #undef MOER_VIEWED
 #undef MOER_UNVIEWED
 
-// The other fields: struct_size, gate, workspace, workspace_size, stream and pool.
-static_assert(rows_cover<moer_route_args>(6));
+// Each number counts the struct's fields that are no tensors, struct_size included.
+static_assert(rows_cover<moer_route_args>(6) && rows_cover<moer_logits_args>(6) &&
+              rows_cover<moer_plan_args>(8) && rows_cover<moer_permute_args>(4) &&
+              rows_cover<moer_combine_args>(3));
 
 inline constexpr const auto& kRouteTensors = Operation<moer_route_args>::kTensors;
 

@@ -62,8 +62,21 @@ MOER_INLINE float ordered_sum(int count, Term term) {
 
 // Whether keys are score + bias rather than logits.
 MOER_INLINE bool keys_are_scores(const moer_routing& routing) {
+  if (routing.bias_target == MOER_BIAS_ON_LOGITS) return false;
   return routing.use_correction_bias != 0 ||
          (routing.num_expert_group > 1 && routing.group_score == MOER_GROUP_SCORE_TOP2_SUM);
+}
+
+// Whether the weights are ratios of Exact::ratio_term. A renormalized softmax is scaled already.
+MOER_INLINE bool weighs_ratio_terms(const moer_routing& routing) {
+  return routing.renormalize != 0 && routing.renormalize_epsilon == 0 &&
+         routing.scoring_func != MOER_SCORING_SOFTMAX;
+}
+
+// The columns of the logits, and the rows of the gate: E, then any that weigh the shared experts.
+MOER_INLINE constexpr int logit_columns(const moer_routing& routing) {
+  const bool constant = routing.shared_weight_func == MOER_SHARED_WEIGHT_CONSTANT;
+  return routing.num_experts + (constant ? 0 : routing.num_fused_shared_experts);
 }
 
 // An integer that orders as `key` does, with -0 equal to +0. It is above 0 for every non-NaN key.

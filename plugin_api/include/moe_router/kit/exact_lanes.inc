@@ -40,7 +40,7 @@ struct ExactLanes {
   // The score of `scoring_func: none`.
   static MOER_INLINE V given_score(V z) { return clamp(z, 0.0F, 1e30F); }
 
-  // The score of every scoring function but softmax.
+  // The score of every scoring function but softmax and sparsemixer.
   static MOER_INLINE V score(moer_scoring_func scoring_func, V z) {
     if (scoring_func == MOER_SCORING_SIGMOID) return sigmoid(z);
     return scoring_func == MOER_SCORING_SQRTSOFTPLUS ? sqrtsoftplus(z) : given_score(z);
@@ -50,9 +50,35 @@ struct ExactLanes {
   static MOER_INLINE V softmax_term(V z, V highest) { return exp(L::sub(z, highest)); }
   static MOER_INLINE V softmax_factor(V sum) { return L::div(L::all(1.0F), sum); }
 
-  // A pick's weight, before expert_scale. `sum` is the ordered sum of the picked scores.
+  // The key of `bias_target: logits`, from a cleaned z and bias.
+  static MOER_INLINE V biased_logit(V z, V bias) { return clean(L::add(z, bias)); }
+
+  // With renormalize_epsilon 0 this stands in for score(): scores that could underflow are all
+  // scaled up alike. `highest` is the highest z among the terms.
+  static MOER_INLINE V ratio_term(moer_scoring_func scoring_func, V z, V highest) {
+    const V s = score(scoring_func, z);
+    if (scoring_func == MOER_SCORING_NONE) {
+      return L::if_less(highest, L::all(0x1p-60F), L::mul(s, L::all(0x1p100F)), s);
+    }
+    // Below -20, sigmoid rounds to exp(z) and sqrtsoftplus to exp(z / 2).
+    const V slope = L::all(scoring_func == MOER_SCORING_SIGMOID ? 1.0F : 0.5F);
+    return L::if_less(highest, L::all(-20.0F), exp(L::mul(L::sub(z, highest), slope)), s);
+  }
+
+  // An expert's term in sparsemixer's softmax for the pick whose logit is `picked`: 0 where the
+  // mask takes it out. L::div must be right over the whole range here, with 0 / 0 giving NaN.
+  static MOER_INLINE V mixer_term(V z, V picked, V highest, float jitter_epsilon) {
+    const V magnitude = L::sub(L::all(0.0F), L::minus_abs(z));
+    const V gap = L::div(L::sub(picked, z), L::above(magnitude, picked));
+    return L::if_less(L::all(2 * jitter_epsilon), gap, L::all(0.0F), softmax_term(z, highest));
+  }
+
+  // A pick's weight, before expert_scale. `sum` is the ordered sum of the picked scores. Only a sum
+  // of 0 with an epsilon of 0 meets the floor, and its weights are 0.
   static MOER_INLINE V weight(const moer_routing& routing, V s, V sum) {
-    if (routing.renormalize != 0) s = L::div(s, L::add(sum, L::all(routing.renormalize_epsilon)));
+    if (routing.renormalize != 0) {
+      s = L::div(s, L::above(L::add(sum, L::all(routing.renormalize_epsilon)), L::all(1e-20F)));
+    }
     return L::mul(s, L::all(routing.routed_scaling_factor));
   }
 

@@ -6,9 +6,6 @@
 
 namespace moe_router::kit {
 
-// The id of a slot that holds no expert, until it is stored.
-constexpr int32_t kNoExpert = -1;
-
 // Rows are counted from the start of the call in every tensor.
 struct Batch {
   moer_routing routing;
@@ -18,6 +15,8 @@ struct Batch {
   View logits, correction_bias, expert_scale, forced_ids, token_ids, token_to_experts;
   View logical_to_physical, replica_count, num_valid_tokens, padding_mask;
   View weights, ids, logical_ids, packed, expert_load;
+  View bias_index{}, forced_mask{}, expert_map{}, dropped_weight{};
+  int64_t bias_rows = 1;  // of correction_bias, with bias_index
 
   [[nodiscard]] MOER_INLINE bool is_padding(int64_t row) const {
     if (num_valid_tokens) return row >= num_valid_tokens.integer(0);
@@ -26,6 +25,22 @@ struct Batch {
 
   // Whether the caller's ids stand in for the selection.
   [[nodiscard]] MOER_INLINE bool ids_are_given() const { return forced_ids || token_ids; }
+
+  // The same for one row, which forced_mask may leave to pick by score.
+  [[nodiscard]] MOER_INLINE bool is_forced(int64_t row) const {
+    return ids_are_given() && (!forced_mask || *forced_mask.row<uint8_t>(row) != 0);
+  }
+
+  // Which row of correction_bias a token takes.
+  [[nodiscard]] MOER_INLINE int64_t bias_row(int64_t row) const {
+    const int64_t index = bias_index ? bias_index.integer(row) : 0;
+    return index >= 0 && index < bias_rows ? index : 0;
+  }
+
+  // A token's correction bias, as a vector.
+  [[nodiscard]] MOER_INLINE View bias_of(int64_t row) const {
+    return bias_index ? correction_bias.vector_at(bias_row(row)) : correction_bias;
+  }
 
   [[nodiscard]] MOER_INLINE int32_t given_id(int64_t row, int slot) const {
     int64_t id = kNoExpert;
@@ -64,6 +79,14 @@ struct Batch {
     return id >= 0 && id < routing.num_physical_experts ? static_cast<int32_t>(id) : kNoExpert;
   }
 
+  // A slot's id after expert_map, or kNoExpert.
+  [[nodiscard]] MOER_INLINE int32_t mapped(int32_t physical) const {
+    if (!expert_map || physical == kNoExpert) return physical;
+    const int64_t id = expert_map.integer(physical);
+    const int64_t most = packed ? MOER_MAX_PACKED_IDS - 1 : INT32_MAX;
+    return id >= 0 && id <= most ? static_cast<int32_t>(id) : kNoExpert;
+  }
+
   // Writes one column of weights, ids and packed.
   MOER_INLINE void store(int64_t row, int column, int32_t physical, float weight) const {
     const int32_t id = physical == kNoExpert ? routing.padding_id : physical;
@@ -78,19 +101,32 @@ struct Batch {
       packed.row<uint32_t>(row)[column] = static_cast<uint32_t>(id) << 16 | to_bf16(weight);
   }
 
+  // Maps and stores a slot. Returns its term of dropped_weight.
+  MOER_INLINE float store_mapped(int64_t row, int column, int32_t physical, float weight) const {
+    const int32_t id = mapped(physical);
+    store(row, column, id, weight);
+    return id == kNoExpert && physical != kNoExpert ? weight : 0.0F;
+  }
+
   // Scales, places and stores a routed slot. Returns the physical id to count, or kNoExpert.
   [[nodiscard]] MOER_INLINE int32_t store_routed(int64_t row, int slot, int32_t logical,
                                                  float weight) const {
     if (logical_ids) logical_ids.row<int32_t>(row)[slot] = logical;
     const int32_t physical = place(row, logical);
-    store(row, slot, physical, scale(logical, weight));
+    store_mapped(row, slot, physical, scale(logical, weight));
     return physical;
   }
 
-  // Adding 0 turns -0 into +0.
+  // The weight of `shared_weight_func: sigmoid`, from the shared column's capped logit.
+  [[nodiscard]] MOER_INLINE float gated_shared_weight(float z) const {
+    return Exact::sigmoid(z) * routing.shared_expert_weight + 0.0F;
+  }
+
+  // With `shared_weight_func: constant`. Adding 0 turns -0 into +0.
   MOER_INLINE void store_shared(int64_t row, int shared, bool padding) const {
-    store(row, routing.top_k + shared, padding ? kNoExpert : routing.num_physical_experts + shared,
-          routing.shared_expert_weight + 0.0F);
+    store_mapped(row, routing.top_k + shared,
+                 padding ? kNoExpert : routing.num_physical_experts + shared,
+                 routing.shared_expert_weight + 0.0F);
   }
 };
 

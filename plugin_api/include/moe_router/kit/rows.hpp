@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "moe_router/kit/dtypes.hpp"
+#include "moe_router/kit/exact.hpp"
 #include "moe_router/kit/view.hpp"
 
 namespace moe_router::kit {
@@ -26,11 +27,20 @@ enum class Dim {
   kPicks,     // k
   kSlots,     // k + n
   kPhysical,  // P
+  kIds,       // P + n
   // The first tensor of a call that has one of these fixes it for the others.
-  kTokens,      // T
-  kHidden,      // the gate's H
-  kVocabulary,  // V
-  kReplicas,    // R
+  kTokens,       // T
+  kHidden,       // the gate's H
+  kVocabulary,   // V
+  kReplicas,     // R
+  kBiasRows,     // of correction_bias, with bias_index
+  kWidth,        // W, the slots of a token in dispatch
+  kMapSize,      // of a plan's expert_map
+  kPlanExperts,  // L
+  kRunEdges,     // L + 1
+  kRows,         // M
+  kBlocks,       // M / B
+  kColumns,      // H in dispatch
   kCount,
 };
 
@@ -41,8 +51,9 @@ constexpr int64_t extent(Dim dim, const moer_routing& routing) {
   switch (dim) {
     case Dim::kNone:
     case Dim::kOne: return 1;
-    case Dim::kExperts:
-    case Dim::kLogits: return routing.num_experts;
+    case Dim::kExperts: return routing.num_experts;
+    case Dim::kLogits: return logit_columns(routing);
+    case Dim::kIds: return routing.num_physical_experts + routing.num_fused_shared_experts;
     case Dim::kPicks: return routing.top_k;
     case Dim::kSlots: return routing.top_k + routing.num_fused_shared_experts;
     case Dim::kPhysical: return routing.num_physical_experts;
@@ -50,20 +61,24 @@ constexpr int64_t extent(Dim dim, const moer_routing& routing) {
   }
 }
 
-constexpr const char* letter(Dim dim) {
+constexpr const char* letter(Dim dim, const moer_routing& routing) {
+  if (dim == Dim::kLogits && logit_columns(routing) == routing.num_experts) dim = Dim::kExperts;
   constexpr std::array<const char*, static_cast<size_t>(Dim::kCount)> kLetters{
-      nullptr, "1", "E", "E", "k", "k + n", "P", "T", "H", "V", "R"};
+      nullptr, "1", "E",    "E + n", "k",          "k + n", "P",     "P + n", "T",     "H",
+      "V",     "R", "rows", "W",     "any length", "L",     "L + 1", "M",     "M / B", "H"};
   return kLetters[static_cast<size_t>(dim)];
 }
 
-// Specialized for each operation's argument struct, with:
-//   Flat      the value that a kernel takes
-//   kTensors  its rows, inputs first
+// Specialized for each operation's argument struct, with kName, its bit kUse, and its rows
+// kTensors.
 template <class Args>
 struct Operation;
 
+// Its Type is the value that the operation's kernel takes.
 template <class Args>
-struct FlatOf;
+struct FlatOf {
+  struct Type {};
+};
 
 template <class Args>
 struct TensorRow {
@@ -84,6 +99,8 @@ struct TensorRow {
   Names excludes{"", ""};  // none of these may
   // What messages call the excluded tensors, if not by name.
   std::string_view excluded_as = "";
+  // With this tensor in the call, the vector becomes a matrix of Dim::kBiasRows rows.
+  std::string_view stacked_by = "";
 
   [[nodiscard]] constexpr bool is_matrix() const { return columns != Dim::kNone; }
   [[nodiscard]] constexpr bool is_written() const { return role != Role::kInput; }
@@ -102,6 +119,11 @@ struct TensorRow {
                                             std::string_view other = "") const {
     TensorRow copy = *this;
     copy.needs = {one, other};
+    return copy;
+  }
+  [[nodiscard]] constexpr TensorRow stacked(std::string_view index) const {
+    TensorRow copy = *this;
+    copy.stacked_by = index;
     return copy;
   }
   [[nodiscard]] constexpr TensorRow excluding(std::string_view one, std::string_view other = "",

@@ -26,21 +26,25 @@ struct Served {
 
 struct UseName {
   std::string_view name;
-  moer_uses bit;
-  bool printed = true;
+  moer_uses bits;
 };
 
 // The names in `uses:` that are not simply a row's.
 inline constexpr std::array kOtherUses{
-    UseName{"gate_weight", MOER_USE_HIDDEN_STATES, false},
-    UseName{"gate_bias", MOER_USE_HIDDEN_STATES, false},
+    UseName{"gate_weight", MOER_USE_HIDDEN_STATES},
+    UseName{"gate_bias", MOER_USE_HIDDEN_STATES},
     UseName{"i64_ids", MOER_USE_I64_IDS},
+    UseName{"gate_in_place", MOER_USE_HIDDEN_STATES | MOER_USE_GATE_IN_PLACE},
+    UseName{"gate_logits", MOER_USE_HIDDEN_STATES | MOER_USE_GATE_LOGITS},
+    UseName{"plan", MOER_USE_PLAN},
+    UseName{"permute", MOER_USE_PERMUTE},
+    UseName{"combine", MOER_USE_COMBINE},
 };
 
-// The bit for a name in `uses:`, or 0.
+// The bits for a name in `uses:`, or 0.
 constexpr moer_uses use_named(std::string_view name) {
   for (const UseName& use : kOtherUses) {
-    if (use.name == name) return use.bit;
+    if (use.name == name) return use.bits;
   }
   for (const auto& row : kRouteTensors) {
     if (name == row.name) return row.use;
@@ -51,9 +55,9 @@ constexpr moer_uses use_named(std::string_view name) {
 // What this release knows. It is for hosts and tools: a backend that claimed it would be claiming
 // whatever later releases add.
 constexpr Served kKnown = [] {
-  Served known;
+  Served known{0, MOER_SETTINGS_1_0 | MOER_SETTING_EXACT_GATE};
   for (const auto& row : kRouteTensors) known.uses |= row.use;
-  for (const UseName& use : kOtherUses) known.uses |= use.bit;
+  for (const UseName& use : kOtherUses) known.uses |= use.bits;
   for (const Setting& setting : kSettings) {
     for (const Setting::Addition& addition : setting.additions) known.settings |= addition.bit;
   }
@@ -67,7 +71,7 @@ inline std::vector<std::string> names_of_uses(moer_uses uses) {
     if ((uses & row.use) != 0 && use_named(row.name) == row.use) names.emplace_back(row.name);
   }
   for (const UseName& use : kOtherUses) {
-    if (use.printed && (uses & use.bit) != 0) names.emplace_back(use.name);
+    if ((uses & use.bits & ~MOER_USE_HIDDEN_STATES) != 0) names.emplace_back(use.name);
   }
   return names;
 }
@@ -85,6 +89,7 @@ inline std::vector<std::string> names_of_settings(moer_settings settings) {
                : std::to_string(static_cast<int>(value))));
     }
   }
+  if ((settings & MOER_SETTING_EXACT_GATE) != 0) names.emplace_back("exact_gate: true");
   return names;
 }
 

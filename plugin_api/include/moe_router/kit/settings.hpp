@@ -2,8 +2,10 @@
 // all follow from the rows.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cfloat>
+#include <cstddef>
 #include <span>
 #include <string_view>
 
@@ -34,6 +36,7 @@ struct Setting {
   Default rule = Default::kRequired;
   double fallback = 0;
   std::array<Addition, 2> additions{};
+  moer_settings part_of = 0;  // the bit of the addition that gives it a meaning
 
   static constexpr Setting whole(std::string_view key, Integer field, double least, double most) {
     return {key, Type::kInteger, field, nullptr, least, most};
@@ -67,6 +70,12 @@ struct Setting {
     return copy;
   }
 
+  [[nodiscard]] constexpr Setting only_with(moer_settings bit) const {
+    Setting copy = *this;
+    copy.part_of = bit;
+    return copy;
+  }
+
   // A double holds any field exactly.
   [[nodiscard]] constexpr double get(const moer_routing& routing) const {
     if (type == Type::kReal) return routing.*real;
@@ -93,19 +102,23 @@ struct Setting {
   }
 };
 
-inline constexpr std::array<std::string_view, 4> kScoring{"softmax", "sigmoid", "sqrtsoftplus",
-                                                          "none"};
+inline constexpr std::array<std::string_view, 5> kScoring{"softmax", "sigmoid", "sqrtsoftplus",
+                                                          "none", "sparsemixer"};
 inline constexpr std::array<std::string_view, 2> kGroupScores{"max", "top2_sum"};
 inline constexpr std::array<std::string_view, 2> kReplicaChoices{"row_modulo", "row_hash"};
+inline constexpr std::array<std::string_view, 2> kBiasTargets{"scores", "logits"};
+inline constexpr std::array<std::string_view, 3> kSharedWeightFuncs{"constant", "sigmoid", "joint"};
 
 // clang-format off
 inline constexpr std::array kSettings{
   Setting::whole("num_experts", &moer_routing::num_experts, 1, MOER_MAX_EXPERTS),
   Setting::whole("top_k", &moer_routing::top_k, 1, MOER_MAX_TOP_K),
-  Setting::choice("scoring_func", &moer_routing::scoring_func, MOER_SCORING_SOFTMAX, kScoring),
+  Setting::choice("scoring_func", &moer_routing::scoring_func, MOER_SCORING_SOFTMAX, kScoring)
+      .adding(MOER_SCORING_SPARSEMIXER, MOER_SETTING_SPARSEMIXER),
   Setting::boolean("renormalize", &moer_routing::renormalize),
   Setting::number("renormalize_epsilon", &moer_routing::renormalize_epsilon, 1e-20F, 1,
-                  "a number from 1e-20 to 1").by_default(1e-20F),
+                  "0, or a number from 1e-20 to 1").by_default(1e-20F)
+      .adding(0, MOER_SETTING_ZERO_EPSILON),
   Setting::boolean("use_correction_bias", &moer_routing::use_correction_bias).by_default(0),
   Setting::whole("num_expert_group", &moer_routing::num_expert_group, 1,
                  MOER_MAX_EXPERTS).by_default(1),
@@ -125,16 +138,43 @@ inline constexpr std::array kSettings{
   Setting::choice("replica_choice", &moer_routing::replica_choice, MOER_REPLICA_ROW_MODULO,
                   kReplicaChoices).by_default(MOER_REPLICA_ROW_MODULO),
   Setting::whole("padding_id", &moer_routing::padding_id, -1, 0).by_default(-1),
+  Setting::choice("bias_target", &moer_routing::bias_target, MOER_BIAS_ON_SCORES,
+                  kBiasTargets).by_default(MOER_BIAS_ON_SCORES)
+      .adding(MOER_BIAS_ON_LOGITS, MOER_SETTING_BIAS_ON_LOGITS),
+  Setting::choice("shared_weight_func", &moer_routing::shared_weight_func,
+                  MOER_SHARED_WEIGHT_CONSTANT, kSharedWeightFuncs)
+      .by_default(MOER_SHARED_WEIGHT_CONSTANT)
+      .adding(MOER_SHARED_WEIGHT_SIGMOID, MOER_SETTING_SHARED_SIGMOID)
+      .adding(MOER_SHARED_WEIGHT_JOINT, MOER_SETTING_SHARED_JOINT),
+  Setting::number("jitter_epsilon", &moer_routing::jitter_epsilon, 0, 1,
+                  "a number from 0 to 1").derived().only_with(MOER_SETTING_SPARSEMIXER),
 };
 // clang-format on
 
-static_assert(sizeof(moer_routing) == sizeof(uint64_t) + kSettings.size() * sizeof(int32_t),
+static_assert(offsetof(moer_routing, reserved) ==
+                      sizeof(uint64_t) + kSettings.size() * sizeof(int32_t) &&
+                  sizeof(moer_routing) == offsetof(moer_routing, reserved) + sizeof(int32_t),
               "each field of moer_routing has a row");
+
+constexpr size_t kSettingsOfAbi10 = 16;
+static_assert(std::all_of(kSettings.begin() + kSettingsOfAbi10, kSettings.end(),
+                          [](const Setting& setting) {
+                            return setting.fallback == 0 &&
+                                   (setting.additions[0].bit | setting.part_of) != 0;
+                          }),
+              "a later setting is off at 0, and has a bit by which a backend names it");
+
+// No backend serves it: it stands for a field or a choice of a later release.
+constexpr moer_settings kLaterSetting = moer_settings{1} << 63;
 
 // The bits that a backend must name to serve `routing`.
 constexpr moer_settings settings_of(const moer_routing& routing) {
-  moer_settings needed = MOER_SETTINGS_1_0;
-  for (const Setting& setting : kSettings) needed |= setting.bit_for(setting.get(routing));
+  moer_settings needed = MOER_SETTINGS_1_0 | (routing.reserved != 0 ? kLaterSetting : 0);
+  for (const Setting& setting : kSettings) {
+    const double value = setting.get(routing);
+    needed |= setting.bit_for(value) | (value != 0 ? setting.part_of : 0);
+    if (setting.type == Setting::Type::kChoice && value > setting.most) needed |= kLaterSetting;
+  }
   return needed;
 }
 

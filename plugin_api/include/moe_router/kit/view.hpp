@@ -5,6 +5,9 @@
 
 namespace moe_router::kit {
 
+// The id of a slot that holds no expert, until it is stored.
+constexpr int32_t kNoExpert = -1;
+
 // A tensor without its shape. An absent or empty tensor has no data.
 struct View {
   void* data = nullptr;
@@ -16,6 +19,11 @@ struct View {
   template <class Element>
   [[nodiscard]] MOER_INLINE Element* row(int64_t index) const {
     return static_cast<Element*>(data) + index * stride;
+  }
+
+  // A row of a matrix, as a vector.
+  [[nodiscard]] MOER_INLINE View vector_at(int64_t index) const {
+    return {static_cast<char*>(data) + index * stride * size_of(dtype), 1, dtype};
   }
 
   [[nodiscard]] MOER_INLINE float number(int64_t index, int64_t column = 0) const {
