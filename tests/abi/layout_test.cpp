@@ -60,14 +60,15 @@ TEST_CASE("every struct keeps its size and offsets, and has no implicit padding"
          AT(stream, 24));
   LAYOUT(moer_workspace_args, 56, AT(struct_size, 0), AT(max_tokens, 8), AT(gate, 16), AT(pool, 24),
          AT(size, 32), AT(alignment, 40), AT(gate_weight, 48));
-  LAYOUT(moer_route_args, 232, AT(struct_size, 0), AT(logits, 8), AT(hidden_states, 16),
+  LAYOUT(moer_route_args, 240, AT(struct_size, 0), AT(logits, 8), AT(hidden_states, 16),
          AT(gate, 24), AT(correction_bias, 32), AT(expert_scale, 40), AT(forced_ids, 48),
          AT(token_ids, 56), AT(token_to_experts, 64), AT(logical_to_physical, 72),
          AT(replica_count, 80), AT(num_valid_tokens, 88), AT(padding_mask, 96), AT(weights, 104),
          AT(ids, 112), AT(logical_ids, 120), AT(packed, 128), AT(expert_load, 136),
          AT(logits_out, 144), AT(workspace, 152), AT(workspace_size, 160), AT(stream, 168),
          AT(pool, 176), AT(gate_weight, 184), AT(gate_bias, 192), AT(bias_index, 200),
-         AT(forced_mask, 208), AT(expert_map, 216), AT(dropped_weight, 224));
+         AT(forced_mask, 208), AT(expert_map, 216), AT(dropped_weight, 224),
+         AT(replica_offset, 232));
   LAYOUT(moer_logits_args, 80, AT(struct_size, 0), AT(hidden_states, 8), AT(gate, 16),
          AT(gate_weight, 24), AT(gate_bias, 32), AT(logits_out, 40), AT(workspace, 48),
          AT(workspace_size, 56), AT(stream, 64), AT(pool, 72));

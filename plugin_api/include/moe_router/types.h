@@ -146,6 +146,7 @@ typedef uint64_t moer_uses;
 #define MOER_USE_FORCED_MASK (UINT64_C(1) << 18)
 #define MOER_USE_EXPERT_MAP (UINT64_C(1) << 19) /* route's; a plan may always have one */
 #define MOER_USE_DROPPED_WEIGHT (UINT64_C(1) << 20)
+#define MOER_USE_REPLICA_OFFSET (UINT64_C(1) << 21)
 
 /* The settings that a backend serves, as bits. Each later setting, and each later value of an
  * old one, has its own. */
@@ -247,6 +248,7 @@ typedef struct moer_route_args {
   const moer_tensor* forced_mask;    /* T; bool, false where the row picks by score */
   const moer_tensor* expert_map;     /* P + n; index */
   const moer_tensor* dropped_weight; /* out: T; f32 */
+  const moer_tensor* replica_offset; /* 1; index */
 } moer_route_args;
 
 /* The gate alone. Each field is as in moer_route_args. */

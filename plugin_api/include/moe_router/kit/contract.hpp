@@ -64,6 +64,8 @@ struct Operation<moer_route_args> {
         .under(MOER_USE_PLACEMENT).needing("replica_count"),
     MOER_VIEWED(replica_count, Role::kInput, kIndex, Dim::kExperts)
         .under(MOER_USE_PLACEMENT).needing("logical_to_physical"),
+    MOER_VIEWED(replica_offset, Role::kInput, kIndex, Dim::kOne)
+        .under(MOER_USE_REPLICA_OFFSET).needing("logical_to_physical"),
     MOER_VIEWED(num_valid_tokens, Role::kInput, kIndex, Dim::kOne)
         .under(MOER_USE_NUM_VALID_TOKENS).excluding("padding_mask"),
     MOER_VIEWED(padding_mask, Role::kInput, only(MOER_BOOL), Dim::kTokens)

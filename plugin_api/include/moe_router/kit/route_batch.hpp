@@ -15,7 +15,7 @@ struct Batch {
   View logits, correction_bias, expert_scale, forced_ids, token_ids, token_to_experts;
   View logical_to_physical, replica_count, num_valid_tokens, padding_mask;
   View weights, ids, logical_ids, packed, expert_load;
-  View bias_index{}, forced_mask{}, expert_map{}, dropped_weight{};
+  View bias_index{}, forced_mask{}, expert_map{}, dropped_weight{}, replica_offset{};
   int64_t bias_rows = 1;  // of correction_bias, with bias_index
 
   [[nodiscard]] MOER_INLINE bool is_padding(int64_t row) const {
@@ -60,6 +60,9 @@ struct Batch {
   // The number whose remainder chooses among an expert's replicas.
   [[nodiscard]] MOER_INLINE uint64_t replica_turn(int64_t row) const {
     constexpr uint32_t kGoldenRatio = 2654435769U;  // 2^32 / phi, as in vLLM
+    if (replica_offset) {
+      row = static_cast<uint32_t>(row) + static_cast<uint32_t>(replica_offset.integer(0));
+    }
     if (routing.replica_choice == MOER_REPLICA_ROW_MODULO) return static_cast<uint64_t>(row);
     const uint32_t hash = static_cast<uint32_t>(row) * kGoldenRatio;
     return hash;
