@@ -67,6 +67,10 @@ moer_uses moer_router_serves(const moer_router* router) {
   return router != nullptr ? router->backend->serves() : 0;
 }
 
+moer_status moer_router_require(const moer_router* router, moer_uses uses, moer_error* error) {
+  return kit::guarded(error, [&] { required(router, "router").backend->require(uses); });
+}
+
 const moer_backend_info* moer_router_backend_info(const moer_router* router) {
   return router != nullptr ? &router->backend->info() : nullptr;
 }

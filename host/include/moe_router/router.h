@@ -87,6 +87,10 @@ MOER_EXPORT moer_uses moer_router_uses(const moer_router* router);
 /* All that the backend serves, whatever the router's `uses` leaves out. */
 MOER_EXPORT moer_uses moer_router_serves(const moer_router* router);
 
+/* Fails as a call would that needs all of `uses`. */
+MOER_EXPORT moer_status moer_router_require(const moer_router* router, moer_uses uses,
+                                            moer_error* error);
+
 /* What the router runs on. It lives as long as the router. */
 MOER_EXPORT const moer_backend_info* moer_router_backend_info(const moer_router* router);
 

@@ -121,6 +121,7 @@ class Router {
   [[nodiscard]] const moer_routing& routing() const { return *moer_router_routing(get()); }
   [[nodiscard]] moer_uses uses() const { return moer_router_uses(get()); }
   [[nodiscard]] moer_uses serves() const { return moer_router_serves(get()); }
+  void require(moer_uses wanted) const { detail::call(moer_router_require, get(), wanted); }
   [[nodiscard]] const moer_backend_info& backend_info() const {
     return *moer_router_backend_info(get());
   }
