@@ -10,10 +10,11 @@ class Backend : public cpu_gate::Router {
  public:
   static constexpr const char* kName = "cpu_generic";
   static constexpr const char* kDevice = "cpu";
+  static constexpr kit::Served kServes = cpu_gate::kServes | simd::kServes;
 
   static moer_uses probe(const kit::Device& device, bool /*automatic*/) {
     isa_for(device);
-    return kit::kAllUses;
+    return kServes.uses;
   }
 
   Backend(const kit::Device& device, const moer_routing& routing, moer_uses /*uses*/)

@@ -3,8 +3,11 @@
 
 #include "cpu/gate/gate.hpp"
 #include "cpu/select/selector.hpp"
+#include "cpu/select/served.hpp"
 
 namespace moe_router::cpu_gate {
+
+constexpr kit::Served kServes{MOER_USE_HIDDEN_STATES | MOER_USE_LOGITS_OUT};
 
 class Router {
  public:
