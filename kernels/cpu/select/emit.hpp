@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "cpu/select/place.hpp"
+#include "cpu/select/served.hpp"
 #include "cpu/select/tile.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -123,7 +124,7 @@ MOER_INLINE void emit(const Tile& tile, Picks<K>& picks, const LoadCounter& load
   if (batch.expert_scale) scale(tile, K, picks.ids, picks.values);
   if (batch.replica_count) place(batch, tile.tokens, tile.count, picks.ids, K);
   if (batch.expert_load) load.count(picks.ids, tile.count * K);
-  if (batch.packed || batch.ids.dtype != MOER_I32) {
+  if (!passes_only<kCopiedUses>(batch)) {
     store_each(tile, K, picks.ids, picks.values);
   } else {
     if (batch.replica_count || batch.ids_are_given()) fill_empty_slots(tile, picks);

@@ -1,6 +1,7 @@
 // The tensors and settings that CPU selection handles.
 #pragma once
 
+#include "moe_router/kit/batch.hpp"
 #include "moe_router/kit/served.hpp"
 
 namespace moe_router::simd {
@@ -10,5 +11,21 @@ constexpr kit::Served kServes{MOER_USE_EXPERT_SCALE | MOER_USE_FORCED_IDS | MOER
                                   MOER_USE_PADDING_MASK | MOER_USE_LOGICAL_IDS | MOER_USE_PACKED |
                                   MOER_USE_EXPERT_LOAD | MOER_USE_I64_IDS,
                               MOER_SETTINGS_1_0};
+
+// With these alone, ids and weights are copied out whole. Any other goes slot by slot.
+constexpr moer_uses kCopiedUses =
+    MOER_USE_EXPERT_SCALE | MOER_USE_FORCED_IDS | MOER_USE_TOKEN_TABLE | MOER_USE_PLACEMENT |
+    MOER_USE_NUM_VALID_TOKENS | MOER_USE_PADDING_MASK | MOER_USE_LOGICAL_IDS | MOER_USE_EXPERT_LOAD;
+
+// Whether the call passes nothing but kUses. It looks only at the tensors that kUses leaves out.
+template <moer_uses kUses>
+MOER_INLINE bool passes_only(const kit::Batch& batch) {
+  constexpr moer_uses kOthers = kServes.uses & ~kUses;
+  if ((kOthers & MOER_USE_I64_IDS) != 0 && batch.ids.dtype == MOER_I64) return false;
+  return kit::all_rows<moer_route_args>([&](auto at) MOER_ROW_VISITOR {
+    if constexpr ((decltype(at)::kRow.use & kOthers) != 0) return !(batch.*at.kRow.view);
+    return true;
+  });
+}
 
 }  // namespace moe_router::simd
