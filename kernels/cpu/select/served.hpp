@@ -9,13 +9,14 @@ namespace moe_router::simd {
 constexpr kit::Served kServes{MOER_USE_EXPERT_SCALE | MOER_USE_FORCED_IDS | MOER_USE_TOKEN_TABLE |
                                   MOER_USE_PLACEMENT | MOER_USE_NUM_VALID_TOKENS |
                                   MOER_USE_PADDING_MASK | MOER_USE_LOGICAL_IDS | MOER_USE_PACKED |
-                                  MOER_USE_EXPERT_LOAD | MOER_USE_I64_IDS,
+                                  MOER_USE_EXPERT_LOAD | MOER_USE_I64_IDS | MOER_USE_REPLICA_OFFSET,
                               MOER_SETTINGS_1_0};
 
 // With these alone, ids and weights are copied out whole. Any other goes slot by slot.
 constexpr moer_uses kCopiedUses =
     MOER_USE_EXPERT_SCALE | MOER_USE_FORCED_IDS | MOER_USE_TOKEN_TABLE | MOER_USE_PLACEMENT |
-    MOER_USE_NUM_VALID_TOKENS | MOER_USE_PADDING_MASK | MOER_USE_LOGICAL_IDS | MOER_USE_EXPERT_LOAD;
+    MOER_USE_NUM_VALID_TOKENS | MOER_USE_PADDING_MASK | MOER_USE_LOGICAL_IDS |
+    MOER_USE_EXPERT_LOAD | MOER_USE_REPLICA_OFFSET;
 
 // Whether the call passes nothing but kUses. It looks only at the tensors that kUses leaves out.
 template <moer_uses kUses>
