@@ -2,7 +2,6 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 add_executable(moer_cli
-  batch.cpp
   bench_command.cpp
   command.cpp
   config_options.cpp
@@ -14,7 +13,7 @@ add_executable(moer_cli
   random_input.cpp
   route_command.cpp
   show_routes.cpp
-  timing.cpp)
+  tensors.cpp)
 set_target_properties(moer_cli PROPERTIES OUTPUT_NAME moe-router)
 target_link_libraries(moer_cli PRIVATE moe_router::host moer_checkpoint moer_conformance CLI11::CLI11
                       nlohmann_json::nlohmann_json)

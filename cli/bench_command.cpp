@@ -5,25 +5,25 @@
 
 #include "config_options.hpp"
 #include "describe.hpp"
-#include "layer_input.hpp"
+#include "driver/rotation.hpp"
+#include "moe_router/kit/sizes.hpp"
 #include "progress.hpp"
 #include "random_input.hpp"
+#include "suite/host_target.hpp"
+#include "text/json.hpp"
 #include "text/text.hpp"
 #include "timing.hpp"
 
 namespace moe_router::cli {
 namespace {
 
-// One input over and over would teach the branch predictor its answer.
-constexpr int64_t kLeastRows = 8192;
-
 struct Point {
   int64_t tokens;
-  Timing timing;
+  conformance::Timing timing;
   uint64_t workspace_size;
 
   [[nodiscard]] double nanoseconds_per_token() const {
-    return timing.median_microseconds * 1e3 / static_cast<double>(tokens);
+    return timing.microseconds * 1e3 / static_cast<double>(tokens);
   }
 };
 
@@ -53,12 +53,10 @@ class Bench final : public Command {
   int run() override {
     if (tokens_.empty()) tokens_ = {1, 64, 4096};
     Config config = config_.load();
-    Tensors inputs = layer_tensors_for_random(config, input_.hidden != 0);
-    std::vector<std::string> uses = uses_of(inputs, {});
-    if (input_.hidden != 0) uses.emplace_back("hidden_states");
-    default_uses(config, uses);
+    Case pool = make_pool(config);
+    default_uses(config, pool.uses());
     const Router router(config);
-    const std::vector<Point> points = measure(router, std::move(inputs));
+    const std::vector<Point> points = measure(router, std::move(pool));
     if (json_) {
       print_json(backend_facts(router), points);
     } else {
@@ -68,23 +66,31 @@ class Bench final : public Command {
     return kExitSuccess;
   }
 
-  std::vector<Point> measure(const Router& router, Tensors inputs) {
-    Progress progress;
-    progress.show("Making the input");
+  Case make_pool(const Config& config) {
     for (const int64_t tokens : tokens_) {
-      rows_ = std::max(rows_, (kLeastRows + tokens - 1) / tokens * tokens);
+      rows_ = std::max(rows_, kit::round_up(conformance::kPoolRows, tokens));
     }
-    input_.fill(inputs, router.routing(), rows_);
-    rows_text_ = describe_rows(inputs);
-    Batch batch(router, std::move(inputs), {});
+    Case pool = input_.make(config, rows_);
+    add_outputs(pool, {});
+    rows_text_ = describe_rows(pool);
+    return pool;
+  }
+
+  [[nodiscard]] std::vector<Point> measure(const Router& router, Case pool) const {
+    Progress progress;
+    const conformance::Target target = conformance::host_target(router);
+    const conformance::Call call(std::move(pool), target);
     std::vector<Point> points;
     for (const int64_t tokens : tokens_) {
-      batch.rotate(tokens);
-      const Timing timing = time_batch(batch, seconds_, [&](double share) {
+      conformance::Schedule schedule = schedule_of(seconds_);
+      schedule.progress = [&](double share) {
         progress.show(fmt::format("Timing T = {} ({} of {}): {}%", tokens, points.size() + 1,
                                   tokens_.size(), static_cast<int>(share * 10) * 10));
-      });
-      points.push_back({tokens, timing, batch.workspace_size()});
+      };
+      conformance::Rotation rotation(call.args(), tokens);
+      const auto route = calls_on(router, [&] { router.route(rotation.next()); });
+      points.push_back({tokens, time_in_turns({route}, schedule)[0],
+                        router.workspace(tokens, call.args().gate).size});
     }
     return points;
   }
@@ -94,28 +100,30 @@ class Bench final : public Command {
     fmt::print("Input    {}, rotating through {} rows\n\n", rows_text_, rows_);
     fmt::print(kRow, "tokens", "us per call", "fastest", "ns per token", "workspace bytes");
     for (const Point& point : points) {
-      fmt::print(kRow, point.tokens, rounded(point.timing.median_microseconds),
+      fmt::print(kRow, point.tokens, rounded(point.timing.microseconds),
                  rounded(point.timing.fastest_microseconds), rounded(point.nanoseconds_per_token()),
                  point.workspace_size);
     }
   }
 
   void print_json(const BackendFacts& backend, const std::vector<Point>& points) const {
-    const auto or_null = [](int64_t count) { return count == 0 ? "null" : std::to_string(count); };
-    std::vector<std::string> objects;
-    objects.reserve(points.size());
+    const auto or_null = [](int64_t count) { return count == 0 ? Json() : Json(count); };
+    Json list = Json::array();
     for (const Point& point : points) {
-      objects.push_back(fmt::format(
-          R"({{"tokens": {}, "microseconds": {:.4f}, "fastest_microseconds": {:.4f}, )"
-          R"("nanoseconds_per_token": {:.3f}, "calls": {}, "workspace_bytes": {}, "dtype": "{}", )"
-          R"("hidden": {}, "backend": {}, "isa": {}, "threads": {}, "device_name": {}}})",
-          point.tokens, point.timing.median_microseconds, point.timing.fastest_microseconds,
-          point.nanoseconds_per_token(), point.timing.calls, point.workspace_size,
-          input_.dtype.empty() ? "bf16" : input_.dtype, or_null(input_.hidden),
-          json_string(backend.name), json_string(backend.isa), or_null(backend.threads),
-          json_string(backend.device_name)));
+      list.push_back({{"tokens", point.tokens},
+                      {"microseconds", point.timing.microseconds},
+                      {"fastest_microseconds", point.timing.fastest_microseconds},
+                      {"nanoseconds_per_token", point.nanoseconds_per_token()},
+                      {"calls", point.timing.calls},
+                      {"workspace_bytes", point.workspace_size},
+                      {"dtype", kit::dtype_row(input_.type()).name},
+                      {"hidden", or_null(input_.hidden)},
+                      {"backend", backend.name},
+                      {"isa", backend.isa},
+                      {"threads", or_null(backend.threads)},
+                      {"device_name", backend.device_name}});
     }
-    fmt::print("[\n  {}\n]\n", joined(objects, ",\n  "));
+    fmt::print("{}\n", json_text(list));
   }
 
   ConfigOptions config_;

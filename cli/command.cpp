@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "moe_router/kit/dtypes.hpp"
 #include "text/text.hpp"
 
 namespace moe_router::cli {
@@ -22,6 +23,17 @@ Option integer(const std::string& name, std::string value_name, std::string help
                int64_t least, int64_t most) {
   return {name, std::move(value_name), std::move(help), [=, &target](const std::string& value) {
             target = to_integer(name, value, least, most);
+          }};
+}
+
+Option type_option(const std::string& name, std::string help, moer_dtype& target,
+                   const std::vector<moer_dtype>& choices) {
+  std::vector<std::string> names;
+  names.reserve(choices.size());
+  for (const moer_dtype choice : choices) names.emplace_back(kit::dtype_row(choice).name);
+  return {name, "TYPE", std::move(help), [=, &target](const std::string& value) {
+            check_choice(name, value, names);
+            target = choices[std::ranges::find(names, value) - names.begin()];
           }};
 }
 

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "moe_router/types.h"
+
 namespace moe_router::cli {
 
 constexpr int kExitSuccess = 0;
@@ -33,6 +35,8 @@ Option flag(std::string name, std::string help, bool& target);
 Option text(std::string name, std::string value_name, std::string help, std::string& target);
 Option integer(const std::string& name, std::string value_name, std::string help, int64_t& target,
                int64_t least, int64_t most);
+Option type_option(const std::string& name, std::string help, moer_dtype& target,
+                   const std::vector<moer_dtype>& choices);
 // Takes a comma-separated list, item by item, and may be given again.
 Option list(std::string name, std::string value_name, std::string help,
             std::function<void(const std::string&)> take_item);

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "text/json.hpp"
 #include "text/text.hpp"
 
 namespace moe_router::cli {
@@ -10,7 +11,7 @@ namespace {
 // A path may hold characters that mean something in YAML, and names may come as a list.
 std::string backend_as_yaml(const std::string& backend) {
   if (backend.starts_with('[')) return backend;
-  if (backend.find('/') != std::string::npos) return json_string(backend);
+  if (backend.find('/') != std::string::npos) return json_text(backend);
   return backend.find(',') == std::string::npos ? backend : "[" + backend + "]";
 }
 

@@ -5,6 +5,7 @@
 #include "config_options.hpp"
 #include "progress.hpp"
 #include "suite/suite.hpp"
+#include "text/json.hpp"
 #include "text/text.hpp"
 
 namespace moe_router::cli {
@@ -78,7 +79,10 @@ class Conformance final : public Command {
       return fmt::format("{} ({} of {})", reached ? "yes" : "no", cases, report.ran());
     };
     const auto untried = cases_ - report.ran() - report.refused;
-    if (!report.backend.empty()) fmt::print("Backend        {}\n", printable(report.backend));
+    if (!report.backend.empty()) {
+      fmt::print("Backend        {}\nServes         {}\n", printable(report.backend),
+                 report.served.empty() ? "no optional tensor or setting" : report.served);
+    }
     fmt::print("Cases          {} ran, {} refused, {} failed{}\n", report.ran(), report.refused,
                report.failures.size(),
                untried == 0 ? "" : fmt::format("; stopped with {} untried", untried));
@@ -90,17 +94,16 @@ class Conformance final : public Command {
   }
 
   void print_json(const Report& report) const {
-    std::vector<std::string> failures;
-    failures.reserve(report.failures.size());
+    Json failures = Json::array();
     for (const Finding& failure : report.failures) {
-      failures.push_back(fmt::format(R"({{"reason": {}, "case": {}, "repeat": {}}})",
-                                     json_string(failure.what), json_string(failure.description),
-                                     json_string(repeat(failure))));
+      failures.push_back(
+          {{"reason", failure.what}, {"case", failure.description}, {"repeat", repeat(failure)}});
     }
-    fmt::print(R"({{"right": {}, "bit_identical": {}, "ran": {}, "refused": {}, "failures": [{}]}})"
-               "\n",
-               report.is_right(), report.is_identical(), report.ran(), report.refused,
-               joined(failures));
+    fmt::print("{}\n", json_text({{"right", report.is_right()},
+                                  {"bit_identical", report.is_identical()},
+                                  {"ran", report.ran()},
+                                  {"refused", report.refused},
+                                  {"failures", failures}}));
   }
 
   ConfigOptions config_;

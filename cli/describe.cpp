@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "moe_router/kit/served.hpp"
 #include "text/text.hpp"
 
 namespace moe_router::cli {
@@ -82,9 +83,9 @@ void print_heading(const Router& router) {
   fmt::print("Backend  {}\nRouting  {}\n", text, routing_summary(router));
 }
 
-void default_uses(Config& config, const std::vector<std::string>& names) {
+void default_uses(Config& config, moer_uses uses) {
   if (Json::parse(config.describe()).at("config").contains("uses")) return;
-  config.set("uses", fmt::format("[{}]", joined(names)));
+  config.set("uses", fmt::format("[{}]", joined(kit::names_of_uses(uses))));
 }
 
 void print_info(const Config& config, bool as_json) {

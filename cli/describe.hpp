@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "moe_router/router.hpp"
 
@@ -21,7 +20,7 @@ BackendFacts backend_facts(const Router& router);
 void print_heading(const Router& router);
 
 // Sets `uses` unless the config does, so that `auto` and lists pick a backend that serves the call.
-void default_uses(Config& config, const std::vector<std::string>& names);
+void default_uses(Config& config, moer_uses uses);
 
 void print_info(const Config& config, bool as_json);
 void print_backends(const Config& config, bool probe, bool as_json);

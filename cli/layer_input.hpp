@@ -1,7 +1,8 @@
 // What `--layer N` takes from the model's folder.
 #pragma once
 
-#include "batch.hpp"
+#include "moe_router/router.hpp"
+#include "tensors.hpp"
 
 namespace moe_router::cli {
 

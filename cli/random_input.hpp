@@ -1,27 +1,25 @@
-// Seeded inputs for `route --random` and `bench`.
+// The options for the seeded input of `route --random` and `bench`.
 #pragma once
 
-#include "batch.hpp"
 #include "command.hpp"
+#include "moe_router/router.hpp"
+#include "tensors.hpp"
 
 namespace moe_router::cli {
 
 constexpr int64_t kMaxRandomTokens = int64_t{1} << 31;
 
 struct RandomInput {
-  int64_t hidden = 0;  // 0 for logits
-  std::string dtype;   // empty for bf16
-  int64_t seed = -1;   // -1 for 0
+  int64_t hidden = 0;    // 0 for logits
+  moer_dtype dtype = 0;  // 0 for bf16
+  int64_t seed = -1;     // -1 for 0
 
   Options options();
-  [[nodiscard]] bool any_given() const { return hidden != 0 || !dtype.empty() || seed >= 0; }
+  [[nodiscard]] bool any_given() const { return hidden != 0 || dtype != 0 || seed >= 0; }
+  [[nodiscard]] moer_dtype type() const { return dtype != 0 ? dtype : MOER_BF16; }
 
-  // Adds rows of N(0, 1) and whatever else `inputs` lacks: a bias of N(0, 0.05), a gate that gives
-  // logits of N(0, 1), and token ids for a token table.
-  void fill(Tensors& inputs, const moer_routing& routing, int64_t tokens) const;
+  // Typical inputs, with the tensors of the config's layer where its weights are there.
+  [[nodiscard]] Case make(const Config& config, int64_t tokens) const;
 };
-
-// Such as "bf16 logits".
-std::string describe_rows(const Tensors& inputs);
 
 }  // namespace moe_router::cli

@@ -6,6 +6,7 @@
 #include "layer_input.hpp"
 #include "random_input.hpp"
 #include "show_routes.hpp"
+#include "suite/host_target.hpp"
 #include "text/text.hpp"
 #include "timing.hpp"
 
@@ -25,11 +26,8 @@ class Route final : public Command {
                        check_choice("--emit", name, extra_output_names());
                        request_.extras.push_back(name);
                      }),
-                {"--ids-dtype", "TYPE", "The type of ids: i32 (the default) or i64",
-                 [this](const std::string& value) {
-                   check_choice("--ids-dtype", value, {"i32", "i64"});
-                   request_.ids_dtype = value == "i64" ? MOER_I64 : MOER_I32;
-                 }},
+                type_option("--ids-dtype", "The type of ids: i32 (the default) or i64",
+                            request_.ids_dtype, {MOER_I32, MOER_I64}),
                 integer("--random", "T", "Make an input of T tokens, in the place of INPUT",
                         random_tokens_, 0, kMaxRandomTokens)};
     for (Option& option : random_.options()) own.push_back(std::move(option));
@@ -52,39 +50,39 @@ class Route final : public Command {
     }
   }
 
-  [[nodiscard]] Tensors gather_inputs(const Config& config) const {
+  [[nodiscard]] Case gather_inputs(const Config& config) const {
+    if (is_random()) return random_.make(config, random_tokens_);
     const moer_routing routing = config.routing();
-    if (!is_random()) return with_layer_tensors(config, read_inputs(input_));
-    Tensors inputs = layer_tensors_for_random(config, random_.hidden != 0);
-    random_.fill(inputs, routing, random_tokens_);
-    return inputs;
+    return case_of(routing, with_layer_tensors(config, read_inputs(input_)));
   }
 
   int run() override {
     check_call();
     Config config = config_.load();
-    Tensors inputs = gather_inputs(config);
-    const std::string rows = describe_rows(inputs);
-    default_uses(config, uses_of(inputs, request_));
+    Case batch = gather_inputs(config);
+    add_outputs(batch, request_);
+    default_uses(config, batch.uses());
     const Router router(config);
-    Batch batch(router, std::move(inputs), request_);
-    batch.route();
+    const conformance::Target target = conformance::host_target(router);
+    const conformance::Call call(std::move(batch), target);
+    call.run();
     if (output_.empty()) {
-      show(router, batch, rows);
+      show(router, call);
     } else {
-      checkpoint::write_safetensors(output_, batch.outputs());
+      checkpoint::write_safetensors(output_, for_file(call.outputs()));
     }
     return kExitSuccess;
   }
 
-  void show(const Router& router, Batch& batch, const std::string& rows) const {
-    const int64_t tokens = batch.tokens();
+  void show(const Router& router, const conformance::Call& call) const {
+    const int64_t tokens = call.test().tokens();
     print_heading(router);
     fmt::print("Input    {} {}token{}, {}\n", tokens, is_random() ? "random " : "",
-               tokens == 1 ? "" : "s", rows);
+               tokens == 1 ? "" : "s", describe_rows(call.test()));
     if (tokens == 0) return;
-    show_routes(router.routing(), batch.outputs());
-    const double microseconds = time_batch(batch, kTimingSeconds).median_microseconds;
+    show_routes(router.routing(), call.outputs());
+    const auto again = calls_on(router, [&] { router.route(call.args()); });
+    const double microseconds = time_in_turns({again}, schedule_of(kTimingSeconds))[0].microseconds;
     fmt::print("\nTime     {} ns per token, {} us per call (the median of this batch, repeated)\n",
                rounded(microseconds * 1e3 / static_cast<double>(tokens)), rounded(microseconds));
   }

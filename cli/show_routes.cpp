@@ -3,56 +3,46 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 
 namespace moe_router::cli {
 namespace {
+
+using conformance::Tensor;
 
 constexpr int64_t kShownRows = 4;
 constexpr int64_t kShownColumns = 8;
 constexpr int64_t kMostBars = 16;
 constexpr int64_t kBarWidth = 48;
 
-template <class Element>
-Element element(const Tensor& tensor, int64_t index) {
-  Element value;
-  std::memcpy(&value, &tensor.bytes[index * sizeof(Element)], sizeof(Element));
-  return value;
-}
-
-int64_t index_at(const Tensor& tensor, int64_t index) {
-  return tensor.dtype == MOER_I64 ? element<int64_t>(tensor, index)
-                                  : element<int32_t>(tensor, index);
-}
-
 int digits(int64_t number) { return static_cast<int>(std::to_string(number).size()); }
 
 void show_first_routes(const moer_routing& routing, const Tensor& ids, const Tensor& weights) {
-  const int64_t width = ids.shape[1];
+  const int64_t width = ids.columns;
   const int id_width = digits(routing.num_physical_experts + routing.num_fused_shared_experts - 1);
   fmt::print("\nFirst routes, as expert:weight\n");
-  for (int64_t row = 0; row < std::min(ids.shape[0], kShownRows); ++row) {
+  for (int64_t row = 0; row < std::min(ids.rows, kShownRows); ++row) {
     fmt::print("  token {}", row);
     for (int64_t slot = 0; slot < width; ++slot) {
       if (slot > 0 && slot % kShownColumns == 0) fmt::print("\n{:9}", "");
-      fmt::print("  {:>{}}:{:.3f}", index_at(ids, row * width + slot), id_width,
-                 element<float>(weights, row * width + slot));
+      fmt::print("  {:>{}}:{:.3f}", ids.integer(row, slot), id_width, weights.number(row, slot));
     }
     fmt::print("\n");
   }
 }
 
-void show_extra(const std::string& name, const Tensor& tensor) {
-  const int64_t rows = tensor.shape.size() == 2 ? tensor.shape[0] : 1;
-  const int64_t width = tensor.shape.back();
-  fmt::print("\n{} {}\n", name, checkpoint::shape_text(tensor.shape));
-  for (int64_t row = 0; row < std::min(rows, kShownRows); ++row) {
-    for (int64_t at = row * width; at < row * width + std::min(width, kShownColumns); ++at) {
+void show_start(std::string_view name, const Tensor& tensor) {
+  const bool is_matrix = tensor.rank == 2;
+  const int64_t lines = is_matrix ? std::min(tensor.rows, kShownRows) : 1;
+  const int64_t width = is_matrix ? tensor.columns : tensor.rows;
+  fmt::print("\n{} {}\n", name, tensor.describe());
+  for (int64_t line = 0; line < lines; ++line) {
+    for (int64_t at = 0; at < std::min(width, kShownColumns); ++at) {
+      const auto [row, column] = is_matrix ? std::pair(line, at) : std::pair(at, int64_t{0});
       if (tensor.dtype == MOER_F32) {
-        fmt::print("  {:>9.4f}", element<float>(tensor, at));
+        fmt::print("  {:>9.4f}", tensor.number(row, column));
       } else {
-        fmt::print("  {:>9}", index_at(tensor, at));
+        fmt::print("  {:>9}", tensor.integer(row, column));
       }
     }
     fmt::print("{}\n", width > kShownColumns ? "  ..." : "");
@@ -63,11 +53,10 @@ void show_extra(const std::string& name, const Tensor& tensor) {
 std::vector<int64_t> count_load(const moer_routing& routing, const Tensor& ids,
                                 const Tensor& weights) {
   std::vector<int64_t> load(routing.num_physical_experts);
-  for (int64_t row = 0; row < ids.shape[0]; ++row) {
+  for (int64_t row = 0; row < ids.rows; ++row) {
     for (int64_t pick = 0; pick < routing.top_k; ++pick) {
-      const int64_t slot = row * ids.shape[1] + pick;
-      const int64_t id = index_at(ids, slot);
-      const bool empty = id == routing.padding_id && element<float>(weights, slot) == 0;
+      const int64_t id = ids.integer(row, pick);
+      const bool empty = id == routing.padding_id && weights.number(row, pick) == 0;
       if (!empty) ++load.at(id);
     }
   }
@@ -99,12 +88,12 @@ void show_load(const std::vector<int64_t>& load) {
 
 }  // namespace
 
-void show_routes(const moer_routing& routing, const Tensors& outputs) {
-  const Tensor& ids = outputs.at("ids");
-  const Tensor& weights = outputs.at("weights");
+void show_routes(const moer_routing& routing, const conformance::Outputs& outputs) {
+  const Tensor& ids = outputs["ids"];
+  const Tensor& weights = outputs["weights"];
   show_first_routes(routing, ids, weights);
-  for (const auto& [name, tensor] : outputs) {
-    if (name != "ids" && name != "weights") show_extra(name, tensor);
+  for (const auto& row : conformance::kRows<moer_route_args>) {
+    if (outputs[row] && !row.required) show_start(file_name(row), outputs[row]);
   }
   show_load(count_load(routing, ids, weights));
 }

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "batch.hpp"
+#include "tensors.hpp"
 
 namespace moe_router::cli {
 
 // Prints the first routes, the start of each extra output, and a histogram of the expert load.
-void show_routes(const moer_routing& routing, const Tensors& outputs);
+void show_routes(const moer_routing& routing, const conformance::Outputs& outputs);
 
 }  // namespace moe_router::cli

@@ -1,24 +1,30 @@
+// How `route` and `bench` time a call, and print the figure.
 #pragma once
 
-#include <functional>
-#include <string>
+#include <fmt/format.h>
 
-#include "batch.hpp"
+#include "driver/timing.hpp"
+#include "moe_router/router.hpp"
 
 namespace moe_router::cli {
 
-// Per call.
-struct Timing {
-  double median_microseconds;
-  double fastest_microseconds;
-  int64_t calls;
-};
+// A GPU's synchronization takes some 10 µs, which turns of 2 ms hide.
+inline conformance::Schedule schedule_of(double seconds) {
+  return {.turns = 3, .turn_microseconds = 2000, .seconds = seconds};
+}
 
-// Times runs of calls that are long enough to hide the clock and the wait for a device, for about
-// `seconds`. Between runs it tells `progress` the share that is done.
-Timing time_batch(Batch& batch, double seconds, const std::function<void(double)>& progress = {});
+// Waits for the router's device once, after a turn's last call.
+template <class Once>
+conformance::Contender calls_on(const Router& router, Once once) {
+  return [&router, once](int64_t calls) {
+    for (int64_t i = 0; i < calls; ++i) once();
+    router.synchronize();
+  };
+}
 
 // Three or more significant digits, with no exponent.
-std::string rounded(double value);
+inline std::string rounded(double value) {
+  return fmt::format("{:.{}f}", value, int{value < 100} + int{value < 10} + int{value < 1});
+}
 
 }  // namespace moe_router::cli

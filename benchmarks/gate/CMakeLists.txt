@@ -7,6 +7,6 @@ find_package(fmt REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_executable(bench_gate main.cpp contenders.cpp report.cpp)
-target_link_libraries(bench_gate PRIVATE moe_router::host moer_baseline moer_plain_onednn
+target_link_libraries(bench_gate PRIVATE moer_conformance moer_baseline moer_plain_onednn
                       OpenMP::OpenMP_CXX fmt::fmt-header-only)
 add_dependencies(bench_gate moe_router_cpu_generic moe_router_cpu_amx)

@@ -3,74 +3,75 @@
 #include <omp.h>
 
 #include <cmath>
+#include <cstring>
 #include <oneapi/dnnl/dnnl.hpp>
-#include <random>
 
 #include "baseline.hpp"
+#include "cases/typical.hpp"
+#include "driver/rotation.hpp"
 #include "moe_router/kit/floats.hpp"
+#include "reference/route.hpp"
+#include "suite/host_target.hpp"
 
 namespace moe_router::bench {
 namespace {
 
+using conformance::Case;
+using conformance::Tensor;
 using std::make_shared;
 using std::shared_ptr;
 
 // An engine has just written its hidden states, so those of small batches stay in cache.
 constexpr int64_t kPoolRows = 64;
 
-// One matrix in both types. Its values are exact in bf16.
-struct Matrix {
-  Matrix(int64_t rows, int64_t width, float spread) : columns(width) {
-    std::mt19937 random(rows);
-    std::normal_distribution<float> normal(0, spread);
-    for (int64_t i = 0; i < rows * columns; ++i) {
-      bf16.push_back(kit::to_bf16(normal(random)));
-      f32.push_back(kit::from_bf16(bf16.back()));
-    }
-  }
-  void* row(moer_dtype dtype, int64_t index) {
-    return dtype == MOER_F32 ? static_cast<void*>(&f32[index * columns]) : &bf16[index * columns];
-  }
+Tensor as_f32(const Tensor& narrow) {
+  Tensor wide = Tensor::matrix(MOER_F32, narrow.rows, narrow.columns);
+  wide.edge = narrow.edge;
+  std::memcpy(wide.bytes.data(), narrow.numbers().data(), wide.bytes.size());
+  return wide;
+}
 
-  int64_t columns;
-  std::vector<float> f32;
-  std::vector<uint16_t> bf16;
-};
-
-// The inputs and outputs that all contenders share.
+// The inputs that all contenders share, and the peers' outputs.
 struct Layer {
   explicit Layer(const Job& given)
       : job(given),
         routing(Config(job.config).routing()),
         batches(std::max<int64_t>(1, kPoolRows / job.tokens)),
-        hidden(batches * job.tokens, job.hidden_size, 1),
-        weight(routing.num_experts, job.hidden_size, 1 / std::sqrt(job.hidden_size * 1.0F)),
-        bias(Matrix(1, routing.use_correction_bias != 0 ? routing.num_experts : 0, 0.05F).f32),
+        bf16(conformance::typical_case(1, routing,
+                                       {batches * job.tokens, MOER_BF16, job.hidden_size})),
+        f32(bf16),
+        bias(bf16.in["correction_bias"].numbers()),
         logits(batches * job.tokens * routing.num_experts),
         weights(job.tokens * routing.top_k),
-        ids(weights.size()) {}
+        ids(weights.size()) {
+    f32.in["hidden_states"] = as_f32(bf16.in["hidden_states"]);
+    f32.in["gate_weight"] = as_f32(bf16.in["gate_weight"]);
+  }
 
+  Case& in_type(moer_dtype dtype) { return dtype == MOER_F32 ? f32 : bf16; }
   [[nodiscard]] int64_t first_row(int64_t call) const { return call % batches * job.tokens; }
+  void* weight(moer_dtype dtype) { return in_type(dtype).in["gate_weight"].bytes.data(); }
+  void* hidden_of(moer_dtype dtype, int64_t call) {
+    const int64_t offset = first_row(call) * job.hidden_size * kit::size_of(dtype);
+    return &in_type(dtype).in["hidden_states"].bytes[offset];
+  }
   float* logits_of(int64_t call) { return &logits[first_row(call) * routing.num_experts]; }
 
   // Checks the last row of call 0, and spoils it for the next contender.
   void check_logits(const std::string& name) {
     const int64_t row = job.tokens - 1;
-    for (int64_t expert = 0; expert < routing.num_experts; ++expert) {
-      double sum = 0;
-      for (int64_t i = 0; i < job.hidden_size; ++i) {
-        sum += double{hidden.f32[row * job.hidden_size + i]} *
-               weight.f32[expert * job.hidden_size + i];
-      }
-      const float got = std::exchange(logits[row * routing.num_experts + expert], NAN);
-      if (!(std::abs(got - sum) < 1e-4)) throw std::runtime_error(name + " gives wrong logits");
+    float* got = &logits[row * routing.num_experts];
+    for (const conformance::GateLogit& want : conformance::gate_row(bf16.in, row)) {
+      const float logit = std::exchange(*got++, NAN);
+      if (!(std::abs(logit - want.value) < 1e-4))
+        throw std::runtime_error(name + " gives wrong logits");
     }
   }
 
   Job job;
   moer_routing routing;
   int64_t batches;
-  Matrix hidden, weight;
+  Case bf16, f32;  // the same values
   std::vector<float> bias, logits, weights;
   std::vector<int32_t> ids;
 };
@@ -78,55 +79,50 @@ struct Layer {
 // One of our backends, through the public C call.
 class Ours {
  public:
-  Ours(shared_ptr<Layer> layer, const std::string& backend)
-      : layer_(std::move(layer)),
-        router_(Config(layer_->job.config)
+  // It leaves the logits of every batch in the layer.
+  Ours(Layer& layer, const std::string& backend)
+      : router_(Config(layer.job.config)
                     .set("backend", backend)
-                    .set("threads", std::to_string(layer_->job.threads))) {
-    const Job& job = layer_->job;
-    const moer_routing& routing = layer_->routing;
+                    .set("threads", std::to_string(layer.job.threads))),
+        target_(conformance::host_target(router_)),
+        from_hidden_(layer.in_type(layer.job.dtype), target_),
+        from_logits_(with_logits(layer), target_),
+        hidden_rows_(from_hidden_.args(), layer.job.tokens),
+        logit_rows_(from_logits_.args(), layer.job.tokens) {
+    const Job& job = layer.job;
     for (int i = 0; i < job.weights; ++i) {
-      gates_.emplace_back(router_, matrix(layer_->weight.row(job.dtype, 0), job.dtype,
-                                          routing.num_experts, job.hidden_size));
+      gates_.emplace_back(router_, matrix(layer.weight(job.dtype), job.dtype,
+                                          layer.routing.num_experts, job.hidden_size));
     }
-    workspace_ = std::make_unique<DeviceBuffer>(
-        router_, std::max(router_.workspace(job.tokens, gates_[0].get()).size,
-                          router_.workspace(job.tokens).size));
   }
 
   [[nodiscard]] const char* isa() const { return router_.backend_info().isa; }
 
-  void route(int64_t call, bool through_gate, bool emit_logits) {
-    Layer& layer = *layer_;
-    const Job& job = layer.job;
-    const int experts = layer.routing.num_experts;
-    const moer_tensor hidden = matrix(layer.hidden.row(job.dtype, layer.first_row(call)), job.dtype,
-                                      job.tokens, job.hidden_size);
-    const moer_tensor logits = matrix(layer.logits_of(call), MOER_F32, job.tokens, experts);
-    const moer_tensor bias = vector(layer.bias.data(), MOER_F32, experts);
-    const moer_tensor ids = matrix(layer.ids.data(), MOER_I32, job.tokens, layer.routing.top_k);
-    const moer_tensor weights = matrix(layer.weights.data(), MOER_F32, job.tokens, ids.shape[1]);
-    auto args = sized<moer_route_args>();
-    if (through_gate) {
-      args.hidden_states = &hidden;
-      args.gate = gates_[call % job.weights].get();
-    } else {
-      args.logits = &logits;
-    }
-    if (emit_logits) args.logits_out = &logits;
-    if (!layer.bias.empty()) args.correction_bias = &bias;
-    args.ids = &ids;
-    args.weights = &weights;
-    args.workspace = workspace_->data();
-    args.workspace_size = workspace_->size();
+  void through_gate(int64_t call) {
+    moer_route_args args = hidden_rows_.next();
+    args.gate = gates_[call % gates_.size()].get();
     router_.route(args);
   }
+  void select() { router_.route(logit_rows_.next()); }
 
  private:
-  shared_ptr<Layer> layer_;
+  [[nodiscard]] Case with_logits(Layer& layer) const {
+    Case pool = from_hidden_.test();
+    conformance::add_output(pool, "logits_out");
+    const conformance::Call call(pool, target_);
+    call.run();
+    Case selection{.routing = pool.routing, .out = from_hidden_.test().out};
+    selection.in["logits"] = call.outputs()["logits_out"];
+    selection.in["correction_bias"] = pool.in["correction_bias"];
+    layer.logits = selection.in["logits"].numbers();
+    return selection;
+  }
+
   Router router_;
+  conformance::Target target_;
+  conformance::Call from_hidden_, from_logits_;
+  conformance::Rotation hidden_rows_, logit_rows_;
   std::vector<Gate> gates_;
-  std::unique_ptr<DeviceBuffer> workspace_;
 };
 
 // A oneDNN matmul made for this batch size, with the weight in the layout that it asks for.
@@ -144,8 +140,7 @@ class PlainMatmul {
         {{job.tokens, experts}, Memory::data_type::f32, Tag::ab});
     kernel_ = plan.impl_info_str();
     matmul_ = dnnl::matmul(plan);
-    Memory given({{job.hidden_size, experts}, type, Tag::ba}, engine_,
-                 layer_->weight.row(dtype, 0));
+    Memory given({{job.hidden_size, experts}, type, Tag::ba}, engine_, layer_->weight(dtype));
     for (int i = 0; i < job.weights; ++i) {
       Memory& packed = weights_.emplace_back(plan.weights_desc(), engine_);
       dnnl::reorder(given, packed).execute(stream_, given, packed);
@@ -157,7 +152,7 @@ class PlainMatmul {
   [[nodiscard]] const std::string& kernel() const { return kernel_; }
 
   void multiply(int64_t call) {
-    arguments_[DNNL_ARG_SRC].set_data_handle(layer_->hidden.row(dtype_, layer_->first_row(call)));
+    arguments_[DNNL_ARG_SRC].set_data_handle(layer_->hidden_of(dtype_, call));
     arguments_[DNNL_ARG_DST].set_data_handle(layer_->logits_of(call));
     arguments_[DNNL_ARG_WEIGHTS] = weights_[call % layer_->job.weights];
     matmul_.execute(stream_, arguments_);
@@ -193,17 +188,15 @@ Contender counting(Call call) {
 void add_backend(Contenders& all, const shared_ptr<Layer>& layer, const std::string& name) {
   shared_ptr<Ours> ours;
   try {
-    ours = make_shared<Ours>(layer, name);
+    ours = make_shared<Ours>(*layer, name);
   } catch (const Error& failure) {
     if (failure.status() == MOER_UNAVAILABLE && name != "cpu_generic") return;
     throw;
   }
-  ours->route(0, true, true);
   layer->check_logits(name);
-  for (int64_t call = 0; call < layer->batches; ++call) ours->route(call, true, true);
   all.kernels[name] = ours->isa();
-  all.by_name[name] = counting([ours](int64_t call) { ours->route(call, true, false); });
-  all.by_name["selection"] = counting([ours](int64_t call) { ours->route(call, false, false); });
+  all.by_name[name] = counting([ours](int64_t call) { ours->through_gate(call); });
+  all.by_name["selection"] = repeating([ours] { ours->select(); });
 }
 
 void add_onednn(Contenders& all, const shared_ptr<Layer>& layer, moer_dtype dtype) {
@@ -237,7 +230,8 @@ Contender read_weight(const Layer& layer) {
     std::byte bytes[64];
   };
   const Job& job = layer.job;
-  const int64_t lines = std::ssize(layer.weight.f32) * kit::size_of(job.dtype) / sizeof(Line);
+  const int64_t lines =
+      layer.routing.num_experts * job.hidden_size * kit::size_of(job.dtype) / sizeof(Line);
   const auto copies = make_shared<std::vector<std::vector<Line>>>(
       job.weights, std::vector<Line>(lines, Line{{std::byte{1}}}));
   return counting([copies, lines, job](int64_t call) {

@@ -3,10 +3,13 @@
 
 #include <map>
 
+#include "driver/timing.hpp"
 #include "moe_router/router.hpp"
-#include "timing.hpp"
 
 namespace moe_router::bench {
+
+using conformance::Contender;
+using conformance::repeating;
 
 struct Job {
   std::filesystem::path config;

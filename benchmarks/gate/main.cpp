@@ -13,7 +13,7 @@ constexpr const char* kUsage =
     "Calls take WEIGHTS copies of the gate's weight in turn: 1 is warm, 60 is a real model.\n";
 
 constexpr int kTurns = 15;
-constexpr double kTurnMicroseconds = 15000;
+constexpr double kTurnMicroseconds = 10000;
 
 // Longer than OpenMP's threads spin for, which would take a core from the next contender.
 constexpr std::chrono::milliseconds kRest{25};
@@ -36,12 +36,12 @@ Result measure(const Job& job) {
       contenders.push_back(repeating([] { std::this_thread::sleep_for(kRest); }));
     contenders.push_back(contender);
   }
-  const std::vector<double> times = time_in_turns(contenders, kTurns, kTurnMicroseconds);
+  const auto times = conformance::time_in_turns(contenders, {kTurns, kTurnMicroseconds});
   Result result{job, {}, named.kernels};
   const size_t step = times.size() / named.by_name.size();
   size_t end = 0;
   for (const auto& entry : named.by_name)
-    result.microseconds[entry.first] = times[(end += step) - 1];
+    result.microseconds[entry.first] = times[(end += step) - 1].microseconds;
   return result;
 }
 

@@ -94,7 +94,7 @@ void print_table(const std::vector<Result>& results) {
       kernels.insert(fmt::format("{} `{}`", name, kernel));
     }
   }
-  fmt::print("{}, {} inputs, µs per call. Kernels: {}.\n\n", cpu_name(),
+  fmt::print("{}, {} inputs, µs per call. Kernels: {}.\n\n", conformance::cpu_name(),
              dtype_name(results.at(0).job), fmt::join(kernels, ", "));
 
   const std::vector<Column> columns = columns_for(results);

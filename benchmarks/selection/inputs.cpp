@@ -1,44 +1,46 @@
 #include "inputs.hpp"
 
-#include <cstring>
 #include <limits>
-#include <random>
 
-#include "moe_router/kit/floats.hpp"
+#include "cases/typical.hpp"
+#include "driver/rotation.hpp"
 
 namespace moe_router::bench {
+namespace {
 
-Inputs::Inputs(const moer_routing& routing, moer_dtype type, Kind kind)
-    : dtype(type),
-      row_bytes(routing.num_experts * kit::size_of(type)),
-      logits(kPoolRows * row_bytes) {
-  const int experts = routing.num_experts;
-  std::mt19937 random(1);
-  std::normal_distribution<float> normal;
-  const auto logit = [&](int expert) {
-    switch (kind) {
-      case Kind::kEqualKeys: return 0.3F;
-      case Kind::kAscendingKeys:
-        return 8.0F * static_cast<float>(expert) / static_cast<float>(experts) - 4;
-      case Kind::kNanRows: return std::numeric_limits<float>::quiet_NaN();
-      default: return normal(random);
-    }
-  };
-  for (int64_t i = 0; i < kPoolRows * experts; ++i) {
-    const float wide = logit(static_cast<int>(i % experts));
-    const uint16_t narrow = kit::to_bf16(wide);
-    if (dtype == MOER_F32) {
-      std::memcpy(&logits[i * sizeof(wide)], &wide, sizeof(wide));
-    } else {
-      std::memcpy(&logits[i * sizeof(narrow)], &narrow, sizeof(narrow));
+using conformance::Tensor;
+
+// Gives every row the same values.
+template <class Value>
+void fill(Tensor& tensor, Value of_expert) {
+  for (int64_t row = 0; row < tensor.rows; ++row) {
+    for (int64_t expert = 0; expert < tensor.columns; ++expert) {
+      tensor.set_number(row, expert, of_expert(static_cast<float>(expert)));
     }
   }
+}
 
-  bias.resize(routing.use_correction_bias != 0 ? experts : 0);
-  if (kind == Kind::kEqualKeys || kind == Kind::kAscendingKeys) return;
-  for (float& value : bias) {
-    value = kind == Kind::kCloseBias ? 7 + 0.1F * normal(random) : 0.05F * normal(random);
+}  // namespace
+
+conformance::Inputs make_inputs(const moer_routing& routing, moer_dtype dtype, Kind kind) {
+  conformance::Inputs in =
+      conformance::typical_case(1, routing, {conformance::kPoolRows, dtype}).in;
+  Tensor& logits = in["logits"];
+  Tensor& bias = in["correction_bias"];
+  conformance::Random random(2);
+  const auto experts = static_cast<float>(routing.num_experts);
+  switch (kind) {
+    case Kind::kUsual: break;
+    case Kind::kEqualKeys: fill(logits, [](float) { return 0.3F; }); break;
+    case Kind::kAscendingKeys: fill(logits, [&](float e) { return 8 * e / experts - 4; }); break;
+    case Kind::kNanRows:
+      fill(logits, [](float) { return std::numeric_limits<float>::quiet_NaN(); });
+      break;
+    case Kind::kCloseBias: bias = conformance::normal(random, bias, 0.1F, 7); break;
   }
+  if (kind == Kind::kEqualKeys || kind == Kind::kAscendingKeys)
+    fill(bias, [](float) { return 0.0F; });
+  return in;
 }
 
 }  // namespace moe_router::bench

@@ -10,12 +10,18 @@
 
 #include "baseline.hpp"
 #include "caller.hpp"
-#include "timing.hpp"
+#include "driver/timing.hpp"
+#include "inputs.hpp"
+#include "text/json.hpp"
 
 namespace moe_router::bench {
 namespace {
 
 namespace fs = std::filesystem;
+using conformance::Contender;
+using conformance::Inputs;
+using conformance::kPoolRows;
+using conformance::repeating;
 
 constexpr const char* kUsage =
     "usage: bench_selection SUITE TOKENS,... CONFIG...\n"
@@ -32,15 +38,15 @@ void measure(const Job& job, const Caller& ours, const std::map<std::string, Con
   std::vector<Contender> contenders;
   contenders.reserve(named.size());
   for (const auto& entry : named) contenders.push_back(entry.second);
-  const std::vector<double> times = time_in_turns(contenders);
-  fmt::print(R"({{"suite": "{}", "model": "{}", "tokens": {}, "isa": "{}", "microseconds": {{)",
-             job.suite, job.config.stem().string(), job.tokens, ours.router().backend_info().isa);
-  size_t index = 0;
-  for (const auto& entry : named) {
-    fmt::print(R"({}"{}": {:.4f})", index == 0 ? "" : ", ", entry.first, times[index]);
-    ++index;
-  }
-  fmt::print("}}}}\n");
+  const std::vector<conformance::Timing> timings = conformance::time_in_turns(contenders);
+  Json microseconds = Json::object();
+  auto timing = timings.begin();
+  for (const auto& entry : named) microseconds[entry.first] = timing++->microseconds;
+  fmt::print("{}\n", json_text({{"suite", job.suite},
+                                {"model", job.config.stem().string()},
+                                {"tokens", job.tokens},
+                                {"isa", ours.router().backend_info().isa},
+                                {"microseconds", microseconds}}));
   std::fflush(stdout);
 }
 
@@ -50,10 +56,12 @@ void check_agreement(const Job& job, const Inputs& inputs, Baseline& baseline) {
   const int k = job.routing.top_k;
   Caller ours(job.config, inputs, kRows);
   ours();
-  std::vector<float> own = ours.weights();
+  const auto* weights = static_cast<const float*>(ours.call().args().weights->data);
+  std::vector<float> own(weights, weights + kRows * k);
   std::vector<float> theirs(own.size());
   std::vector<int32_t> ids(own.size());
-  baseline.route(inputs.row(0), inputs.dtype, kRows, ids.data(), theirs.data());
+  baseline.route(inputs["logits"].bytes.data(), inputs["logits"].dtype, kRows, ids.data(),
+                 theirs.data());
   const auto near = [](float a, float b) { return std::abs(a - b) <= 1e-4F * std::abs(a); };
   int64_t differing = 0;
   for (int64_t at = 0; at < kRows * k; at += k) {
@@ -69,21 +77,24 @@ void check_agreement(const Job& job, const Inputs& inputs, Baseline& baseline) {
 }
 
 void time_peers(const Job& job) {
-  const Inputs inputs(job.routing, job.suite == "f32" ? MOER_F32 : MOER_BF16, Kind::kUsual);
-  Baseline baseline(job.routing, inputs.bias);
+  const Inputs inputs =
+      make_inputs(job.routing, job.suite == "f32" ? MOER_F32 : MOER_BF16, Kind::kUsual);
+  const moer_dtype dtype = inputs["logits"].dtype;
+  Baseline baseline(job.routing, inputs["correction_bias"].numbers());
   check_agreement(job, inputs, baseline);
   Caller ours(job.config, inputs, job.tokens);
-  std::vector<int32_t> ids(ours.ids().size());
+  std::vector<int32_t> ids(job.tokens * job.routing.top_k);
   std::vector<float> weights(ids.size());
-  Rotation rotation(job.tokens);
-  const auto next = [&] { return inputs.row(rotation.next()); };
+  conformance::Rotation rotation(ours.call().args(), job.tokens);
+  const size_t batch_bytes = inputs["logits"].bytes.size() / kPoolRows * job.tokens;
+  const auto next = [&] { return rotation.next().logits->data; };
   measure(job, ours,
           {{"moe-router", repeating(std::ref(ours))},
            {"baseline", repeating([&] {
-              baseline.route(next(), inputs.dtype, job.tokens, ids.data(), weights.data());
+              baseline.route(next(), dtype, job.tokens, ids.data(), weights.data());
             })},
-           {"scoring", repeating([&] { baseline.score(next(), inputs.dtype, job.tokens); })},
-           {"reading", repeating([&] { read_all(next(), job.tokens * inputs.row_bytes); })}});
+           {"scoring", repeating([&] { baseline.score(next(), dtype, job.tokens); })},
+           {"reading", repeating([&] { read_all(next(), batch_bytes); })}});
 }
 
 void time_hard_inputs(const Job& job) {
@@ -91,11 +102,11 @@ void time_hard_inputs(const Job& job) {
                                                            {"ascending keys", Kind::kAscendingKeys},
                                                            {"rows of NaN", Kind::kNanRows},
                                                            {"bias near 7", Kind::kCloseBias}}};
-  const Inputs usual_inputs(job.routing, MOER_BF16, Kind::kUsual);
+  const Inputs usual_inputs = make_inputs(job.routing, MOER_BF16, Kind::kUsual);
   Caller usual(job.config, usual_inputs, job.tokens);
   for (const auto& [name, kind] : kinds) {
     if (kind == Kind::kCloseBias && job.routing.use_correction_bias == 0) continue;
-    const Inputs inputs(job.routing, MOER_BF16, kind);
+    const Inputs inputs = make_inputs(job.routing, MOER_BF16, kind);
     Caller hard(job.config, inputs, job.tokens);
     measure(job, usual,
             {{"moe-router", repeating(std::ref(usual))}, {name, repeating(std::ref(hard))}});
@@ -103,7 +114,7 @@ void time_hard_inputs(const Job& job) {
 }
 
 void time_serving(const Job& job) {
-  const Inputs inputs(job.routing, MOER_BF16, Kind::kUsual);
+  const Inputs inputs = make_inputs(job.routing, MOER_BF16, Kind::kUsual);
   Caller plain(job.config, inputs, job.tokens);
   Caller serving(job.config, inputs, job.tokens, {.serving = true});
   measure(job, plain,
@@ -112,7 +123,7 @@ void time_serving(const Job& job) {
 
 // Two routers that share nothing show what a second thread can give on this machine just now.
 void time_threads(const Job& job) {
-  const Inputs inputs(job.routing, MOER_BF16, Kind::kUsual);
+  const Inputs inputs = make_inputs(job.routing, MOER_BF16, Kind::kUsual);
   Caller one(job.config, inputs, job.tokens);
   Caller other(job.config, inputs, job.tokens);
   Caller pooled(job.config, inputs, job.tokens, {.threads = 2});

@@ -5,55 +5,104 @@
 namespace moe_router::conformance {
 namespace {
 
-template <class Tensors, class Fields>
-std::string describe_tensors(const Tensors& tensors, const Fields& fields) {
+template <class Args>
+std::string describe_tensors(const Tensors<Args>& tensors) {
   std::string text;
-  for (const auto& field : fields) {
-    const Tensor& tensor = tensors.*field.tensor;
-    if (!tensor) continue;
-    text.append(text.empty() ? "" : ", ").append(field.name).append(" ").append(tensor.describe());
+  for (const auto& row : kRows<Args>) {
+    if (!tensors[row]) continue;
+    text.append(text.empty() ? "" : ", ").append(row.name).append(" " + tensors[row].describe());
   }
   return text;
 }
 
+std::string value_text(const kit::Setting& setting, double value) {
+  using Type = kit::Setting::Type;
+  if (setting.type == Type::kBoolean) return value != 0 ? "true" : "false";
+  if (setting.type != Type::kChoice) return to_text(value);
+  return std::string(setting.choices[static_cast<size_t>(value - setting.least)]);
+}
+
+template <class Args>
+std::string heading(const CaseOf<Args>& test, const char* operation) {
+  constexpr std::array kForms{"", ", gate refreshed", ", gate in place"};
+  return operation + describe_settings(test.routing) + (test.exact_gate ? ", exact_gate" : "") +
+         kForms.at(static_cast<size_t>(test.gate_form));
+}
+
+std::string heading(const Case& test) { return heading(test, ""); }
+std::string heading(const LogitsCase& test) { return heading(test, "the gate alone, "); }
+std::string heading(const PlanCase& test) {
+  return "plan, num_experts " + std::to_string(test.fields.num_experts) + ", block_size " +
+         std::to_string(test.fields.block_size) + ", empty_slots " +
+         (test.fields.empty_slots == MOER_EMPTY_SLOTS_FIRST ? "first" : "drop");
+}
+std::string heading(const PermuteCase& test) {
+  return "permute, slots_per_token " + std::to_string(test.fields.slots_per_token);
+}
+std::string heading(const CombineCase& /*test*/) { return "combine"; }
+
 }  // namespace
 
 std::string describe_settings(const moer_routing& routing) {
-  constexpr const char* kScoring[] = {"", "softmax", "sigmoid", "sqrtsoftplus", "none"};
-  std::string text = std::string("scoring_func ") + kScoring[routing.scoring_func];
-  const auto add = [&](const char* key, double value, double usual) {
-    if (value != usual) text.append(", ").append(key).append(" ").append(to_text(value));
-  };
-  add("num_experts", routing.num_experts, 0);
-  add("top_k", routing.top_k, 0);
-  text += routing.renormalize != 0 ? ", renormalize true" : ", renormalize false";
-  add("renormalize_epsilon", routing.renormalize_epsilon, 1e-20F);
-  if (routing.use_correction_bias != 0) text += ", use_correction_bias true";
-  add("num_expert_group", routing.num_expert_group, 1);
-  add("topk_group", routing.topk_group, 1);
-  if (routing.group_score == MOER_GROUP_SCORE_MAX) text += ", group_score max";
-  if (routing.group_score == MOER_GROUP_SCORE_TOP2_SUM) text += ", group_score top2_sum";
-  add("routed_scaling_factor", routing.routed_scaling_factor, 1);
-  add("logit_softcap", routing.logit_softcap, 0);
-  add("num_fused_shared_experts", routing.num_fused_shared_experts, 0);
-  add("shared_expert_weight", routing.shared_expert_weight, 1);
-  add("num_physical_experts", routing.num_physical_experts, routing.num_experts);
-  if (routing.replica_choice == MOER_REPLICA_ROW_HASH) text += ", replica_choice row_hash";
-  add("padding_id", routing.padding_id, -1);
+  using Default = kit::Setting::Default;
+  std::string text;
+  for (const kit::Setting& setting : kit::kSettings) {
+    const double value = setting.get(routing);
+    if (setting.rule != Default::kRequired && value == setting.fallback) continue;
+    text.append(text.empty() ? "" : ", ").append(setting.key);
+    text.append(" " + value_text(setting, value));
+  }
   return text;
 }
 
-moer_uses Case::uses() const {
-  moer_uses used = out.ids.dtype == MOER_I64 ? MOER_USE_I64_IDS : 0;
-  for (const auto& field : kInputs) used |= in.*field.tensor ? field.use : 0;
-  for (const auto& field : kOutputs) used |= out.*field.tensor ? field.use : 0;
+template <class Args>
+int64_t CaseOf<Args>::size_of(kit::Dim dim) const {
+  for (const auto& row : kRows<Args>) {
+    if (tensor(row) && row.rows == dim) return tensor(row).rows;
+    if (tensor(row) && row.columns == dim) return tensor(row).columns;
+  }
+  return 0;
+}
+
+template <class Args>
+bool CaseOf<Args>::passes(RowOf<Args> row) const {
+  return tensor(row) && (row->use != MOER_USE_GATE_IN_PLACE || gate_form == GateForm::kInPlace);
+}
+
+template <class Args>
+moer_uses CaseOf<Args>::uses() const {
+  moer_uses used = kit::Operation<Args>::kUse;
+  for (const auto& row : kRows<Args>) {
+    if (passes(row)) used |= row.use;
+    if (tensor(row) && row.use == MOER_USE_GATE_IN_PLACE) used |= MOER_USE_HIDDEN_STATES;
+    if (out[row].dtype == MOER_I64) used |= MOER_USE_I64_IDS;
+  }
   return used;
 }
 
-std::string Case::describe() const {
-  return "  case " + std::to_string(seed) + ": " + describe_settings(routing) +
-         "\n  in: " + describe_tensors(in, kInputs) + (refresh_gate ? ", gate refreshed" : "") +
-         "\n  out: " + describe_tensors(out, kOutputs);
+template <class Args>
+std::string CaseOf<Args>::describe() const {
+  return "  case " + std::to_string(seed) + ": " + heading(*this) +
+         "\n  in: " + describe_tensors(in) + "\n  out: " + describe_tensors(out);
+}
+
+template struct CaseOf<moer_route_args>;
+template struct CaseOf<moer_logits_args>;
+template struct CaseOf<moer_plan_args>;
+template struct CaseOf<moer_permute_args>;
+template struct CaseOf<moer_combine_args>;
+
+LogitsCase logits_case(Case test) {
+  LogitsCase alone{.seed = test.seed,
+                   .routing = test.routing,
+                   .exact_gate = test.exact_gate,
+                   .gate_form = test.gate_form,
+                   .spare_tokens = test.spare_tokens};
+  alone.in["hidden_states"] = std::move(test.in["hidden_states"]);
+  alone.in["gate_weight"] = std::move(test.in["gate_weight"]);
+  alone.in["gate_bias"] = std::move(test.in["gate_bias"]);
+  alone.out["logits_out"] = std::move(test.out["logits_out"]);
+  return alone;
 }
 
 std::string to_text(double number) {

@@ -5,72 +5,85 @@
 #include <string>
 
 #include "cases/tensor.hpp"
+#include "moe_router/kit/served.hpp"
 
 namespace moe_router::conformance {
 
-struct Inputs {
-  Tensor logits, hidden_states, gate_weight, gate_bias, correction_bias, expert_scale;
-  Tensor forced_ids, token_ids, token_to_experts, logical_to_physical, replica_count;
-  Tensor num_valid_tokens, padding_mask;
+template <class Args>
+inline constexpr const auto& kRows = kit::Operation<Args>::kTensors;
+
+// One of an operation's rows. A name that the contract lacks does not compile.
+template <class Args>
+class RowOf {
+ public:
+  consteval RowOf(const char* name) {
+    while (std::string_view(name) != kRows<Args>.at(index_).name) ++index_;
+  }
+  // `row` is an element of kRows.
+  RowOf(const kit::TensorRow<Args>& row) : index_(&row - kRows<Args>.data()) {}
+
+  [[nodiscard]] size_t index() const { return index_; }
+  const kit::TensorRow<Args>* operator->() const { return &kRows<Args>[index_]; }
+
+ private:
+  size_t index_ = 0;
 };
 
-struct Outputs {
-  Tensor weights, ids, logical_ids, packed, expert_load, logits;
+// A tensor for each row, absent until it is set: tensors["logits"], or tensors[row].
+template <class Args>
+class Tensors {
+ public:
+  Tensor& operator[](RowOf<Args> row) { return tensors_[row.index()]; }
+  const Tensor& operator[](RowOf<Args> row) const { return tensors_[row.index()]; }
+  bool operator==(const Tensors&) const = default;
 
-  bool operator==(const Outputs&) const = default;
+ private:
+  std::array<Tensor, kRows<Args>.size()> tensors_;
 };
 
-struct Case {
+// How gate_weight and gate_bias reach the backend.
+enum class GateForm {
+  kPrepared,
+  kRefreshed,  // prepared from zeros first
+  kInPlace,
+};
+
+template <class Args>
+struct CaseOf {
   uint64_t seed = 0;
   moer_routing routing{};
-  Inputs in;
-  Outputs out;                // canaries, and in expert_load the counts so far
-  bool refresh_gate = false;  // the gate is prepared from zeros, then refreshed
+  Tensors<Args> in = {};
+  Tensors<Args> out = {};  // canaries, and in expert_load the counts so far
+  Args fields{};           // those that are no tensors, such as block_size
+  bool exact_gate = false;
+  GateForm gate_form = GateForm::kPrepared;
+  int64_t spare_tokens = 0;  // the workspace is asked for this many more rows, which must serve too
 
-  [[nodiscard]] int64_t tokens() const { return out.weights.rows; }
-  [[nodiscard]] bool ids_are_given() const { return in.forced_ids || in.token_ids; }
-  // The optional tensors that this call passes.
+  // The dimension's size in this case's tensors; 0 if none has it.
+  [[nodiscard]] int64_t size_of(kit::Dim dim) const;
+  [[nodiscard]] int64_t tokens() const { return size_of(kit::Dim::kTokens); }
+  // The `uses` that allow this call.
   [[nodiscard]] moer_uses uses() const;
+  // Whether the call itself passes the row's tensor, which it does not for a prepared gate.
+  [[nodiscard]] bool passes(RowOf<Args> row) const;
+  [[nodiscard]] const Tensor& tensor(RowOf<Args> row) const {
+    return row->is_written() ? out[row] : in[row];
+  }
   // The seed, the settings and the tensors, on three lines.
   [[nodiscard]] std::string describe() const;
 };
 
-template <class Tensors>
-struct Field {
-  const char* name;
-  Tensor Tensors::*tensor;
-  const moer_tensor* moer_route_args::*argument;  // null for the tensors of a gate
-  moer_uses use;
-};
+using Case = CaseOf<moer_route_args>;
+using Inputs = Tensors<moer_route_args>;
+using Outputs = Tensors<moer_route_args>;
+using LogitsCase = CaseOf<moer_logits_args>;
+using PlanCase = CaseOf<moer_plan_args>;
+using PermuteCase = CaseOf<moer_permute_args>;
+using CombineCase = CaseOf<moer_combine_args>;
+using Plan = Tensors<moer_plan_args>;
 
-inline constexpr std::array<Field<Inputs>, 13> kInputs{{
-    {"logits", &Inputs::logits, &moer_route_args::logits, 0},
-    {"hidden_states", &Inputs::hidden_states, &moer_route_args::hidden_states,
-     MOER_USE_HIDDEN_STATES},
-    {"gate_weight", &Inputs::gate_weight, nullptr, MOER_USE_HIDDEN_STATES},
-    {"gate_bias", &Inputs::gate_bias, nullptr, MOER_USE_HIDDEN_STATES},
-    {"correction_bias", &Inputs::correction_bias, &moer_route_args::correction_bias, 0},
-    {"expert_scale", &Inputs::expert_scale, &moer_route_args::expert_scale, MOER_USE_EXPERT_SCALE},
-    {"forced_ids", &Inputs::forced_ids, &moer_route_args::forced_ids, MOER_USE_FORCED_IDS},
-    {"token_ids", &Inputs::token_ids, &moer_route_args::token_ids, MOER_USE_TOKEN_TABLE},
-    {"token_to_experts", &Inputs::token_to_experts, &moer_route_args::token_to_experts,
-     MOER_USE_TOKEN_TABLE},
-    {"logical_to_physical", &Inputs::logical_to_physical, &moer_route_args::logical_to_physical,
-     MOER_USE_PLACEMENT},
-    {"replica_count", &Inputs::replica_count, &moer_route_args::replica_count, MOER_USE_PLACEMENT},
-    {"num_valid_tokens", &Inputs::num_valid_tokens, &moer_route_args::num_valid_tokens,
-     MOER_USE_NUM_VALID_TOKENS},
-    {"padding_mask", &Inputs::padding_mask, &moer_route_args::padding_mask, MOER_USE_PADDING_MASK},
-}};
-
-inline constexpr std::array<Field<Outputs>, 6> kOutputs{{
-    {"weights", &Outputs::weights, &moer_route_args::weights, 0},
-    {"ids", &Outputs::ids, &moer_route_args::ids, 0},
-    {"logical_ids", &Outputs::logical_ids, &moer_route_args::logical_ids, MOER_USE_LOGICAL_IDS},
-    {"packed", &Outputs::packed, &moer_route_args::packed, MOER_USE_PACKED},
-    {"expert_load", &Outputs::expert_load, &moer_route_args::expert_load, MOER_USE_EXPERT_LOAD},
-    {"logits_out", &Outputs::logits, &moer_route_args::logits_out, MOER_USE_LOGITS_OUT},
-}};
+// The gate alone, from a case that has one and logits_out.
+LogitsCase logits_case(Case test);
 
 // The settings that differ from their defaults.
 std::string describe_settings(const moer_routing& routing);

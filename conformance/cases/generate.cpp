@@ -1,8 +1,8 @@
 #include "cases/generate.hpp"
 
 #include <algorithm>
-#include <limits>
 
+#include "cases/draw.hpp"
 #include "cases/settings.hpp"
 #include "cases/values.hpp"
 #include "moe_router/kit/float_mode.hpp"
@@ -15,62 +15,70 @@ constexpr int64_t kGateProductsPerLogit = 10;
 
 class Generator {
  public:
-  Generator(uint64_t seed, const CaseOptions& options) : random_(seed), options_(options) {
-    test_.seed = seed;
-    test_.routing = options.routing ? *options.routing : random_settings(random_);
-    // Backends keep their fastest path for dense tensors and no extras, so that gets its share.
-    extras_ = random_.one_of({0, 0, 20, 40, 80});
-    strided_ = random_.one_of({0, 0, 30, 100});
+  Generator(uint64_t seed, const CaseOptions& options)
+      : random_(seed),
+        options_(options),
+        test_{.seed = seed,
+              .routing =
+                  options.routing ? *options.routing : random_settings(random_, options.settings)},
+        draw_(random_),
+        // Backends keep their fastest path for calls with no extras, so those get their share.
+        extras_(random_.one_of({0, 0, 20, 40, 80})) {
+    test_.exact_gate = options.exact_gate.value_or(has_exact_gate(seed, options.settings));
+    if (seed % 4 == 0) test_.spare_tokens = static_cast<int64_t>(seed % 5000);
   }
 
   Case make() {
-    const bool gated = wants(MOER_USE_HIDDEN_STATES, 12);
+    const bool gated = wants(MOER_USE_HIDDEN_STATES, test_.exact_gate ? 24 : 12) ||
+                       (options_.always & MOER_USE_GATE_IN_PLACE) != 0;
     tokens_ = options_.tokens ? *options_.tokens : random_tokens();
     add_given_ids();
     add_placement();
     add_padding();
     add_outputs();
-    add_expert_vectors();
+    add_expert_map();
+    add_bias();
+    add_expert_scale();
     if (gated) {
       add_gate();
     } else {
-      test_.in.logits = matrix(float_type(), tokens_, experts());
+      in_["logits"] = draw_.matrix(draw_.float_type(), tokens_, logit_columns());
       fill_logits(random_, test_);
     }
     return std::move(test_);
   }
 
  private:
-  [[nodiscard]] int64_t experts() const { return test_.routing.num_experts; }
+  [[nodiscard]] int64_t experts() const { return routing_.num_experts; }
+  [[nodiscard]] int64_t shared() const { return routing_.num_fused_shared_experts; }
+  [[nodiscard]] int64_t all_ids() const { return routing_.num_physical_experts + shared(); }
+  [[nodiscard]] int64_t logit_columns() const {
+    return experts() + (routing_.shared_weight_func == MOER_SHARED_WEIGHT_CONSTANT ? 0 : shared());
+  }
 
   bool wants(moer_uses use, int chance) {
     return (random_.percent(chance) && (options_.uses & use) != 0) || (options_.always & use) != 0;
   }
 
-  moer_dtype float_type() {
-    return random_.one_of({MOER_F32, MOER_F32, MOER_BF16, MOER_BF16, MOER_F16});
-  }
-  moer_dtype index_type() { return random_.one_of({MOER_I32, MOER_I64}); }
-
-  Tensor matrix(moer_dtype dtype, int64_t rows, int64_t columns) {
-    const int64_t gap =
-        random_.percent(strided_) ? random_.up_to(std::min<int64_t>(40, 3 * columns)) : 0;
-    Tensor tensor = Tensor::matrix(dtype, rows, columns, gap);
-    tensor.edge = random_.one_of({Edge::kEndsAtGuard, Edge::kEndsAtGuard, Edge::kEndsAtGuard,
-                                  Edge::kStartsAtGuard, Edge::kAligned, Edge::kElementAligned});
-    return tensor;
+  // Of two inputs for one job, the one that this case passes, or 0.
+  moer_uses either(moer_uses first, moer_uses second, int chance) {
+    const moer_uses preferred = random_.one_of({first, second});
+    const moer_uses other = (first | second) & ~preferred;
+    if (wants(preferred, (options_.always & other) != 0 ? 0 : chance)) return preferred;
+    return options_.always & other;
   }
 
-  Tensor vector(moer_dtype dtype, int64_t size) {
-    Tensor tensor = matrix(dtype, size, 1);
-    tensor.rank = 1;
-    return tensor;
+  Tensor index_vector(int64_t size, int64_t low, int64_t high) {
+    return draw_.with_indices(draw_.vector(draw_.index_type(), size), low, high);
+  }
+  // Of ids from 0 to count - 1.
+  Tensor id_matrix(int64_t rows, int64_t columns, int64_t count) {
+    return draw_.with_indices(draw_.matrix(draw_.index_type(), rows, columns), 0, count - 1);
   }
 
   int64_t random_tokens() {
-    const moer_routing& routing = test_.routing;
     // A row's slots cost about as much as its logits.
-    const int64_t cost = experts() + routing.top_k + routing.num_fused_shared_experts + 16;
+    const int64_t cost = experts() + routing_.top_k + shared() + 16;
     const int64_t most = std::max<int64_t>(1, options_.max_logits / cost);
     const int64_t kind = random_.between(0, 99);
     if (kind < 2) return 0;
@@ -82,139 +90,132 @@ class Generator {
     return tokens <= usual ? tokens : random_.between(1, usual);
   }
 
-  // Outside low..high: by one, by the type's whole range, or only in the bits above 16 or 32.
-  int64_t stray_index(moer_dtype dtype, int64_t low, int64_t high) {
-    const bool wide = dtype == MOER_I64;
-    const int64_t largest =
-        wide ? std::numeric_limits<int64_t>::max() : std::numeric_limits<int32_t>::max();
-    const int64_t wrap = std::max(int64_t{1} << (wide ? 32 : 16), 2 * (high + 1));
-    const int64_t inside = random_.between(low, high);
-    return random_.one_of<int64_t>(
-        {low - 1, -1, high + 1, largest, -largest - 1, inside + wrap, inside - wrap});
-  }
-
-  Tensor with_indices(Tensor tensor, int64_t low, int64_t high) {
-    const int strays = random_.one_of({0, 0, 3, 20, 70});
-    for (int64_t row = 0; row < tensor.rows; ++row) {
-      for (int64_t column = 0; column < tensor.columns; ++column) {
-        const bool stray = random_.percent(strays);
-        tensor.set_integer(
-            row, column, stray ? stray_index(tensor.dtype, low, high) : random_.between(low, high));
-      }
-    }
-    return tensor;
-  }
-
-  // Of two inputs for one job, the one that this case passes, or 0.
-  moer_uses either(moer_uses first, moer_uses second, int chance) {
-    const moer_uses preferred = random_.one_of({first, second});
-    const moer_uses other = (first | second) & ~preferred;
-    if (wants(preferred, (options_.always & other) != 0 ? 0 : chance)) return preferred;
-    return options_.always & other;
-  }
-
   void add_given_ids() {
-    Inputs& in = test_.in;
     const moer_uses use = either(MOER_USE_FORCED_IDS, MOER_USE_TOKEN_TABLE, extras_ / 2);
     if (use == MOER_USE_FORCED_IDS) {
-      in.forced_ids =
-          with_indices(matrix(index_type(), tokens_, test_.routing.top_k), 0, experts() - 1);
+      in_["forced_ids"] = id_matrix(tokens_, routing_.top_k, experts());
     } else if (use == MOER_USE_TOKEN_TABLE) {
       const int64_t vocabulary = random_.up_to(300);
-      in.token_to_experts =
-          with_indices(matrix(index_type(), vocabulary, test_.routing.top_k), 0, experts() - 1);
-      in.token_ids = with_indices(vector(index_type(), tokens_), 0, vocabulary - 1);
+      in_["token_to_experts"] = id_matrix(vocabulary, routing_.top_k, experts());
+      in_["token_ids"] = index_vector(tokens_, 0, vocabulary - 1);
     }
+    if (use != 0 && wants(MOER_USE_FORCED_MASK, 50)) in_["forced_mask"] = draw_.mask(tokens_);
   }
 
   void add_placement() {
     if (!wants(MOER_USE_PLACEMENT, extras_)) return;
     const int64_t replicas = random_.up_to(random_.percent(90) ? 5 : 40);
-    test_.in.logical_to_physical = with_indices(matrix(index_type(), experts(), replicas), 0,
-                                                test_.routing.num_physical_experts - 1);
-    test_.in.replica_count = with_indices(vector(index_type(), experts()), 1, replicas);
+    in_["logical_to_physical"] = id_matrix(experts(), replicas, routing_.num_physical_experts);
+    in_["replica_count"] = index_vector(experts(), 1, replicas);
   }
 
   void add_padding() {
     const moer_uses use = either(MOER_USE_NUM_VALID_TOKENS, MOER_USE_PADDING_MASK, extras_);
-    if (use == MOER_USE_NUM_VALID_TOKENS) {
-      test_.in.num_valid_tokens = with_indices(vector(index_type(), 1), 0, tokens_);
-    } else if (use == MOER_USE_PADDING_MASK) {
-      Tensor& mask = test_.in.padding_mask = vector(MOER_BOOL, tokens_);
-      const int padded = random_.one_of({0, 10, 30, 50, 90, 100});
-      for (int64_t row = 0; row < tokens_; ++row) {
-        mask.set_bits(row, 0, random_.percent(padded) ? random_.one_of({1, 1, 2, 128, 255}) : 0);
-      }
-    }
+    if (use == MOER_USE_NUM_VALID_TOKENS) in_["num_valid_tokens"] = index_vector(1, 0, tokens_);
+    if (use == MOER_USE_PADDING_MASK) in_["padding_mask"] = draw_.mask(tokens_);
   }
 
   void add_outputs() {
-    const moer_routing& routing = test_.routing;
-    const int64_t width = routing.top_k + routing.num_fused_shared_experts;
-    const bool ids_fit =
-        routing.num_physical_experts + routing.num_fused_shared_experts <= MOER_MAX_PACKED_IDS;
-    Outputs& out = test_.out;
-    out.weights = matrix(MOER_F32, tokens_, width);
-    out.ids = matrix(wants(MOER_USE_I64_IDS, extras_) ? MOER_I64 : MOER_I32, tokens_, width);
-    if (wants(MOER_USE_LOGICAL_IDS, extras_))
-      out.logical_ids = matrix(MOER_I32, tokens_, routing.top_k);
-    if (wants(MOER_USE_PACKED, extras_) && ids_fit) out.packed = matrix(MOER_I32, tokens_, width);
+    const int64_t width = routing_.top_k + shared();
+    out_["weights"] = draw_.matrix(MOER_F32, tokens_, width);
+    out_["ids"] =
+        draw_.matrix(wants(MOER_USE_I64_IDS, extras_) ? MOER_I64 : MOER_I32, tokens_, width);
+    if (wants(MOER_USE_LOGICAL_IDS, extras_)) {
+      out_["logical_ids"] = draw_.matrix(MOER_I32, tokens_, routing_.top_k);
+    }
+    if (wants(MOER_USE_PACKED, extras_) && all_ids() <= MOER_MAX_PACKED_IDS) {
+      out_["packed"] = draw_.matrix(MOER_I32, tokens_, width);
+    }
     if (wants(MOER_USE_EXPERT_LOAD, extras_)) {
-      out.expert_load = vector(MOER_I32, routing.num_physical_experts);
+      Tensor& load = out_["expert_load"] = draw_.vector(MOER_I32, routing_.num_physical_experts);
       const int64_t earlier = random_.one_of({0, 100000});
-      for (int64_t id = 0; id < out.expert_load.rows; ++id) {
-        out.expert_load.set_integer(id, 0, random_.between(0, earlier));
-      }
+      for (int64_t id = 0; id < load.rows; ++id)
+        load.set_integer(id, 0, random_.between(0, earlier));
     }
   }
 
-  void add_expert_vectors() {
-    if (test_.routing.use_correction_bias != 0 && (!test_.ids_are_given() || random_.percent(50))) {
-      test_.in.correction_bias = vector(random_.percent(50) ? MOER_F32 : float_type(), experts());
-      fill_bias(random_, test_);
+  // Its values are a rank's own ids, or lie about the limits of `packed` or of i32.
+  void add_expert_map() {
+    if (!wants(MOER_USE_EXPERT_MAP, extras_ / 2)) return;
+    const int64_t limit = random_.one_of<int64_t>({0, 0, MOER_MAX_PACKED_IDS, int64_t{1} << 31});
+    in_["expert_map"] = limit == 0
+                            ? index_vector(all_ids(), -random_.between(0, all_ids()), all_ids())
+                            : index_vector(all_ids(), limit - 4, limit + 1);
+    if (wants(MOER_USE_DROPPED_WEIGHT, 60))
+      out_["dropped_weight"] = draw_.vector(MOER_F32, tokens_);
+  }
+
+  void add_bias() {
+    const bool some_pick = !(in_["forced_ids"] || in_["token_ids"]) || in_["forced_mask"];
+    if (routing_.use_correction_bias == 0 || !(some_pick || random_.percent(50))) return;
+    const moer_dtype dtype = random_.percent(50) ? MOER_F32 : draw_.float_type();
+    if (wants(MOER_USE_BIAS_INDEX, extras_ / 2)) {
+      const int64_t rows = random_.up_to(5);
+      in_["correction_bias"] = draw_.matrix(dtype, rows, experts());
+      in_["bias_index"] = index_vector(tokens_, 0, rows - 1);
+    } else {
+      in_["correction_bias"] = draw_.vector(dtype, experts());
     }
-    if (wants(MOER_USE_EXPERT_SCALE, extras_)) {
-      test_.in.expert_scale = vector(float_type(), experts());
-      fill_expert_scale(random_, test_.in.expert_scale);
-    }
+    fill_bias(random_, test_);
+  }
+
+  void add_expert_scale() {
+    if (!wants(MOER_USE_EXPERT_SCALE, extras_)) return;
+    in_["expert_scale"] = draw_.vector(draw_.float_type(), experts());
+    fill_expert_scale(random_, in_["expert_scale"]);
   }
 
   void add_gate() {
-    Inputs& in = test_.in;
+    const int64_t rows = logit_columns();
     // Drawing a weight costs about as much as eight rows of products.
-    const int64_t affordable =
-        kGateProductsPerLogit * options_.max_logits / ((tokens_ + 8) * experts());
+    const int64_t affordable = kGateProductsPerLogit * options_.max_logits / ((tokens_ + 8) * rows);
     const int64_t most = std::clamp<int64_t>(affordable, 1, MOER_MAX_HIDDEN_SIZE);
     const int64_t any = random_.up_to(most);
-    const int64_t hidden = random_.one_of(
-        {any, std::min(most, (any + 31) / 32 * 32), std::max<int64_t>(1, most / 64 * 64)});
-    in.hidden_states = matrix(float_type(), tokens_, hidden);
-    in.gate_weight =
-        matrix(random_.percent(50) ? in.hidden_states.dtype : float_type(), experts(), hidden);
-    if (random_.percent(40)) in.gate_bias = vector(float_type(), experts());
-    if (wants(MOER_USE_LOGITS_OUT, 65)) test_.out.logits = matrix(MOER_F32, tokens_, experts());
-    test_.refresh_gate = random_.percent(30);
+    const int64_t hidden =
+        random_.one_of({any, std::min(most, (any + 31) / 32 * 32),
+                        std::max<int64_t>(1, most / 64 * 64), random_.between(1, most)});
+    in_["hidden_states"] = draw_.matrix(draw_.float_type(), tokens_, hidden);
+    const moer_dtype dtype = random_.percent(50) ? in_["hidden_states"].dtype : draw_.float_type();
+    in_["gate_weight"] = draw_.matrix(dtype, rows, hidden);
+    if (random_.percent(40)) in_["gate_bias"] = draw_.vector(draw_.float_type(), rows);
+    if (wants(MOER_USE_LOGITS_OUT, 65)) out_["logits_out"] = draw_.matrix(MOER_F32, tokens_, rows);
+    if (random_.percent(30)) test_.gate_form = GateForm::kRefreshed;
+    if (wants(MOER_USE_GATE_IN_PLACE, 50)) test_.gate_form = GateForm::kInPlace;
     fill_gate(random_, test_);
   }
 
   Random random_;
   const CaseOptions& options_;
   Case test_;
+  const moer_routing& routing_ = test_.routing;
+  Inputs& in_ = test_.in;
+  Outputs& out_ = test_.out;
+  Draw draw_;
+  int extras_;  // the chance of each optional tensor, in percent
   int64_t tokens_ = 0;
-  int extras_ = 0;   // the chance of each optional tensor, in percent
-  int strided_ = 0;  // the chance of gaps in each tensor
 };
 
 }  // namespace
 
-moer_routing settings_of(uint64_t seed) {
+moer_routing routing_of(uint64_t seed, moer_settings allowed) {
   Random random(seed);
-  return random_settings(random);
+  return random_settings(random, allowed);
+}
+
+bool has_exact_gate(uint64_t seed, moer_settings allowed) {
+  return (allowed & MOER_SETTING_EXACT_GATE) != 0 && Random(~seed).percent(50);
 }
 
 Case make_case(uint64_t seed, const CaseOptions& options) {
   const kit::StandardFloatMode mode;
   return Generator(seed, options).make();
+}
+
+LogitsCase make_logits_case(uint64_t seed, CaseOptions options) {
+  options.uses &= MOER_USE_GATE_IN_PLACE;
+  options.always &= MOER_USE_GATE_IN_PLACE;
+  options.always |= MOER_USE_HIDDEN_STATES | MOER_USE_LOGITS_OUT;
+  return logits_case(make_case(seed, options));
 }
 
 }  // namespace moe_router::conformance

@@ -8,16 +8,21 @@
 namespace moe_router::conformance {
 
 struct CaseOptions {
-  moer_uses uses = 0;                        // the optional tensors that a case may pass
-  moer_uses always = 0;                      // those that it must, where they can go together
-  int64_t max_logits = 300000;               // bounds T * E, down to T = 1
-  std::optional<moer_routing> routing = {};  // in place of random settings
-  std::optional<int64_t> tokens = {};        // in place of a random T
+  moer_uses uses = 0;                          // the optional tensors that a case may pass
+  moer_uses always = 0;                        // those that it must, where they can go together
+  int64_t max_logits = 300000;                 // bounds T * E, down to T = 1
+  std::optional<moer_routing> routing = {};    // in place of random settings
+  std::optional<int64_t> tokens = {};          // in place of a random T
+  moer_settings settings = MOER_SETTINGS_1_0;  // what the random settings may need
+  std::optional<bool> exact_gate = {};         // in place of has_exact_gate
 };
 
 Case make_case(uint64_t seed, const CaseOptions& options);
+// The gate alone.
+LogitsCase make_logits_case(uint64_t seed, CaseOptions options);
 
 // The settings that make_case draws for a seed.
-moer_routing settings_of(uint64_t seed);
+moer_routing routing_of(uint64_t seed, moer_settings allowed = MOER_SETTINGS_1_0);
+bool has_exact_gate(uint64_t seed, moer_settings allowed);
 
 }  // namespace moe_router::conformance

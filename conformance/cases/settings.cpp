@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "cases/typical.hpp"
 #include "moe_router/kit/floats.hpp"
-#include "moe_router/kit/structs.hpp"
 
 namespace moe_router::conformance {
 namespace {
@@ -92,25 +92,63 @@ void add_rare_settings(Random& random, moer_routing& routing) {
   if (random.percent(25)) routing.padding_id = 0;
 }
 
+void make_sparsemixer(Random& random, moer_routing& routing) {
+  routing.scoring_func = MOER_SCORING_SPARSEMIXER;
+  routing.jitter_epsilon =
+      random.one_of({0.01F, 0.01F, 0.0F, 0.125F, 0.5F, 1.0F, random.uniform()});
+  routing.num_experts = std::max(2, random.percent(30) ? 16 : routing.num_experts);
+  routing.num_physical_experts = std::max(routing.num_physical_experts, routing.num_experts);
+  routing.top_k = 2;
+  routing.num_expert_group = routing.topk_group = 1;
+  routing.use_correction_bias = routing.renormalize = 0;
+  routing.logit_softcap = 0;
+}
+
+void add_shared_columns(Random& random, moer_routing& routing, moer_shared_weight_func func) {
+  routing.shared_weight_func = func;
+  if (routing.num_fused_shared_experts == 0) {
+    routing.num_fused_shared_experts =
+        random.one_of({1, 1, 2, random_size(random, MOER_MAX_SHARED_EXPERTS)});
+  }
+  if (func != MOER_SHARED_WEIGHT_JOINT) return;
+  routing.scoring_func = MOER_SCORING_SIGMOID;
+  routing.renormalize = 1;
+  routing.shared_expert_weight = 1;
+}
+
+// Each rule changes the other settings as far as it needs to.
+void add_later_rules(Random& random, moer_routing& routing, moer_settings allowed) {
+  const auto wants = [&](moer_settings rule, int chance) {
+    return random.percent(chance) && (allowed & rule) != 0;
+  };
+  const bool mixes = wants(MOER_SETTING_SPARSEMIXER, 20);
+  if (mixes) make_sparsemixer(random, routing);
+  if (!mixes && wants(MOER_SETTING_SHARED_JOINT, 25)) {
+    add_shared_columns(random, routing, MOER_SHARED_WEIGHT_JOINT);
+  } else if (wants(MOER_SETTING_SHARED_SIGMOID, 30)) {
+    add_shared_columns(random, routing, MOER_SHARED_WEIGHT_SIGMOID);
+  }
+  if (!mixes && wants(MOER_SETTING_BIAS_ON_LOGITS, 35)) {
+    routing.bias_target = MOER_BIAS_ON_LOGITS;
+    routing.use_correction_bias = 1;
+  }
+  if (wants(MOER_SETTING_ZERO_EPSILON, 40)) routing.renormalize_epsilon = 0;
+}
+
 }  // namespace
 
-moer_routing random_settings(Random& random) {
+moer_routing random_settings(Random& random, moer_settings allowed) {
   const bool real = random.percent(40);
   const Model model = real ? kModels[random.between(0, kModels.size() - 1)] : random_model(random);
-  auto routing = kit::sized<moer_routing>();
-  routing.num_experts = routing.num_physical_experts = model.experts;
-  routing.top_k = model.top_k;
-  routing.scoring_func = model.scoring_func;
+  moer_routing routing = plain_routing(model.experts, model.top_k, model.scoring_func);
   routing.renormalize = model.renormalize ? 1 : 0;
-  routing.renormalize_epsilon = 1e-20F;
   routing.use_correction_bias = model.bias ? 1 : 0;
   routing.num_expert_group = model.groups;
   routing.topk_group = model.kept;
   routing.group_score = model.group_score;
   routing.routed_scaling_factor = model.scale;
-  routing.shared_expert_weight = 1;
-  routing.padding_id = -1;
   if (!real || random.percent(50)) add_rare_settings(random, routing);
+  if (allowed != MOER_SETTINGS_1_0 && random.percent(45)) add_later_rules(random, routing, allowed);
   return routing;
 }
 

@@ -7,6 +7,7 @@
 namespace moe_router::conformance {
 
 // Valid settings from the whole of the limits, most often a real model's or at a vector's edge.
-moer_routing random_settings(Random& random);
+// They need no more than `allowed`.
+moer_routing random_settings(Random& random, moer_settings allowed);
 
 }  // namespace moe_router::conformance

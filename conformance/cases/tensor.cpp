@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 
+#include "moe_router/kit/dtypes.hpp"
 #include "moe_router/kit/floats.hpp"
 
 namespace moe_router::conformance {
@@ -59,6 +60,22 @@ int64_t Tensor::integer(int64_t row, int64_t column) const {
   return dtype == MOER_I32 ? static_cast<int32_t>(word) : static_cast<int64_t>(word);
 }
 
+std::vector<float> Tensor::numbers() const {
+  std::vector<float> all;
+  all.reserve(rows * columns);
+  for_each([&](int64_t row, int64_t column) { all.push_back(number(row, column)); });
+  return all;
+}
+
+std::span<const unsigned char> Tensor::row_bytes(int64_t row) const {
+  return std::span(bytes).subspan(row * stride * kit::size_of(dtype),
+                                  columns * kit::size_of(dtype));
+}
+
+void Tensor::set_row(int64_t row, std::span<const unsigned char> from) {
+  std::ranges::copy(from, bytes.begin() + row * stride * kit::size_of(dtype));
+}
+
 void Tensor::set_bits(int64_t row, int64_t column, uint64_t value) {
   const int size = kit::size_of(dtype);
   std::memcpy(&bytes[(row * stride + column) * size], &value, size);
@@ -75,7 +92,7 @@ void Tensor::set_integer(int64_t row, int64_t column, int64_t value) {
 
 bool Tensor::gaps_hold_canaries() const {
   const int64_t size = kit::size_of(dtype);
-  for (int64_t row = 1; row < rows; ++row) {
+  for (int64_t row = 1; row < rows && stride > columns; ++row) {
     const auto end = bytes.begin() + row * stride * size;
     const auto gap = (stride - columns) * size;
     if (std::count(end - gap, end, kCanary) != gap) return false;
@@ -88,8 +105,8 @@ moer_tensor Tensor::view(void* data) const {
 }
 
 std::string Tensor::describe() const {
-  constexpr const char* kNames[] = {"absent", "f32", "bf16", "f16", "i32", "i64", "bool"};
-  std::string text = std::string(kNames[dtype]) + "[" + std::to_string(rows);
+  if (!*this) return "absent";
+  std::string text = std::string(kit::dtype_row(dtype).name) + "[" + std::to_string(rows);
   if (rank == 2) text += ", " + std::to_string(columns);
   return text + (stride == columns ? "]" : "] stride " + std::to_string(stride));
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -35,11 +36,23 @@ struct Tensor {
   [[nodiscard]] uint64_t bits(int64_t row, int64_t column = 0) const;
   [[nodiscard]] float number(int64_t row, int64_t column = 0) const;
   [[nodiscard]] int64_t integer(int64_t row, int64_t column = 0) const;
+  // Every element, row by row.
+  [[nodiscard]] std::vector<float> numbers() const;
+  [[nodiscard]] std::span<const unsigned char> row_bytes(int64_t row) const;
 
   // Each keeps what fits the type: the low bits, or the nearest number.
   void set_bits(int64_t row, int64_t column, uint64_t value);
   void set_number(int64_t row, int64_t column, float value);
   void set_integer(int64_t row, int64_t column, int64_t value);
+  void set_row(int64_t row, std::span<const unsigned char> from);
+
+  // Calls visit(row, column), row by row.
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t column = 0; column < columns; ++column) visit(row, column);
+    }
+  }
 
   [[nodiscard]] bool gaps_hold_canaries() const;
   // The ABI's view of a copy of `bytes` at `data`.

@@ -15,9 +15,17 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 // One value for each expert: a row of a matrix, or a vector.
 class Line {
  public:
-  explicit Line(Tensor& tensor, int64_t row = 0) : tensor_(tensor), row_(row) {}
+  explicit Line(Tensor& tensor, int64_t row = 0)
+      : tensor_(tensor), row_(row), size_(is_vector() ? tensor.rows : tensor.columns) {}
 
-  [[nodiscard]] int64_t size() const { return is_vector() ? tensor_.rows : tensor_.columns; }
+  // Without the columns from `size` on.
+  [[nodiscard]] Line first(int64_t size) const {
+    Line part = *this;
+    part.size_ = size;
+    return part;
+  }
+
+  [[nodiscard]] int64_t size() const { return size_; }
   [[nodiscard]] float get(int64_t i) const { return tensor_.number(row(i), column(i)); }
   [[nodiscard]] uint64_t bits(int64_t i) const { return tensor_.bits(row(i), column(i)); }
   void set(int64_t i, float value) const { tensor_.set_number(row(i), column(i), value); }
@@ -35,7 +43,16 @@ class Line {
 
   Tensor& tensor_;
   int64_t row_;
+  int64_t size_;
 };
+
+std::vector<Line> lines_of(Tensor& tensor) {
+  std::vector<Line> lines;
+  if (tensor.bytes.empty()) return lines;
+  for (int64_t row = 0; row < (tensor.rank == 2 ? tensor.rows : 1); ++row)
+    lines.emplace_back(tensor, row);
+  return lines;
+}
 
 // Values at which a format, a clamp or a scoring function changes its behaviour.
 float special(Random& random) {
@@ -147,6 +164,19 @@ void peaks(Random& random, const Line& line) {
   }
 }
 
+// Sums of their products lose different bits in each order.
+void mixed_magnitudes(Random& random, const Line& line) {
+  line.fill([&](int64_t) {
+    const float scale = random.power_of_two(-10, 5);
+    return scale * random.normal();
+  });
+}
+
+// Subnormal, or with subnormal products.
+void tiny(Random& random, const Line& line) {
+  fill_normal(random, line, 0, random.one_of({0x1p-18F, 0x1p-68F, 0x1p-130F}));
+}
+
 using Kind = void (*)(Random&, const Line&);
 
 Kind random_kind(Random& random) {
@@ -157,11 +187,17 @@ Kind random_kind(Random& random) {
 
 // ---- Near ties ----
 
+std::vector<float> finite_values(const Line& line) {
+  std::vector<float> values;
+  for (int64_t i = 0; i < line.size(); ++i) {
+    values.push_back(std::fmin(std::fmax(line.get(i), kit::kLowest), kit::kHighest));
+  }
+  return values;
+}
+
 // Moves some logits to within a few ulp of the k-th highest.
 void crowd_the_cut(Random& random, const Line& line, int top_k) {
-  std::vector<float> values;
-  for (int64_t i = 0; i < line.size(); ++i) values.push_back(std::fmax(line.get(i), kit::kLowest));
-  const uint64_t cut = line.bits(best_first(values)[top_k - 1]);
+  const uint64_t cut = line.bits(best_first(finite_values(line))[top_k - 1]);
   const int64_t ulps = random_ulps(random);
   for (int64_t left = random.up_to(4 * top_k + 8); left > 0; --left) {
     set_near(random, line, random.between(0, line.size() - 1), cut, ulps);
@@ -177,8 +213,10 @@ void repeat_first_group(Random& random, const Line& line, int groups, int64_t ul
 // Sets biases that bring unlike scores of the first row to nearly one key, so that the least error
 // in a score changes the picks. The other rows become variations of the first.
 void level_keys(Random& random, Case& test) {
-  const std::vector<float> scores = score_row(test, test.in.logits, 0).scores;
-  const Line bias(test.in.correction_bias);
+  const ScoredRow scored = score_row(test, test.in["logits"], 0);
+  const bool on_logits = test.routing.bias_target == MOER_BIAS_ON_LOGITS;
+  const std::vector<float>& scores = on_logits ? scored.cleaned : scored.scores;
+  const Line bias(test.in["correction_bias"], bias_row(test, 0));
   const float key = random.one_of({0.0F, 0.5F, 1.0F, 1.0F, -1.0F, 7.0F, random.uniform()});
   const float spread = random.power_of_two(-27, -5);
   const int64_t contenders = random.one_of<int64_t>(
@@ -187,9 +225,9 @@ void level_keys(Random& random, Case& test) {
     const float behind = random.between(1, bias.size()) <= contenders ? 0.0F : random.uniform();
     return key - scores[i] - behind + spread * random.normal();
   });
-  const Line first(test.in.logits, 0);
+  const Line first(test.in["logits"], 0);
   for (int64_t row = 1; row < test.tokens(); ++row) {
-    const Line line(test.in.logits, row);
+    const Line line(test.in["logits"], row);
     const float noise = random.power_of_two(-24, -4);
     const int lowered = random.one_of({0, 0, 50, 90});
     line.fill([&](int64_t i) {
@@ -206,10 +244,20 @@ void settle_nans(const Line& line) {
   }
 }
 
-}  // namespace
+// Moves some logits to within a few ulp of where sparsemixer's mask begins, below the best two.
+void crowd_the_mask(Random& random, const Line& line, float jitter_epsilon) {
+  const std::vector<float> values = finite_values(line);
+  const std::vector<int32_t> order = best_first(values);
+  for (size_t rank = 2; rank < std::min<size_t>(order.size(), 12); ++rank) {
+    const float picked = values[order[random.between(0, 1)]];
+    const float share = 1 - 2 * jitter_epsilon;
+    const float edge = picked > 0 || share <= 0 ? picked * share : picked / share;
+    line.set(order[rank], edge);
+    set_near(random, line, order[rank], line.bits(order[rank]), 2);
+  }
+}
 
-void fill_bias(Random& random, Case& test) {
-  const Line line(test.in.correction_bias);
+void fill_bias_line(Random& random, const Line& line, int groups) {
   switch (random.between(0, 11)) {
     case 0:
     case 1:
@@ -227,9 +275,16 @@ void fill_bias(Random& random, Case& test) {
       break;
     default: random_kind(random)(random, line);
   }
-  const int groups = test.routing.num_expert_group;
   if (groups > 1 && random.percent(25))
     repeat_first_group(random, line, groups, random.one_of({0, 0, 2}));
+}
+
+}  // namespace
+
+void fill_bias(Random& random, Case& test) {
+  for (const Line& line : lines_of(test.in["correction_bias"])) {
+    fill_bias_line(random, line, test.routing.num_expert_group);
+  }
 }
 
 void fill_logits(Random& random, Case& test) {
@@ -238,18 +293,21 @@ void fill_logits(Random& random, Case& test) {
   const int strays = random.one_of({0, 0, 10, 100});
   const int crowded = random.one_of({0, 30, 100});
   for (int64_t row = 0; row < test.tokens(); ++row) {
-    const Line line(test.in.logits, row);
-    (random.percent(strays) ? random_kind(random) : kind)(random, line);
+    const Line whole(test.in["logits"], row);
+    (random.percent(strays) ? random_kind(random) : kind)(random, whole);
     if (!random.percent(crowded)) continue;
-    if (routing.num_expert_group > 1 && random.percent(50)) {
+    const Line line = whole.first(routing.num_experts);
+    if (routing.scoring_func == MOER_SCORING_SPARSEMIXER && random.percent(60)) {
+      crowd_the_mask(random, line, routing.jitter_epsilon);
+    } else if (routing.num_expert_group > 1 && random.percent(50)) {
       repeat_first_group(random, line, routing.num_expert_group, random_ulps(random));
     } else {
       crowd_the_cut(random, line, routing.top_k);
     }
   }
-  if (test.in.correction_bias && test.tokens() > 0 && random.percent(30)) {
+  if (test.in["correction_bias"] && test.tokens() > 0 && random.percent(30)) {
     level_keys(random, test);
-    for (int64_t row = 1; row < test.tokens(); ++row) settle_nans(Line(test.in.logits, row));
+    for (int64_t row = 1; row < test.tokens(); ++row) settle_nans(Line(test.in["logits"], row));
   }
 }
 
@@ -258,25 +316,41 @@ void fill_expert_scale(Random& random, Tensor& scale) {
   if (random.percent(40)) sprinkle_specials(random, Line(scale));
 }
 
+void fill_factors(Random& random, Tensor& left, Tensor& right) {
+  const auto fill = [&](Tensor& tensor, Kind kind, int strays) {
+    for (const Line& line : lines_of(tensor)) {
+      (random.percent(strays) ? random_kind(random) : kind)(random, line);
+    }
+  };
+  const Kind kind = random.one_of<Kind>({usual, usual, usual, few_values, mixed_magnitudes, tiny});
+  const int strays = random.one_of({0, 0, 2, 30});
+  fill(left, kind, strays);
+  fill(right, kind == tiny && random.percent(50) ? usual : kind, strays);
+}
+
 void fill_gate(Random& random, Case& test) {
   Inputs& in = test.in;
-  const float weight_scale =
-      std::ldexp(1.0F, -std::ilogb(static_cast<double>(in.gate_weight.columns)) / 2);
   const auto fill = [&](Tensor& tensor, float scale) {
-    const auto value = [&](int64_t) {
-      // Eighths up to 1 fit every type, and 65536 of their products sum exactly in 24 bits.
-      if (!test.out.logits) return scale * static_cast<float>(random.between(-8, 8)) / 8;
-      return scale * random.normal();
-    };
-    for (int64_t row = 0; row < (tensor.rank == 2 ? tensor.rows : 1); ++row)
-      Line(tensor, row).fill(value);
+    // Eighths up to 1 fit every type, and 65536 of their products sum exactly in 24 bits.
+    const bool in_eighths = !test.out["logits_out"] && !test.exact_gate;
+    for (const Line& line : lines_of(tensor)) {
+      line.fill([&](int64_t) {
+        return scale *
+               (in_eighths ? static_cast<float>(random.between(-8, 8)) / 8 : random.normal());
+      });
+    }
   };
-  fill(in.hidden_states, 1);
-  fill(in.gate_weight, weight_scale);
-  if (in.gate_bias) fill(in.gate_bias, 1);
+  if (test.exact_gate && random.percent(50)) {
+    fill_factors(random, in["hidden_states"], in["gate_weight"]);
+  } else {
+    const auto width = static_cast<double>(in["gate_weight"].columns);
+    fill(in["hidden_states"], 1);
+    fill(in["gate_weight"], std::ldexp(1.0F, -std::ilogb(width) / 2));
+  }
+  fill(in["gate_bias"], 1);
   // Padded rows of real batches hold NaN, which must not reach their neighbours.
   for (int64_t row = 0; row < test.tokens(); ++row) {
-    if (is_padding(test, row)) Line(in.hidden_states, row).fill([](int64_t) { return kNan; });
+    if (is_padding(test, row)) Line(in["hidden_states"], row).fill([](int64_t) { return kNan; });
   }
 }
 

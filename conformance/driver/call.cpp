@@ -7,88 +7,90 @@
 
 namespace moe_router::conformance {
 
-Call::Call(const Case& test, const Target& target) : test_(test), target_(target) {
+template <class Args>
+CallOf<Args>::CallOf(CaseOf<Args> test, const Target& target)
+    : test_(std::move(test)), target_(target), args_(test_.fields) {
   args_.struct_size = sizeof(args_);
   args_.stream = target.stream;
   args_.pool = target.pool;
-  const auto add = [&](const auto& field, const Tensor& tensor, bool is_input) {
-    if (!tensor || field.argument == nullptr) return;
-    args_.*field.argument = &placed_.emplace_back(place(field.name, tensor, is_input)).view;
-  };
-  for (const auto& field : kInputs) add(field, test_.in.*field.tensor, true);
-  for (const auto& field : kOutputs) add(field, test_.out.*field.tensor, false);
-  if (test.in.gate_weight) {
-    if (test.refresh_gate && target.refresh_gate) load_gate(true);
-    load_gate(false);
+  for (const RowOf<Args> row : kRows<Args>) {
+    if (!test_.passes(row)) continue;
+    args_.*row->member = &placed_[row.index()].emplace(place(test_.tensor(row))).view;
   }
-  if (target.workspace) add_workspace();
+  if constexpr (kTakesGate) add_gate_and_workspace();
+  if constexpr (std::is_same_v<Args, moer_plan_args>) add_plan_workspace();
 }
 
-void Call::reload(const Case& test) {
-  const auto same_layout = [&](const Tensor& a, const Tensor& b) {
-    return a.describe() == b.describe();
-  };
-  bool fits = true;
-  for (const auto& field : kInputs)
-    fits &= same_layout(test.in.*field.tensor, test_.in.*field.tensor);
-  for (const auto& field : kOutputs)
-    fits &= same_layout(test.out.*field.tensor, test_.out.*field.tensor);
-  if (!fits) throw Error(MOER_INVALID_ARGUMENT, "a reloaded case must keep its shapes and types");
+template <class Args>
+void CallOf<Args>::reload(const CaseOf<Args>& test) {
+  for (const auto& row : kRows<Args>) {
+    if (test_.tensor(row).describe() == test.tensor(row).describe()) continue;
+    throw Error(MOER_INVALID_ARGUMENT, "a reloaded case must keep its shapes and types");
+  }
   wait();
   test_ = test;
-  for (const Placed& placed : placed_) placed.buffer.write(placed.tensor->bytes);
-  if (gate_) load_gate(false);
+  for (const RowOf<Args> row : kRows<Args>) {
+    if (const auto& placed = placed_[row.index()]) placed->buffer.write(test_.tensor(row).bytes);
+  }
+  if constexpr (kTakesGate) {
+    if (gate_) load_gate(false);
+  }
 }
 
-Outputs Call::outputs() const {
+template <class Args>
+Tensors<Args> CallOf<Args>::outputs() const {
   wait();
-  Outputs got = test_.out;
-  for (const auto& field : kOutputs) {
-    for (const Placed& placed : placed_) {
-      if (placed.tensor == &(test_.out.*field.tensor))
-        (got.*field.tensor).bytes = placed.buffer.read();
-    }
+  Tensors<Args> got = test_.out;
+  for (const RowOf<Args> row : kRows<Args>) {
+    const auto& placed = placed_[row.index()];
+    if (placed && row->is_written()) got[row].bytes = placed->buffer.read();
   }
   return got;
 }
 
-std::string Call::damage() const {
+template <class Args>
+std::string CallOf<Args>::damage() const {
   wait();
-  for (const Placed& placed : placed_) {
-    if (const char* where = placed.buffer.breach()) {
-      return std::string("wrote ") + where + " of " + placed.name;
+  for (const RowOf<Args> row : kRows<Args>) {
+    const auto& placed = placed_[row.index()];
+    if (!placed) continue;
+    if (const char* where = placed->buffer.breach()) {
+      return std::string("wrote ") + where + " of " + row->name;
     }
-    if (placed.is_input && placed.buffer.read() != placed.tensor->bytes) {
-      return std::string("changed the input ") + placed.name;
+    if (!row->is_written() && placed->buffer.read() != test_.in[row].bytes) {
+      return std::string("changed the input ") + row->name;
     }
   }
   const char* where = workspace_ ? workspace_->breach() : nullptr;
   return where == nullptr ? "" : std::string("wrote ") + where + " of the workspace";
 }
 
-Verdict Call::judge() const {
+template <class Args>
+Verdict CallOf<Args>::judge() const {
   const std::string found = damage();
   return found.empty() ? compare(test_, outputs()) : Verdict{Level::kWrong, found};
 }
 
-Call::Placed Call::place(const char* name, const Tensor& tensor, bool is_input) const {
+template <class Args>
+auto CallOf<Args>::place(const Tensor& tensor) const -> Placed {
   FencedBuffer buffer(target_.memory, tensor.bytes.size(), kit::size_of(tensor.dtype), tensor.edge);
   buffer.write(tensor.bytes);
   const moer_tensor view = tensor.view(buffer.data());
-  return {name, &tensor, is_input, std::move(buffer), view};
+  return {std::move(buffer), view};
 }
 
 // The tensors are gone afterwards, since a gate must hold copies.
-void Call::load_gate(bool zeros) {
+template <class Args>
+void CallOf<Args>::load_gate(bool zeros) requires kTakesGate {
   const auto load = [&](const Tensor& tensor) {
-    Placed placed = place("", tensor, true);
+    Placed placed = place(tensor);
     if (zeros) placed.buffer.write(std::vector<unsigned char>(tensor.bytes.size(), 0));
     return placed;
   };
-  const Placed weight = load(test_.in.gate_weight);
-  const Placed bias = load(test_.in.gate_bias);
-  const moer_gate_args args{sizeof(args), &weight.view, test_.in.gate_bias ? &bias.view : nullptr,
-                            target_.stream};
+  const Placed weight = load(test_.in["gate_weight"]);
+  const Placed bias = load(test_.in["gate_bias"]);
+  const moer_gate_args args{sizeof(args), &weight.view,
+                            test_.in["gate_bias"] ? &bias.view : nullptr, target_.stream};
   if (gate_) {
     target_.refresh_gate(gate_.get(), args);
   } else {
@@ -98,29 +100,57 @@ void Call::load_gate(bool zeros) {
   wait();
 }
 
-void Call::add_workspace() {
-  moer_workspace_args query{sizeof(query), test_.tokens(), args_.gate, target_.pool, 0, 1, nullptr};
-  // A workspace for more rows must serve too.
-  if (test_.seed % 4 == 0) query.max_tokens += static_cast<int64_t>(test_.seed % 5000);
-  target_.workspace(query);
-  if (!std::has_single_bit(query.alignment)) {
-    throw Error(MOER_INTERNAL, "the workspace's alignment is " + std::to_string(query.alignment) +
-                                   ", wanted a power of two");
+template <class Args>
+void CallOf<Args>::add_gate_and_workspace() requires kTakesGate {
+  if (test_.in["gate_weight"] && test_.gate_form != GateForm::kInPlace) {
+    if (test_.gate_form == GateForm::kRefreshed && target_.refresh_gate) load_gate(true);
+    load_gate(false);
   }
-  workspace_ = std::make_unique<FencedBuffer>(target_.memory, query.size, query.alignment,
-                                              Edge::kElementAligned);
-  args_.workspace = workspace_->data();
+  if (!target_.workspace) return;
+  moer_workspace_args query{
+      sizeof(query),    test_.tokens() + test_.spare_tokens, args_.gate, target_.pool, 0, 1,
+      args_.gate_weight};
+  target_.workspace(query);
+  args_.workspace = reserve_workspace(query.size, query.alignment);
   args_.workspace_size = query.size;
 }
 
-void Call::wait() const {
+template <class Args>
+void CallOf<Args>::add_plan_workspace() requires std::is_same_v<Args, moer_plan_args> {
+  if (!target_.plan_workspace) return;
+  const int64_t slots = (test_.tokens() + test_.spare_tokens) * test_.in["ids"].columns;
+  moer_plan_size_args query{sizeof(query),
+                            slots,
+                            args_.num_experts,
+                            args_.block_size,
+                            args_.empty_slots,
+                            target_.pool,
+                            0,
+                            0,
+                            1};
+  target_.plan_workspace(query);
+  args_.workspace = reserve_workspace(query.workspace_size, query.workspace_alignment);
+  args_.workspace_size = query.workspace_size;
+}
+
+template <class Args>
+void* CallOf<Args>::reserve_workspace(uint64_t size, uint64_t alignment) {
+  if (!std::has_single_bit(alignment)) {
+    throw Error(MOER_INTERNAL, "the workspace's alignment is " + std::to_string(alignment) +
+                                   ", wanted a power of two");
+  }
+  return workspace_.emplace(target_.memory, size, alignment, Edge::kElementAligned).data();
+}
+
+template <class Args>
+void CallOf<Args>::wait() const {
   if (target_.synchronize) target_.synchronize();
 }
 
-Verdict check(const Case& test, const Target& target) {
-  const Call call(test, target);
-  target.route(call.args());
-  return call.judge();
-}
+template class CallOf<moer_route_args>;
+template class CallOf<moer_logits_args>;
+template class CallOf<moer_plan_args>;
+template class CallOf<moer_permute_args>;
+template class CallOf<moer_combine_args>;
 
 }  // namespace moe_router::conformance

@@ -13,6 +13,7 @@ namespace moe_router::conformance {
 namespace {
 
 constexpr uint64_t kMargin = 256;
+constexpr uint64_t kLargestFill = uint64_t{1} << 20;
 
 using kit::round_up;
 
@@ -48,7 +49,11 @@ FencedBuffer::FencedBuffer(DeviceMemory device, uint64_t size, uint64_t alignmen
     case Edge::kElementAligned: before_ = aligned + alignment; break;
   }
   after_ = total - before_ - size;
-  copy(start(), std::vector<unsigned char>(total, kCanary).data(), total, MOER_COPY_TO_DEVICE);
+  const std::vector<unsigned char> canaries(std::min(total, kLargestFill), kCanary);
+  for (uint64_t done = 0; done < total; done += kLargestFill) {
+    copy(start() + done, canaries.data(), std::min(total - done, kLargestFill),
+         MOER_COPY_TO_DEVICE);
+  }
 }
 
 void FencedBuffer::write(const std::vector<unsigned char>& bytes) const {

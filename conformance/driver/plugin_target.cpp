@@ -25,7 +25,8 @@ auto with_device_args(const DeviceChoice& device, Use use) {
     values.push_back(value.c_str());
   }
   return use(moer_device_args{sizeof(moer_device_args), device.index, device.stream,
-                              std::ssize(keys), keys.data(), values.data(), 0, 0});
+                              std::ssize(keys), keys.data(), values.data(),
+                              device.exact_gate ? MOER_DEVICE_EXACT_GATE : 0, 0});
 }
 
 DeviceMemory memory_of(const moer_plugin& plugin, const Backend& backend,
@@ -46,17 +47,13 @@ DeviceMemory memory_of(const moer_plugin& plugin, const Backend& backend,
 
 }  // namespace
 
-Target plugin_target(const moer_plugin& plugin, const Case& test, const BackendOptions& options,
-                     const moer_stream* stream) {
-  return backend_target(
-      plugin, create_backend(plugin, {options, stream}, test.routing, test.uses()), stream);
-}
-
-moer_uses probe_backend(const moer_plugin& plugin, const DeviceChoice& device) {
+kit::Served probe_backend(const moer_plugin& plugin, const DeviceChoice& device) {
   return with_device_args(device, [&](const moer_device_args& device_args) {
-    moer_probe_args args{sizeof(args), &device_args, 0, 0, 0};
+    auto args = kit::sized<moer_probe_args>();
+    args.device = &device_args;
     call_slot(plugin.probe, &args);
-    return args.serves;
+    const moer_uses understood = args.serves_settings != 0 ? ~moer_uses{0} : kit::kAllUses;
+    return kit::Served{args.serves & understood, args.serves_settings};
   });
 }
 
@@ -72,9 +69,21 @@ Backend create_backend(const moer_plugin& plugin, const DeviceChoice& device,
 Target backend_target(const moer_plugin& plugin, const Backend& backend,
                       const moer_stream* stream) {
   Target target{.memory = memory_of(plugin, backend, stream), .stream = stream};
-  target.route = [=](const moer_route_args& args) {
-    // As the host does.
-    if (args.weights->shape[0] > 0) call_slot(plugin.route, backend.get(), &args);
+  // As the host does, these leave out a call that has nothing to write.
+  const auto unless_empty = [=](auto slot, auto output) {
+    return [=](const auto& args) {
+      const moer_tensor& written = *(args.*output);
+      if (written.shape[0] > 0 && written.shape[1] > 0)
+        call_slot(plugin.*slot, backend.get(), &args);
+    };
+  };
+  target.route = unless_empty(&moer_plugin::route, &moer_route_args::weights);
+  target.logits = unless_empty(&moer_plugin::logits, &moer_logits_args::logits_out);
+  target.permute = unless_empty(&moer_plugin::permute, &moer_permute_args::rows);
+  target.combine = unless_empty(&moer_plugin::combine, &moer_combine_args::output);
+  target.plan = [=](const moer_plan_args& args) { call_slot(plugin.plan, backend.get(), &args); };
+  target.plan_workspace = [=](moer_plan_size_args& args) {
+    call_slot(plugin.plan_workspace, backend.get(), &args);
   };
   target.workspace = [=](moer_workspace_args& args) {
     call_slot(plugin.workspace, backend.get(), &args);

@@ -89,6 +89,7 @@ double relative_tolerance(const moer_routing& routing, const ScoredRow& row) {
   // An error of a few ulp in a capped logit passes through exp as a share of the score.
   double largest = 0;
   for (const float z : row.capped) largest = std::max<double>(largest, std::abs(z));
+  for (const float z : row.shared) largest = std::max<double>(largest, std::abs(z));
   return kBoth + 16 * kUlp * largest;
 }
 

@@ -21,7 +21,7 @@ Target host_target(const Router& router) {
       .route = [&](const moer_route_args& args) { router.route(args); },
       .workspace =
           [&](moer_workspace_args& args) {
-            args = router.workspace(args.max_tokens, args.gate, args.pool);
+            args = router.workspace(args.max_tokens, args.gate, args.pool, args.gate_weight);
           },
       .prepare_gate = [&](const moer_gate_args& args) -> std::shared_ptr<moer_gate> {
         return detail::make<moer_gate, moer_gate_destroy>(moer_gate_prepare, router.get(), &args);
@@ -32,6 +32,12 @@ Target host_target(const Router& router) {
           },
       .synchronize = [&] { router.synchronize(); },
       .memory = memory_of(router),
+      .logits = [&](const moer_logits_args& args) { router.logits(args); },
+      .plan_workspace =
+          [&](moer_plan_size_args& args) { detail::call(moer_plan_sizes, router.get(), &args); },
+      .plan = [&](const moer_plan_args& args) { router.plan(args); },
+      .permute = [&](const moer_permute_args& args) { router.permute(args); },
+      .combine = [&](const moer_combine_args& args) { router.combine(args); },
   };
 }
 

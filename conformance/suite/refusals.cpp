@@ -2,7 +2,10 @@
 
 #include <fmt/format.h>
 
-#include "moe_router/kit/backend.hpp"
+#include "cases/dispatch.hpp"
+#include "cases/generate.hpp"
+#include "cases/typical.hpp"
+#include "reference/dispatch.hpp"
 
 namespace moe_router::conformance {
 namespace {
@@ -17,13 +20,20 @@ struct Longer {
   uint64_t added;
 };
 
+moer_routing routing_that_needs(moer_settings addition) {
+  for (uint64_t seed = 0;; ++seed) {
+    const moer_routing routing = routing_of(seed, MOER_SETTINGS_1_0 | addition);
+    if ((kit::settings_of(routing) & addition) != 0) return routing;
+  }
+}
+
 class Checks {
  public:
   Checks(const moer_plugin& plugin, const DeviceChoice& device, const Case& test)
-      : plugin_(plugin), device_(device), test_(test) {}
+      : plugin_(plugin), device_(device), test_(test), served_(probe_backend(plugin, device)) {}
 
   RefusalReport run() {
-    check_uses();
+    check_undeclared();
     DeviceChoice odd = device_;
     odd.options.emplace_back("no_such_option", "1");
     must_refuse("an unknown backend option", [&] {
@@ -33,28 +43,65 @@ class Checks {
     check_growth("moer_routing", test_.routing, [&](const moer_routing& routing) {
       create_backend(plugin_, device_, routing, 0);
     });
-    check_route_args();
+    check_each_operation();
     return report_;
   }
 
  private:
-  void check_uses() {
-    const moer_uses served = probe_backend(plugin_, device_);
+  // A backend written for ABI 1.0 may not know the additions, so the host keeps them from it.
+  void check_undeclared() {
+    const kit::Served known = served_.settings != 0 ? kit::kKnown : kit::Served{kit::kAllUses};
     for (moer_uses use = 1; use != 0; use <<= 1) {
-      const bool is_sample = (use & kit::kAllUses) != 0 || use >> 63 != 0;
-      if (!is_sample || (use & served) != 0) continue;
+      const bool is_sample = (use & known.uses) != 0 || use >> 63 != 0;
+      if (!is_sample || (use & served_.uses) != 0) continue;
       must_refuse(fmt::format("uses {:#x}, which probe does not declare", use),
                   [&] { create_backend(plugin_, device_, test_.routing, use); });
     }
+    const moer_settings lacking = known.settings & ~(served_.settings | MOER_SETTINGS_1_0);
+    for (moer_settings bit = 1; bit != 0; bit <<= 1) {
+      if ((bit & lacking) == 0) continue;
+      for (const std::string& name : kit::names_of_settings(bit)) {
+        must_refuse(name + ", which probe does not declare", [&] { create_with(bit); });
+      }
+    }
   }
 
-  void check_route_args() {
-    const Target target =
-        backend_target(plugin_, create_backend(plugin_, device_, test_.routing, 0), nullptr);
-    const Call call(test_, target);
-    check_growth("moer_route_args", call.args(), target.route, [&] {
-      if (call.outputs() != test_.out) fail("wrote outputs in a call that it refused");
-    });
+  void create_with(moer_settings addition) const {
+    DeviceChoice device = device_;
+    device.exact_gate = addition == MOER_SETTING_EXACT_GATE;
+    create_backend(plugin_, device,
+                   device.exact_gate ? test_.routing : routing_that_needs(addition), 0);
+  }
+
+  void check_each_operation() {
+    const moer_routing& routing = test_.routing;
+    check_args(test_);
+
+    Case gated = typical_case(1, routing, {.tokens = 3, .hidden_size = 8});
+    add_output(gated, "logits_out");
+    check_args(logits_case(gated));
+
+    const Tensor& rows = gated.in["hidden_states"];
+    Tensor ids = Tensor::matrix(MOER_I32, rows.rows, 1);
+    ids.for_each([&](int64_t row, int64_t column) { ids.set_integer(row, column, row); });
+    const PlanCase planning = plan_case(routing, ids, {.num_experts = rows.rows});
+    const Plan plan = reference(planning);
+    check_args(planning);
+    check_args(permute_case(routing, rows, plan));
+    check_args(combine_case(routing, rows, Tensor::matrix(MOER_F32, rows.rows, 1), plan));
+  }
+
+  template <class Args>
+  void check_args(const CaseOf<Args>& test) {
+    if ((test.uses() & ~served_.uses) != 0) return;
+    const Target target = backend_target(
+        plugin_, create_backend(plugin_, device_, test.routing, test.uses()), nullptr);
+    const CallOf<Args> call(test, target);
+    check_growth(
+        kit::Operation<Args>::kName, call.args(), [&](const Args& args) { target.run(args); },
+        [&] {
+          if (call.outputs() != test.out) fail("wrote outputs in a call that it refused");
+        });
     if (target.synchronize) target.synchronize();
   }
 
@@ -89,6 +136,7 @@ class Checks {
   const moer_plugin& plugin_;
   const DeviceChoice& device_;
   const Case& test_;
+  kit::Served served_;
   RefusalReport report_;
 };
 

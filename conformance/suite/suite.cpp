@@ -22,6 +22,7 @@ bool run_child(const Suite& suite, Seeds seeds, Report& report,
     const Finding finding{text, description, {seeds.first + done, 1}};
     switch (news) {
       case News::kBackend: report.backend = text; continue;
+      case News::kServed: report.served = text; continue;
       case News::kCase: description = text; continue;
       case News::kRefusals: report.refusal_checks = std::stoi(text); continue;
       case News::kUnusable:

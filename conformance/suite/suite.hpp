@@ -25,6 +25,7 @@ struct Finding {
 
 struct Report {
   std::string backend;
+  std::string served;
   uint64_t identical = 0;
   uint64_t right = 0;  // the identical ones included
   uint64_t refused = 0;

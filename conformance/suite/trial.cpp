@@ -2,10 +2,14 @@
 
 #include <dlfcn.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
+#include <utility>
 
+#include "cases/dispatch.hpp"
 #include "cases/generate.hpp"
+#include "cases/typical.hpp"
 #include "reference/route.hpp"
 #include "suite/host_target.hpp"
 #include "suite/refusals.hpp"
@@ -49,19 +53,19 @@ std::string batch_dependence(const Case& test, const Tensor& logits, const Targe
   int64_t row = test.tokens() - 1;
   while (row >= 0 && is_padding(test, row)) --row;
   if (row < 0) return {};
-  Case alone = make_case(test.seed, {.routing = test.routing, .tokens = 1});
-  const Tensor& hidden = test.in.hidden_states;
-  alone.in.logits = {};
-  alone.in.gate_weight = test.in.gate_weight;
-  alone.in.gate_bias = test.in.gate_bias;
-  alone.in.hidden_states = Tensor::matrix(hidden.dtype, 1, hidden.columns);
-  for (int64_t h = 0; h < hidden.columns; ++h)
-    alone.in.hidden_states.set_bits(0, h, hidden.bits(row, h));
-  alone.out.logits = Tensor::matrix(MOER_F32, 1, logits.columns);
+  Case alone{.routing = test.routing, .gate_form = test.gate_form};
+  const Tensor& hidden = test.in["hidden_states"];
+  alone.in["gate_weight"] = test.in["gate_weight"];
+  alone.in["gate_bias"] = test.in["gate_bias"];
+  add_typical_inputs(alone, {1, hidden.dtype, hidden.columns});
+  alone.in["hidden_states"].set_row(0, hidden.row_bytes(row));
+  add_output(alone, "weights");
+  add_output(alone, "ids");
+  add_output(alone, "logits_out");
 
   const Call call(alone, target);
-  target.route(call.args());
-  const Tensor got = call.outputs().logits;
+  call.run();
+  const Tensor got = call.outputs()["logits_out"];
   for (int64_t expert = 0; expert < logits.columns; ++expert) {
     if (got.bits(0, expert) == logits.bits(row, expert)) continue;
     return fmt::format(
@@ -77,15 +81,16 @@ class Trials {
     const Json stated = Json::parse(config.describe()).at("config");
     if (stated.contains("routing")) routing_ = config.routing();
     uses_are_stated_ = stated.contains("uses");
+    if (stated.contains("exact_gate")) exact_gate_ = stated.at("exact_gate").get<bool>();
     device_ = device_of(stated);
   }
 
   std::pair<News, std::string> run(uint64_t seed) {
-    const moer_routing routing = routing_ ? *routing_ : settings_of(seed);
-    tell_(News::kCase, fmt::format("  case {}: {}", seed, describe_settings(routing)));
     std::optional<Router> router;
     try {
-      router.emplace(create(routing));
+      // Until a router has named the backend, only the settings of ABI 1.0 are known to be served.
+      if (path_.empty()) meet(create(seed));
+      router.emplace(create(seed));
     } catch (const Error& refusal) {
       if (refusal.status() == MOER_UNSUPPORTED) return {News::kRefused, refusal.what()};
       if (path_.empty()) return {News::kUnusable, refusal.what()};
@@ -102,9 +107,15 @@ class Trials {
   }
 
  private:
+  [[nodiscard]] bool is_exact(uint64_t seed) const {
+    return exact_gate_.value_or(has_exact_gate(seed, settings_));
+  }
+
   // A backend may serve these settings only without its optional tensors.
-  Router create(const moer_routing& routing) {
-    config_.set_routing(routing);
+  Router create(uint64_t seed) {
+    const moer_routing routing = routing_ ? *routing_ : routing_of(seed, settings_);
+    tell_(News::kCase, fmt::format("  case {}: {}", seed, describe_settings(routing)));
+    config_.set_routing(routing).set("exact_gate", is_exact(seed) ? "true" : "false");
     if (uses_are_stated_) return Router(config_);
     try {
       return Router(config_.set("uses", "null"));
@@ -118,11 +129,15 @@ class Trials {
     const Json info = Json::parse(router.describe());
     const Json& backend = info.at("backend");
     path_ = backend.at("path");
+    settings_ |= probe_backend(table_of(path_), device_).settings;
     on_cpu_ = info.at("device") == "cpu";
     // So that `auto` or a list does not hand some cases to another backend.
     config_.set("backend", Json(path_).dump());
     tell_(News::kBackend, fmt::format("{} ({}) from {}", backend.at("name").get<std::string>(),
                                       router.backend_info().isa, path_));
+    std::vector<std::string> served = kit::names_of_uses(router.serves());
+    for (std::string& name : kit::names_of_settings(settings_)) served.push_back(std::move(name));
+    tell_(News::kServed, fmt::format("{}", fmt::join(served, ", ")));
   }
 
   // Returns what is wrong with them.
@@ -133,33 +148,70 @@ class Trials {
     return refusals.fault;
   }
 
-  Verdict judge(const Router& router, uint64_t seed) {
-    const bool is_first = path_.empty();
-    if (is_first) meet(router);
-    const Case test = make_case(seed, {.uses = router.uses(), .routing = routing_});
+  template <class Args>
+  Verdict try_case(const CaseOf<Args>& test, const Target& target) {
     tell_(News::kCase, test.describe());
+    return check(test, target);
+  }
+
+  Verdict try_route(const Router& router, const Case& test, const Target& target) {
+    tell_(News::kCase, test.describe());
+    const Call call(test, target);
+    call.run();
+    const Verdict verdict = call.judge();
+    const bool invariant = (router.backend_info().flags & MOER_INFO_BATCH_INVARIANT_GATE) != 0;
+    // An exact gate has just been held to more than this.
+    if (verdict.level == Level::kWrong || !invariant || test.exact_gate ||
+        !test.out["logits_out"]) {
+      return verdict;
+    }
+    const std::string fault = batch_dependence(test, call.outputs()["logits_out"], target);
+    return fault.empty() ? verdict : Verdict{Level::kWrong, fault};
+  }
+
+  // Five seeds in seven also try an operation besides route, if the router allows it.
+  Verdict try_other(uint64_t seed, const CaseOptions& options, const Target& target) {
+    constexpr std::array<moer_uses, 7> kTurns{MOER_USE_PLAN, MOER_USE_PERMUTE, MOER_USE_COMBINE,
+                                              MOER_USE_PLAN, MOER_USE_GATE_LOGITS};
+    switch (kTurns[seed % kTurns.size()] & options.uses) {
+      case MOER_USE_PLAN: return try_case(make_plan_case(seed), target);
+      case MOER_USE_PERMUTE: return try_case(make_permute_case(seed), target);
+      case MOER_USE_COMBINE: return try_case(make_combine_case(seed), target);
+      case MOER_USE_GATE_LOGITS: return try_case(make_logits_case(seed, options), target);
+      default: return {Level::kIdentical, ""};
+    }
+  }
+
+  Verdict judge(const Router& router, uint64_t seed) {
+    CaseOptions options{.uses = router.uses(),
+                        .routing = routing_,
+                        .settings = settings_,
+                        .exact_gate = is_exact(seed)};
+    if ((options.uses & MOER_USE_HIDDEN_STATES) != 0) {
+      options.uses |= router.serves() & (MOER_USE_GATE_IN_PLACE | MOER_USE_GATE_LOGITS);
+    }
     Target target = host_target(router);
     if (on_cpu_ && seed % 3 == 0) target.pool = &kOddPool;
-    const Call call(test, target);
-    target.route(call.args());
-    Verdict verdict = call.judge();
-    if (verdict.level == Level::kWrong) return verdict;
-
-    std::string fault = is_first ? try_refusals(router, seed) : "";
-    const bool invariant = (router.backend_info().flags & MOER_INFO_BATCH_INVARIANT_GATE) != 0;
-    if (fault.empty() && invariant && test.out.logits) {
-      fault = batch_dependence(test, call.outputs().logits, target);
-    }
+    // Route comes last, since only its case can be right without being identical, and the suite
+    // reports that with the last description.
+    if (Verdict other = try_other(seed, options, target); other.level == Level::kWrong)
+      return other;
+    const Verdict verdict = try_route(router, make_case(seed, options), target);
+    if (verdict.level == Level::kWrong || std::exchange(tried_refusals_, true)) return verdict;
+    const std::string fault = try_refusals(router, seed);
     return fault.empty() ? verdict : Verdict{Level::kWrong, fault};
   }
 
   Config& config_;
   const Tell& tell_;
   std::optional<moer_routing> routing_;
+  std::optional<bool> exact_gate_;
   bool uses_are_stated_ = false;
   DeviceChoice device_;
-  std::string path_;  // empty until a router has been created
+  std::string path_;                            // empty until a router has been created
+  moer_settings settings_ = MOER_SETTINGS_1_0;  // that the backend serves
   bool on_cpu_ = false;
+  bool tried_refusals_ = false;
 };
 
 }  // namespace

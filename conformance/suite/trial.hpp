@@ -8,6 +8,7 @@ namespace moe_router::conformance {
 // What a child process tells the suite. A case ends with one of the last five.
 enum class News : int32_t {
   kBackend,   // its name, instruction set and path
+  kServed,    // what it declares
   kCase,      // the description of the case now running
   kRefusals,  // how many were checked
   kRefused,

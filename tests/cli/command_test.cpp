@@ -164,7 +164,7 @@ TEST_CASE("route writes into a pipe rather than replace it") {
   check_holds(done.out, R"("ids":{"dtype":"I32","shape":[2, 2])");
 }
 
-TEST_CASE("bench reports each size, and shows progress only on a terminal") {
+TEST_CASE("bench reports each size, and no progress off a terminal") {
   const Json points = Json::parse(answer(
       {"bench", mixtral(), "--tokens", "1,9000", "--hidden", "16", "--seconds", "0.01", "--json"}));
   REQUIRE(points.size() == 2);
@@ -172,6 +172,9 @@ TEST_CASE("bench reports each size, and shows progress only on a terminal") {
   CHECK(points[1]["tokens"] == 9000);
   CHECK(points[1]["hidden"] == 16);
   CHECK(points[0]["microseconds"] > 0);
+}
+
+TEST_CASE("bench shows progress on a terminal") {
   if (run({"script", "--version"}).exit_code != 0) {
     return skip("progress on a terminal", "util-linux's script is not installed");
   }

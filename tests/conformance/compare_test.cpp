@@ -17,7 +17,7 @@ namespace {
 
 // The outputs of a backend that picked `ids`, and did the rest rightly.
 Outputs picking(Case test, const Rows& ids) {
-  test.in.forced_ids = matrix_of(MOER_I32, ids);
+  test.in["forced_ids"] = matrix_of(MOER_I32, ids);
   return reference(test);
 }
 
@@ -33,9 +33,9 @@ char* bytes_of(const moer_tensor* tensor) { return static_cast<char*>(tensor->da
 Target copying(const Case& test, const std::function<void(const moer_route_args&)>& mischief) {
   return {.route =
               [=, right = reference(test)](const moer_route_args& args) {
-                std::memcpy(args.ids->data, right.ids.bytes.data(), right.ids.bytes.size());
-                std::memcpy(args.weights->data, right.weights.bytes.data(),
-                            right.weights.bytes.size());
+                std::memcpy(args.ids->data, right["ids"].bytes.data(), right["ids"].bytes.size());
+                std::memcpy(args.weights->data, right["weights"].bytes.data(),
+                            right["weights"].bytes.size());
                 mischief(args);
               },
           .workspace = [](moer_workspace_args& args) { args.size = 100, args.alignment = 16; }};
@@ -47,11 +47,11 @@ TEST_CASE("a weight one ulp off is right but not identical, and one further off 
   const Case test = small_case({{1, 2, 3}}, 2);
   Outputs got = reference(test);
   CHECK(compare(test, got).level == Level::kIdentical);
-  got.weights.set_number(0, 1, std::nextafter(2.0F, 3.0F));
+  got["weights"].set_number(0, 1, std::nextafter(2.0F, 3.0F));
   CHECK(compare(test, got).level == Level::kRight);
   CHECK(compare(test, got).difference == "weights[0, 1] is 2.00000024, wanted 2");
   for (const float weight : {2.0001F, NAN}) {
-    got.weights.set_number(0, 1, weight);
+    got["weights"].set_number(0, 1, weight);
     CHECK(is_wrong(compare(test, got), "weights[0, 1]"));
   }
   CHECK(is_wrong(compare(test, test.out), "ids[0, 0] was not written, wanted 2"));
@@ -80,42 +80,57 @@ TEST_CASE("groups with equal inputs tie by id under every rounding") {
 }
 
 TEST_CASE("a change to any output of a serving case is wrong") {
-  constexpr moer_uses kOutputUses = MOER_USE_LOGICAL_IDS | MOER_USE_PACKED | MOER_USE_EXPERT_LOAD;
+  constexpr moer_uses kOutputUses =
+      MOER_USE_LOGICAL_IDS | MOER_USE_PACKED | MOER_USE_EXPERT_LOAD | MOER_USE_DROPPED_WEIGHT;
   for (uint64_t seed = 1; seed <= 60; ++seed) {
-    const Case test = make_case(
-        seed,
-        {.uses = kit::kAllUses & ~MOER_USE_HIDDEN_STATES, .always = kOutputUses, .tokens = 3});
+    const Case test = make_case(seed, {.uses = kit::kKnown.uses & ~MOER_USE_HIDDEN_STATES,
+                                       .always = kOutputUses,
+                                       .tokens = 3,
+                                       .settings = kit::kKnown.settings});
     const Outputs right = reference(test);
-    for (const auto& field : kOutputs) {
+    for (const auto& row : kRows<moer_route_args>) {
       Outputs got = right;
-      Tensor& tensor = got.*field.tensor;
+      Tensor& tensor = got[row];
       if (!tensor) continue;
       tensor.set_bits(tensor.rows - 1, tensor.columns - 1, 0x7F000000);
-      CHECK_MESSAGE(is_wrong(compare(test, got), field.name), test.describe());
+      CHECK_MESSAGE(is_wrong(compare(test, got), row.name), test.describe());
     }
   }
 }
 
 TEST_CASE("gate logits must lie within the bound, and the routes must follow from them") {
   Case test = small_case({{0, 0}}, 1);
-  test.in.logits = {};
-  test.in.hidden_states = matrix_of(MOER_F32, {{1, 2}});
-  test.in.gate_weight = matrix_of(MOER_F32, {{3, 0}, {2, 0.25}});
-  test.in.gate_bias = vector_of(MOER_F32, {0, 0.5});
-  test.out.logits = Tensor::matrix(MOER_F32, 1, 2);
+  test.in["logits"] = {};
+  test.in["hidden_states"] = matrix_of(MOER_F32, {{1, 2}});
+  test.in["gate_weight"] = matrix_of(MOER_F32, {{3, 0}, {2, 0.25}});
+  test.in["gate_bias"] = vector_of(MOER_F32, {0, 0.5});
+  test.out["logits_out"] = Tensor::matrix(MOER_F32, 1, 2);
   const Tensor rounded = matrix_of(MOER_F32, {{3, 3.0000005}});
   CHECK(compare(test, reference(test, rounded)).level == Level::kIdentical);
   CHECK(is_wrong(compare(test, reference(test, matrix_of(MOER_F32, {{3, 3.001}}))),
                  "logits_out[0, 1]"));
   Outputs stale = reference(test);
-  stale.logits = rounded;
+  stale["logits_out"] = rounded;
   CHECK(is_wrong(compare(test, stale), "ids[0, 0] is 0, wanted 1"));
+}
+
+TEST_CASE("with exact_gate, a logit one ulp off is wrong, and any NaN stands for any other") {
+  LogitsCase test;
+  test.in["hidden_states"] = matrix_of(MOER_F32, {{1, 2}, {NAN, 0}});
+  test.in["gate_weight"] = matrix_of(MOER_F32, {{3, 0}});
+  test.out["logits_out"] = Tensor::matrix(MOER_F32, 2, 1);
+  test.exact_gate = true;
+  Tensors<moer_logits_args> got = reference(test);
+  got["logits_out"].set_bits(1, 0, 0xFFC00001);
+  CHECK(compare(test, got).level == Level::kIdentical);
+  got["logits_out"].set_number(0, 0, std::nextafter(3.0F, 4.0F));
+  CHECK(is_wrong(compare(test, got), "logits_out[0, 0] is 3.00000024, wanted 3 by exact_gate"));
 }
 
 TEST_CASE("a write outside the outputs is wrong, in ordinary and in device memory") {
   Case test = small_case({{1, 2}, {2, 1}}, 1);
-  test.out.ids = Tensor::matrix(MOER_I32, 2, 1, 1);
-  test.out.weights.edge = Edge::kElementAligned;
+  test.out["ids"] = Tensor::matrix(MOER_I32, 2, 1, 1);
+  test.out["weights"].edge = Edge::kElementAligned;
   DeviceMemory memory;
   SUBCASE("ordinary") {}
   SUBCASE("device") {

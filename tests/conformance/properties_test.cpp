@@ -1,5 +1,6 @@
 // cpu_generic against the reference, by ==, on each instruction set and at 1 and 2 threads.
 // MOER_TEST_CASES and MOER_TEST_SEED choose the cases, and MOER_TEST_ISA one instruction set.
+#include <dlfcn.h>
 #include <doctest/doctest.h>
 #include <unistd.h>
 
@@ -7,8 +8,12 @@
 #include <cstdlib>
 #include <optional>
 
+#include "cases/dispatch.hpp"
 #include "cases/generate.hpp"
+#include "driver/plugin_target.hpp"
 #include "suite/host_target.hpp"
+#include "support/cpu.hpp"
+#include "support/paths.hpp"
 #include "support/skip.hpp"
 
 using namespace moe_router;
@@ -21,32 +26,33 @@ std::string from_environment(const char* name, const char* otherwise) {
   return value != nullptr ? value : otherwise;
 }
 
-Router router_for(const moer_routing& routing, const std::string& isa, int threads) {
+Router router_for(const moer_routing& routing, const std::string& isa, int threads,
+                  bool exact_gate = false) {
   return Router(Config(routing)
                     .set("backend", "cpu_generic")
                     .set("backend_options.max_isa", isa)
+                    .set("exact_gate", exact_gate ? "true" : "false")
                     .set("threads", std::to_string(threads)));
 }
 
-std::vector<std::string> instruction_sets() {
+// Each with the flag that a CPU needs for it.
+const std::vector<std::pair<std::string, std::string>> kVectorSets {
 #if defined(__x86_64__)
-  const std::string built = "scalar sse4 avx2 avx512";
+  {"sse4", "sse4_2"}, {"avx2", "avx2"}, {"avx512", "avx512bw"}
 #elif defined(__aarch64__)
-  const std::string built = "scalar neon";
-#else
-  const std::string built = "scalar";
+  { "neon", "asimd" }
 #endif
-  std::vector<std::string> present;
-  for (const std::string isa : {"scalar", "sse4", "avx2", "avx512", "neon"}) {
-    if (from_environment("MOER_TEST_ISA", isa.c_str()) != isa) continue;
-    if (built.find(isa) != std::string::npos &&
-        router_for(settings_of(1), isa, 1).backend_info().isa == isa) {
-      present.push_back(isa);
-    } else {
-      test::skip("cpu_generic's property tests on " + isa, "this CPU lacks it");
-    }
+};
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> sets{"scalar"};
+  for (const auto& [isa, flag] : kVectorSets) {
+    if (test::cpu_has(flag)) sets.push_back(isa);
   }
-  return present;
+  std::erase_if(sets, [](const std::string& isa) {
+    return from_environment("MOER_TEST_ISA", isa.c_str()) != isa;
+  });
+  return sets;
 }
 
 // Says which case touched a guard page, which doctest's handler would not.
@@ -57,37 +63,118 @@ void report_crash(int signal) {
   std::raise(signal);
 }
 
-}  // namespace
+kit::Served served_by_cpu_generic() {
+  const auto path = test::build_dir() / "lib/moe_router/libmoe_router_cpu_generic.so";
+  void* library = dlopen(path.c_str(), RTLD_NOW);
+  REQUIRE(library != nullptr);
+  return probe_backend(*reinterpret_cast<moer_get_plugin_fn>(dlsym(library, MOER_PLUGIN_SYMBOL))(),
+                       {});
+}
 
-TEST_CASE("cpu_generic gives the reference's bits on each instruction set, at 1 and 2 threads") {
+// Whether each instruction set gives the reference's bits, at 1 and 2 threads.
+template <class Args>
+bool is_identical_everywhere(const CaseOf<Args>& test, const std::vector<std::string>& sets) {
+  std::optional<Tensors<Args>> accepted;  // spares the reference all but one run
+  for (const std::string& isa : sets) {
+    for (const int threads : {1, 2}) {
+      running = "MOER_TEST_SEED=" + std::to_string(test.seed) +
+                " MOER_TEST_CASES=1 MOER_TEST_ISA=" + isa + ", threads " + std::to_string(threads) +
+                "\n" + test.describe() + "\n";
+      const Router router = router_for(test.routing, isa, threads, test.exact_gate);
+      const Target target = host_target(router);
+      const CallOf<Args> call(test, target);
+      call.run();
+
+      Tensors<Args> got = call.outputs();
+      std::string fault = call.damage();
+      if (fault.empty() && got != accepted) fault = compare(test, got).difference;
+      CHECK_MESSAGE(fault.empty(), running << "  " << fault);
+      if (!fault.empty()) return false;
+      accepted = std::move(got);
+    }
+  }
+  return true;
+}
+
+template <class Make>
+void check_seeds(int usual_count, const Make& make) {
   const uint64_t first = std::stoull(from_environment("MOER_TEST_SEED", "1"));
-  const uint64_t count = std::stoull(from_environment("MOER_TEST_CASES", "600"));
+  const uint64_t count =
+      std::stoull(from_environment("MOER_TEST_CASES", std::to_string(usual_count).c_str()));
   const std::vector<std::string> sets = instruction_sets();
   REQUIRE(!sets.empty());
   for (const int signal : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) std::signal(signal, report_crash);
-
   int failures = 0;
   for (uint64_t seed = first; seed < first + count && failures < 5; ++seed) {
-    const moer_uses served = router_for(settings_of(seed), sets.front(), 1).uses();
-    const Case test = make_case(seed, {.uses = served});
-    std::optional<Outputs> accepted;  // spares the reference all but one run
-    for (const std::string& isa : sets) {
-      for (const int threads : {1, 2}) {
-        running = "MOER_TEST_SEED=" + std::to_string(seed) +
-                  " MOER_TEST_CASES=1 MOER_TEST_ISA=" + isa + ", threads " +
-                  std::to_string(threads) + "\n" + test.describe() + "\n";
-        const Router router = router_for(test.routing, isa, threads);
-        const Target target = host_target(router);
-        const Call call(test, target);
-        target.route(call.args());
+    failures += is_identical_everywhere(make(seed), sets) ? 0 : 1;
+  }
+}
 
-        const Outputs got = call.outputs();
-        std::string fault = call.damage();
-        if (fault.empty() && got != accepted) fault = compare(test, got).difference;
-        CHECK_MESSAGE(fault.empty(), running << "  " << fault);
-        if (fault.empty()) accepted = got;
-        failures += fault.empty() ? 0 : 1;
-      }
+}  // namespace
+
+TEST_CASE("cpu_generic takes each instruction set that it was built for") {
+  for (const auto& [isa, flag] : kVectorSets) {
+    if (!test::cpu_has(flag)) return test::skip("cpu_generic on " + isa, "this CPU lacks it");
+    CHECK(router_for(routing_of(1), isa, 1).backend_info().isa == isa);
+  }
+}
+
+TEST_CASE("cpu_generic routes as the reference does, on each instruction set and thread count") {
+  const kit::Served served = served_by_cpu_generic();
+  check_seeds(600, [&](uint64_t seed) {
+    return make_case(seed, {.uses = served.uses, .settings = served.settings});
+  });
+}
+
+TEST_CASE("cpu_generic's gate alone is the reference's") {
+  const kit::Served served = served_by_cpu_generic();
+  check_seeds(100, [&](uint64_t seed) {
+    return make_logits_case(seed, {.uses = served.uses, .settings = served.settings});
+  });
+}
+
+TEST_CASE("cpu_generic plans as the reference does") {
+  check_seeds(400, [](uint64_t seed) { return make_plan_case(seed); });
+}
+
+TEST_CASE("cpu_generic permutes as the reference does") {
+  check_seeds(200, [](uint64_t seed) { return make_permute_case(seed); });
+}
+
+TEST_CASE("cpu_generic combines as the reference does") {
+  check_seeds(200, [](uint64_t seed) { return make_combine_case(seed); });
+}
+
+TEST_CASE("a plan with a wrong block size or a short buffer is refused, and nothing is written") {
+  const Router router = router_for(routing_of(1), "scalar", 1);
+  const Target target = host_target(router);
+  for (uint64_t seed = 1; seed <= 100; ++seed) {
+    const PlanCase test = make_plan_case(seed, {20000});
+    INFO(test.describe());
+    const CallOf call(test, target);
+    const moer_plan_args& right = call.args();
+    const auto refuses = [&](const moer_plan_args& args, const char* cause) {
+      CHECK_THROWS_WITH_AS(router.plan(args), doctest::Contains(cause), Error);
+    };
+    for (const int64_t block_size : {0, -1, MOER_MAX_BLOCK_SIZE + 1}) {
+      moer_plan_args args = right;
+      args.block_size = block_size;
+      refuses(args, "block_size");
     }
+    const int64_t longest = kit::plan_rows(test.tokens() * right.ids->shape[1], right.num_experts,
+                                           right.block_size, right.empty_slots)
+                                .longest;
+    for (const auto& row : kRows<moer_plan_args>) {
+      if (!test.out[row] || test.out[row].rows == 0) continue;
+      moer_tensor cut = *(right.*row.member);
+      if (row.rows == kit::Dim::kRows) cut.shape[0] = longest;
+      if (row.rows == kit::Dim::kBlocks) cut.shape[0] = longest / right.block_size;
+      if (--cut.shape[0] < 0) continue;
+      moer_plan_args args = right;
+      args.*row.member = &cut;
+      refuses(args, row.name);
+    }
+    CHECK(call.outputs() == test.out);
+    CHECK(call.damage() == "");
   }
 }

@@ -1,17 +1,13 @@
-// The reference against answers worked out from docs/routing.md, and the cases that it is given.
+// The reference against answers worked out from docs/routing.md.
 #include "reference/route.hpp"
 
 #include <doctest/doctest.h>
 
-#include <algorithm>
 #include <cmath>
-#include <set>
 #include <utility>
 
 #include "cases/generate.hpp"
 #include "conformance/small_case.hpp"
-#include "moe_router/kit/backend.hpp"
-#include "moe_router/kit/floats.hpp"
 
 using namespace moe_router;
 using namespace moe_router::conformance;
@@ -20,7 +16,7 @@ namespace {
 
 bool routes(const Case& test, const Rows& ids, const Rows& weights) {
   const Outputs out = reference(test);
-  return out.ids == matrix_of(MOER_I32, ids) && out.weights == matrix_of(MOER_F32, weights);
+  return out["ids"] == matrix_of(MOER_I32, ids) && out["weights"] == matrix_of(MOER_F32, weights);
 }
 
 Case grouped(const Rows& logits, int top_k, int groups, moer_group_score score) {
@@ -70,10 +66,10 @@ TEST_CASE("given ids keep their order and repeats, and those out of range leave 
   test.routing.renormalize = 1;
   const Rows ids{{0, -1, 1, 0}, {-1, -1, -1, -1}};
   const Rows weights{{0.25, 0, 0.5, 0.25}, {0, 0, 0, 0}};
-  test.in.forced_ids = matrix_of(MOER_I64, {{0, 0x1p32, 1, 0}, {3, -1, -2, 3}});
+  test.in["forced_ids"] = matrix_of(MOER_I64, {{0, 0x1p32, 1, 0}, {3, -1, -2, 3}});
   CHECK(routes(test, ids, weights));
-  test.in.token_to_experts = std::exchange(test.in.forced_ids, {});
-  test.in.token_ids = vector_of(MOER_I32, {0, 2});
+  test.in["token_to_experts"] = std::exchange(test.in["forced_ids"], {});
+  test.in["token_ids"] = vector_of(MOER_I32, {0, 2});
   CHECK(routes(test, ids, weights));
 }
 
@@ -82,90 +78,132 @@ TEST_CASE("placement, shared experts, padding and the extra outputs work togethe
   test.routing.num_physical_experts = 5;
   test.routing.shared_expert_weight = 0.5F;
   test.routing.padding_id = 0;
-  test.in.logical_to_physical = matrix_of(MOER_I32, {{3, 4}, {1, 1}, {2, 2}});
-  test.in.replica_count = vector_of(MOER_I32, {2, 1, 3});
-  test.in.expert_scale = vector_of(MOER_F32, {-1, NAN, 1});
-  test.in.num_valid_tokens = vector_of(MOER_I64, {2});
-  test.out.logical_ids = Tensor::matrix(MOER_I32, 3, 2);
-  test.out.packed = Tensor::matrix(MOER_I32, 3, 3);
-  test.out.expert_load = vector_of(MOER_I32, {10, 10, 10, 10, 10});
+  test.in["logical_to_physical"] = matrix_of(MOER_I32, {{3, 4}, {1, 1}, {2, 2}});
+  test.in["replica_count"] = vector_of(MOER_I32, {2, 1, 3});
+  test.in["expert_scale"] = vector_of(MOER_F32, {-1, NAN, 1});
+  test.in["num_valid_tokens"] = vector_of(MOER_I64, {2});
+  test.out["logical_ids"] = Tensor::matrix(MOER_I32, 3, 2);
+  test.out["packed"] = Tensor::matrix(MOER_I32, 3, 3);
+  test.out["expert_load"] = vector_of(MOER_I32, {10, 10, 10, 10, 10});
   CHECK(routes(test, {{3, 1, 5}, {4, 0, 5}, {0, 0, 0}}, {{-4, 0, 0.5}, {-4, 0, 0.5}, {0, 0, 0}}));
   const Outputs out = reference(test);
-  CHECK(out.logical_ids == matrix_of(MOER_I32, {{0, 1}, {0, 2}, {-1, -1}}));
-  CHECK(out.packed ==
+  CHECK(out["logical_ids"] == matrix_of(MOER_I32, {{0, 1}, {0, 2}, {-1, -1}}));
+  CHECK(out["packed"] ==
         matrix_of(MOER_I32, {{0x3C080, 0x10000, 0x53F00}, {0x4C080, 0, 0x53F00}, {0, 0, 0}}));
-  CHECK(out.expert_load == vector_of(MOER_I32, {10, 11, 10, 11, 11}));
+  CHECK(out["expert_load"] == vector_of(MOER_I32, {10, 11, 10, 11, 11}));
 }
 
 TEST_CASE("row_hash takes the low 32 bits of the row times 2654435769") {
   Case test = small_case({{1}, {1}, {1}}, 1);
   test.routing.num_physical_experts = 5;
   test.routing.replica_choice = MOER_REPLICA_ROW_HASH;
-  test.in.logical_to_physical = matrix_of(MOER_I32, {{0, 1, 2, 3, 4}});
-  test.in.replica_count = vector_of(MOER_I32, {5});
+  test.in["logical_to_physical"] = matrix_of(MOER_I32, {{0, 1, 2, 3, 4}});
+  test.in["replica_count"] = vector_of(MOER_I32, {5});
   CHECK(routes(test, {{0}, {2654435769 % 5}, {1013904242 % 5}}, {{1}, {1}, {1}}));
+}
+
+TEST_CASE("a bias on the logits is added to the uncapped logit, and stays out of the weights") {
+  Case test = small_case({{-1, -5, 2, 3e38}}, 3);
+  add_bias(test, {1, 4.5, -3, INFINITY});
+  test.routing.bias_target = MOER_BIAS_ON_LOGITS;
+  CHECK(routes(test, {{3, 0, 1}}, {{1e30, 0, 0}}));
+  test.routing.bias_target = MOER_BIAS_ON_SCORES;
+  CHECK(routes(test, {{3, 1, 0}}, {{1e30, 0, 0}}));
+}
+
+TEST_CASE("bias_index chooses a row of the bias, and the first if it is out of range") {
+  Case test = small_case({{1, 2}, {1, 2}, {1, 2}, {1, 2}}, 1);
+  test.routing.use_correction_bias = 1;
+  test.in["correction_bias"] = matrix_of(MOER_F32, {{5, 0}, {0, 5}});
+  test.in["bias_index"] = vector_of(MOER_I64, {1, 0, 2, -1});
+  CHECK(routes(test, {{1}, {0}, {0}, {0}}, {{2}, {1}, {1}, {1}}));
+}
+
+TEST_CASE("rows that forced_mask leaves out pick by score") {
+  Case test = small_case({{1, 2}, {1, 2}}, 1);
+  test.in["forced_ids"] = matrix_of(MOER_I32, {{0}, {0}});
+  test.in["forced_mask"] = vector_of(MOER_BOOL, {0, 2});
+  CHECK(routes(test, {{1}, {0}}, {{2}, {1}}));
+}
+
+TEST_CASE("a shared expert's column gives its weight, and is never picked") {
+  Case test = small_case({{0, 0, 99, 0}}, 1, 2);
+  test.routing.num_experts = test.routing.num_physical_experts = 2;
+  test.routing.scoring_func = MOER_SCORING_SOFTMAX;
+  test.routing.shared_weight_func = MOER_SHARED_WEIGHT_SIGMOID;
+  test.routing.shared_expert_weight = 3;
+  test.routing.routed_scaling_factor = 8;
+  CHECK(routes(test, {{0, 2, 3}}, {{4, 3, 1.5}}));
+
+  test.routing.scoring_func = MOER_SCORING_SIGMOID;
+  test.routing.shared_weight_func = MOER_SHARED_WEIGHT_JOINT;
+  test.routing.shared_expert_weight = 1;
+  test.routing.renormalize = 1;
+  test.in["expert_scale"] = vector_of(MOER_F32, {10, 10});
+  CHECK(routes(test, {{0, 2, 3}}, {{20, 4, 2}}));
+}
+
+TEST_CASE("with an epsilon of 0 the weights are true ratios, and a sum of 0 gives zeros") {
+  Case test = small_case({{-100, -100, -100, -100}}, 4);
+  test.routing.renormalize = 1;
+  test.routing.renormalize_epsilon = 0;
+  CHECK(routes(test, {{0, 1, 2, 3}}, {{0, 0, 0, 0}}));
+  for (const moer_scoring_func scoring : {MOER_SCORING_SIGMOID, MOER_SCORING_SQRTSOFTPLUS}) {
+    test.routing.scoring_func = scoring;
+    CHECK(routes(test, {{0, 1, 2, 3}}, {{0.25, 0.25, 0.25, 0.25}}));
+  }
+}
+
+TEST_CASE("sparsemixer weighs each pick among the experts near it that are left") {
+  Case test = small_case({{5, 1, 5, 5, 5}, {0, 9, 3, 2, 3}, {0, 0, -1, -1, -1}}, 2);
+  test.routing.scoring_func = MOER_SCORING_SPARSEMIXER;
+  test.routing.jitter_epsilon = 0.01F;
+  CHECK(routes(test, {{0, 2}, {1, 2}, {0, 1}}, {{0.25, 1.0F / 3}, {1, 0.5}, {0.5, 1}}));
+  test.in["forced_ids"] = matrix_of(MOER_I32, {{3, 3}, {-1, 1}, {1, 0}});
+  CHECK(routes(test, {{3, 3}, {-1, 1}, {1, 0}}, {{0.25, 0}, {0, 1}, {0.5, 1}}));
+}
+
+TEST_CASE("expert_map comes after the load and before packed, and what it drops is summed") {
+  Case test = small_case({{4, 2, 1}, {4, 2, 1}}, 3, 1);
+  test.routing.shared_expert_weight = 0.5F;
+  test.in["expert_map"] = vector_of(MOER_I64, {32768, 7, -1, 0x1p31});
+  test.in["num_valid_tokens"] = vector_of(MOER_I32, {1});
+  add_output(test, "dropped_weight");
+  add_output(test, "expert_load");
+  const Rows padded_ids{{32768, 7, -1, -1}, {-1, -1, -1, -1}};
+  CHECK(routes(test, padded_ids, {{4, 2, 0, 0}, {0, 0, 0, 0}}));
+  CHECK(reference(test)["dropped_weight"].numbers() == std::vector<float>{1.5F, 0});
+  CHECK(reference(test)["expert_load"].bytes == vector_of(MOER_I32, {1, 1, 1}).bytes);
+
+  add_output(test, "packed");
+  CHECK(routes(test, {{-1, 7, -1, -1}, {-1, -1, -1, -1}}, {{0, 2, 0, 0}, {0, 0, 0, 0}}));
+  CHECK(reference(test)["packed"].integer(0, 1) == 0x74000);
+  CHECK(reference(test)["dropped_weight"].numbers() == std::vector<float>{5.5F, 0});
+}
+
+TEST_CASE("the exact gate sums chains of 256 fused products, and then the bias") {
+  Inputs in;
+  in["hidden_states"] = matrix_of(MOER_F32, {std::vector<double>(258, 1)});
+  in["gate_weight"] = matrix_of(MOER_F32, {std::vector<double>(258, 0x1p-24)});
+  in["gate_weight"].set_number(0, 0, 1);
+  in["gate_bias"] = vector_of(MOER_F32, {-1});
+  // The first chain loses each small term, and the second holds two.
+  CHECK(exact_logits(in).number(0) == 0x1p-23F);
+
+  in["hidden_states"] = matrix_of(MOER_F32, {{-1, 1 + 0x1p-23}});
+  in["gate_weight"] = matrix_of(MOER_F32, {{1, 1 - 0x1p-23}});
+  in["gate_bias"] = {};
+  CHECK(exact_logits(in).number(0) == -0x1p-46F);
 }
 
 TEST_CASE("replaying a row's ids gives the same weight bits") {
   for (uint64_t seed = 1; seed <= 100; ++seed) {
-    Case test = make_case(seed, {.always = MOER_USE_LOGICAL_IDS, .max_logits = 5000});
+    Case test = make_case(
+        seed,
+        {.always = MOER_USE_LOGICAL_IDS, .max_logits = 5000, .settings = kit::kKnown.settings});
     const Outputs picked = reference(test);
-    test.in.forced_ids = picked.logical_ids;
-    test.in.correction_bias = {};
+    test.in["forced_ids"] = picked["logical_ids"];
+    test.in["correction_bias"] = {};
     CHECK_MESSAGE(reference(test) == picked, test.describe());
   }
-}
-
-TEST_CASE("cases pass only the tensors allowed, and every two that can go together") {
-  constexpr moer_uses kSome = MOER_USE_PADDING_MASK | MOER_USE_PLACEMENT;
-  std::set<moer_uses> pairs;
-  for (uint64_t seed = 1; seed <= 600; ++seed) {
-    if (seed <= 100)
-      CHECK((make_case(seed, {.uses = kSome, .max_logits = 1}).uses() & ~kSome) == 0);
-    const moer_uses uses = make_case(seed, {.uses = kit::kAllUses, .max_logits = 1}).uses();
-    for (moer_uses a = 1; a <= uses; a <<= 1) {
-      for (moer_uses b = 1; b < a; b <<= 1) {
-        if ((uses & a) != 0 && (uses & b) != 0) pairs.insert(a | b);
-      }
-    }
-  }
-  CHECK_FALSE(pairs.contains(MOER_USE_FORCED_IDS | MOER_USE_TOKEN_TABLE));
-  CHECK_FALSE(pairs.contains(MOER_USE_NUM_VALID_TOKENS | MOER_USE_PADDING_MASK));
-  CHECK(pairs.size() == 12 * 11 / 2 - 2);
-}
-
-TEST_CASE("one lost bit of a score, or of a logit, changes the set of picks in several cases") {
-  int by_score = 0;
-  int by_logit = 0;
-  for (uint64_t seed = 1; seed <= 600; ++seed) {
-    const Case test = make_case(seed, {.max_logits = 10000});
-    for (int64_t row = 0; row < test.tokens(); ++row) {
-      ScoredRow scored = score_row(test, test.in.logits, row);
-      const std::vector<int32_t> right = choose(test, row, scored);
-      for (int e = 0; e < test.routing.num_experts; ++e) {
-        const float value = scored.keys_are_logits ? scored.keys[e] : scored.scores[e];
-        scored.keys[e] = kit::float_of(kit::bits_of(value) & ~1U) + scored.biases[e];
-      }
-      if (std::is_permutation(right.begin(), right.end(), choose(test, row, scored).begin()))
-        continue;
-      ++(scored.keys_are_logits ? by_logit : by_score);
-      break;
-    }
-  }
-  CHECK(by_score >= 5);
-  CHECK(by_logit >= 5);
-}
-
-TEST_CASE("a seed gives the same case with every compiler") {
-  uint64_t digest = 0;
-  for (uint64_t seed = 1; seed <= 300; ++seed) {
-    const Case test = make_case(seed, {.uses = kit::kAllUses, .max_logits = 3000});
-    for (const char letter : test.describe())
-      digest = digest * 31 + static_cast<unsigned char>(letter);
-    for (const auto& field : kInputs) {
-      for (const unsigned char byte : (test.in.*field.tensor).bytes) digest = digest * 31 + byte;
-    }
-  }
-  // Renew this number when the generator or the exact arithmetic changes on purpose.
-  CHECK(digest == 367308714496088731U);
 }

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "cases/case.hpp"
+#include "cases/typical.hpp"
 
 namespace moe_router::conformance {
 
@@ -13,7 +13,7 @@ inline Tensor matrix_of(moer_dtype dtype, const Rows& rows) {
   Tensor tensor = Tensor::matrix(dtype, std::ssize(rows), std::ssize(rows[0]));
   for (int64_t i = 0; i < tensor.rows * tensor.columns; ++i) {
     const auto [row, column] = std::div(i, tensor.columns);
-    if (dtype == MOER_F32) {
+    if (kit::holds(kit::kFloat, dtype)) {
       tensor.set_number(row, column, static_cast<float>(rows[row][column]));
     } else {
       tensor.set_integer(row, column, static_cast<int64_t>(rows[row][column]));
@@ -30,26 +30,17 @@ inline Tensor vector_of(moer_dtype dtype, const std::vector<double>& values) {
 
 // Its logits are the scores, so that weights can be read off them.
 inline Case small_case(const Rows& logits, int top_k, int shared = 0) {
-  Case test;
-  moer_routing& routing = test.routing;
-  routing.struct_size = sizeof(routing);
-  routing.num_experts = routing.num_physical_experts = static_cast<int32_t>(logits[0].size());
-  routing.top_k = top_k;
-  routing.scoring_func = MOER_SCORING_NONE;
-  routing.renormalize_epsilon = 1e-20F;
-  routing.num_expert_group = routing.topk_group = 1;
-  routing.routed_scaling_factor = routing.shared_expert_weight = 1;
-  routing.num_fused_shared_experts = shared;
-  routing.padding_id = -1;
-  test.in.logits = matrix_of(MOER_F32, logits);
-  test.out.weights = Tensor::matrix(MOER_F32, std::ssize(logits), top_k + shared);
-  test.out.ids = Tensor::matrix(MOER_I32, std::ssize(logits), top_k + shared);
+  Case test{.routing = plain_routing(static_cast<int>(logits[0].size()), top_k, MOER_SCORING_NONE)};
+  test.routing.num_fused_shared_experts = shared;
+  test.in["logits"] = matrix_of(MOER_F32, logits);
+  test.out["weights"] = Tensor::matrix(MOER_F32, std::ssize(logits), top_k + shared);
+  test.out["ids"] = Tensor::matrix(MOER_I32, std::ssize(logits), top_k + shared);
   return test;
 }
 
 inline void add_bias(Case& test, const std::vector<double>& bias) {
   test.routing.use_correction_bias = 1;
-  test.in.correction_bias = vector_of(MOER_F32, bias);
+  test.in["correction_bias"] = vector_of(MOER_F32, bias);
 }
 
 }  // namespace moe_router::conformance

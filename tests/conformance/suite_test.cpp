@@ -1,6 +1,7 @@
 // `moe-router conformance` on right backends, and on those of Variants.cmake.
 #include <doctest/doctest.h>
 
+#include "support/cpu.hpp"
 #include "support/paths.hpp"
 #include "support/process.hpp"
 #include "support/skip.hpp"
@@ -42,22 +43,22 @@ void check_caught(const Finished& finished, const std::string& words) {
   CHECK(rest_of_line(again, "FAILED: ") == reason);
 }
 
+void check_bit_identical(const std::string& backend) {
+  const Finished finished = conformance(backend, {"--cases", "200", "--seed", "100001", "--json"});
+  CHECK(finished.exit_code == 0);
+  CHECK(says(finished, R"({"right": true, "bit_identical": true, "ran": 200, "refused": 0,)"));
+}
+
 }  // namespace
 
-TEST_CASE("our CPU backends are bit-identical, and refuse no case") {
-  for (const std::string backend : {"cpu_generic", "cpu_amx"}) {
-    const Finished finished =
-        conformance(backend, {"--cases", "200", "--seed", "100001", "--json"});
-    const Finished created =
-        run({build_dir() / "bin/moe-router", "info",
-             source_dir() / "configs/models/deepseek-v3.yaml", "--backend", backend});
-    if (backend == "cpu_amx" && created.exit_code != 0) {
-      skip("conformance of cpu_amx", created.err.substr(0, created.err.find('\n')));
-      continue;
-    }
-    CHECK(finished.exit_code == 0);
-    CHECK(says(finished, R"({"right": true, "bit_identical": true, "ran": 200, "refused": 0,)"));
-  }
+TEST_CASE("cpu_generic is bit-identical, and refuses no case") {
+  check_bit_identical("cpu_generic");
+}
+
+TEST_CASE("cpu_amx is bit-identical, and refuses no case") {
+  if (!MOER_HAS_CPU_AMX) return skip("conformance of cpu_amx", "the plugin was not built");
+  if (!cpu_has("avx512bw")) return skip("conformance of cpu_amx", "this CPU lacks AVX-512");
+  check_bit_identical("cpu_amx");
 }
 
 TEST_CASE("each wrong backend is caught, and the printed command repeats its failure") {

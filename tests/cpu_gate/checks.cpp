@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "cases/generate.hpp"
-#include "cases/random.hpp"
+#include "cases/typical.hpp"
 #include "moe_router/kit/backend.hpp"
 #include "support/paths.hpp"
 
@@ -44,14 +44,6 @@ void run_on_two_threads(void* pool, int64_t tasks, moer_task_fn run, void* conte
   };
   const std::jthread even(work, 0);
   const std::jthread odd(work, 1);
-}
-
-void fill_normal(Tensor& tensor, conformance::Random& random, float spread) {
-  for (int64_t row = 0; row < tensor.rows; ++row) {
-    for (int64_t column = 0; column < tensor.columns; ++column) {
-      tensor.set_number(row, column, spread * random.normal());
-    }
-  }
 }
 
 // The options as a plugin takes them.
@@ -117,33 +109,19 @@ Tensor Subject::route(const Case& test, int workers) const {
   const conformance::Verdict verdict = call.judge();
   REQUIRE_MESSAGE(verdict.level == Level::kIdentical, verdict.difference, "\nwith ", workers,
                   " workers, in ", test.describe());
-  return call.outputs().logits;
+  return call.outputs()["logits_out"];
 }
 
 Case gate_case(const Shape& shape) {
-  Case test;
-  test.routing = kit::sized<moer_routing>();
-  test.routing.num_experts = test.routing.num_physical_experts = static_cast<int>(shape.experts);
-  test.routing.top_k = test.routing.num_expert_group = test.routing.topk_group = 1;
-  test.routing.scoring_func = MOER_SCORING_SOFTMAX;
-  test.routing.renormalize_epsilon = 1e-20F;
-  test.routing.routed_scaling_factor = 1;
-  test.routing.padding_id = -1;
-
-  conformance::Random random(shape.experts * shape.hidden_size);
-  conformance::Inputs& in = test.in;
-  in.gate_weight = Tensor::matrix(shape.weight, shape.experts, shape.hidden_size, shape.gap);
-  fill_normal(in.gate_weight, random, 0.05F);
-  if (shape.gap > 0) {
-    in.gate_bias = Tensor::vector(shape.hidden, shape.experts, shape.gap);
-    fill_normal(in.gate_bias, random, 1);
+  Case test = conformance::typical_case(
+      shape.experts * shape.hidden_size,
+      conformance::plain_routing(static_cast<int>(shape.experts), 1, MOER_SCORING_SOFTMAX),
+      {shape.tokens, shape.hidden, shape.hidden_size, shape.weight, shape.gap > 0, shape.gap});
+  conformance::add_output(test, "logits_out", shape.gap);
+  // A vector load that runs past the last row then faults.
+  for (const auto& row : conformance::kRows<moer_route_args>) {
+    test.in[row].edge = test.out[row].edge = conformance::Edge::kEndsAtGuard;
   }
-  in.hidden_states = Tensor::matrix(shape.hidden, shape.tokens, shape.hidden_size, shape.gap);
-  fill_normal(in.hidden_states, random, 1);
-
-  test.out.weights = Tensor::matrix(MOER_F32, shape.tokens, 1);
-  test.out.ids = Tensor::matrix(MOER_I32, shape.tokens, 1);
-  test.out.logits = Tensor::matrix(MOER_F32, shape.tokens, shape.experts, shape.gap);
   return test;
 }
 
@@ -161,7 +139,7 @@ void check_every_mix_of_types(const Subject& subject) {
       Case test = gate_case({32, 16, 64, hidden, weight});
       subject.route(test);
       test = gate_case({35, 70, 77, hidden, weight, 3});
-      test.refresh_gate = true;
+      test.gate_form = conformance::GateForm::kRefreshed;
       subject.route(test);
     }
   }
@@ -184,12 +162,12 @@ void check_that_rows_stay_apart(const Subject& subject) {
   for (const moer_dtype dtype : kFloats) {
     Case test = gate_case({33, 20, 45, dtype, dtype});
     const Tensor clean = subject.route(test);
-    test.in.hidden_states.set_number(1, 0, std::numeric_limits<float>::quiet_NaN());
-    test.in.hidden_states.set_number(32, 0, std::numeric_limits<float>::infinity());
+    test.in["hidden_states"].set_number(1, 0, std::numeric_limits<float>::quiet_NaN());
+    test.in["hidden_states"].set_number(32, 0, std::numeric_limits<float>::infinity());
     const conformance::Target target = subject.target(test);
     const conformance::Call call(test, target);
     target.route(call.args());
-    const Tensor spoilt = call.outputs().logits;
+    const Tensor spoilt = call.outputs()["logits_out"];
     for (int64_t expert = 0; expert < spoilt.columns; ++expert) {
       CHECK(std::isnan(spoilt.number(1, expert)));
       CHECK(std::isinf(spoilt.number(32, expert)));
@@ -205,8 +183,8 @@ void check_that_f32_is_not_narrowed(const Subject& subject) {
     Case test = gate_case({64, 64, 64, hidden, weight});
     for (int64_t row = 0; row < 64; ++row) {
       for (int64_t column = 0; column < 64; ++column) {
-        test.in.hidden_states.set_number(row, column, weight == MOER_F32 ? 1 : kNeedsF32);
-        test.in.gate_weight.set_number(row, column, row == column ? kNeedsF32 : 0);
+        test.in["hidden_states"].set_number(row, column, weight == MOER_F32 ? 1 : kNeedsF32);
+        test.in["gate_weight"].set_number(row, column, row == column ? kNeedsF32 : 0);
       }
     }
     CHECK(subject.route(test).number(63, 63) == kNeedsF32);

@@ -38,16 +38,16 @@ void on_each_isa(const Check& check) {
 float ordered_sum(const Case& test, int64_t row, int64_t expert, bool fused) {
   const conformance::Inputs& in = test.in;
   float total = 0;
-  for (int64_t first = 0; first < in.gate_weight.columns; first += 256) {
+  for (int64_t first = 0; first < in["gate_weight"].columns; first += 256) {
     float sum = 0;
-    for (int64_t i = first; i < std::min(first + 256, in.gate_weight.columns); ++i) {
-      const float hidden = in.hidden_states.number(row, i);
-      const float weight = in.gate_weight.number(expert, i);
+    for (int64_t i = first; i < std::min(first + 256, in["gate_weight"].columns); ++i) {
+      const float hidden = in["hidden_states"].number(row, i);
+      const float weight = in["gate_weight"].number(expert, i);
       sum = fused ? std::fma(hidden, weight, sum) : hidden * weight + sum;
     }
     total += sum;
   }
-  return in.gate_bias ? total + in.gate_bias.number(expert) : total;
+  return in["gate_bias"] ? total + in["gate_bias"].number(expert) : total;
 }
 
 }  // namespace
@@ -116,8 +116,8 @@ TEST_CASE("the longest rows stay within the documented bound") {
   // One running sum would lose every one of the small terms, which is 128 times the bound.
   Case test = gate_case({2, 1, MOER_MAX_HIDDEN_SIZE});
   for (int64_t i = 0; i < MOER_MAX_HIDDEN_SIZE; ++i) {
-    test.in.gate_weight.set_number(0, i, i == 0 ? 1 : 0x1p-24F);
-    test.in.hidden_states.set_number(0, i, 1);
+    test.in["gate_weight"].set_number(0, i, i == 0 ? 1 : 0x1p-24F);
+    test.in["hidden_states"].set_number(0, i, 1);
   }
   const double exact = conformance::gate_row(test.in, 0)[0].value;
   on_each_isa([&](const Subject& subject) {
@@ -128,8 +128,9 @@ TEST_CASE("the longest rows stay within the documented bound") {
 TEST_CASE("subnormal inputs count, whatever mode the pool's threads are in") {
   Case test = gate_case({64, 64, 1024, MOER_F32, MOER_F32});
   for (int64_t i = 0; i < 1024; ++i) {
-    test.in.hidden_states.set_number(63, i, 0x1p-140F);
-    for (int expert = 0; expert < 64; ++expert) test.in.gate_weight.set_number(expert, i, 0x1p30F);
+    test.in["hidden_states"].set_number(63, i, 0x1p-140F);
+    for (int expert = 0; expert < 64; ++expert)
+      test.in["gate_weight"].set_number(expert, i, 0x1p30F);
   }
   on_each_isa(
       [&](const Subject& subject) { CHECK(subject.route(test, 2).number(63, 0) == 0x1p-100F); });

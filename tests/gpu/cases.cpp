@@ -4,25 +4,14 @@
 
 #include <future>
 
-#include "cases/random.hpp"
+#include "cases/typical.hpp"
 
 namespace moe_router::test {
 namespace {
 
-using conformance::Random;
 using conformance::Tensor;
 
 constexpr std::array kFloats{MOER_F32, MOER_BF16, MOER_F16};
-
-Tensor normal(Random& random, Tensor tensor, float scale) {
-  tensor.edge = conformance::Edge::kAligned;
-  for (int64_t row = 0; row < tensor.rows; ++row) {
-    for (int64_t column = 0; column < tensor.columns; ++column) {
-      tensor.set_number(row, column, scale * random.normal());
-    }
-  }
-  return tensor;
-}
 
 }  // namespace
 
@@ -63,12 +52,12 @@ void Subject::check_replay(const moer_routing& routing, const GateShape& shape,
   const conformance::Target router = target(test);
   conformance::Call call(test, router);
   const std::function<void()> replay = record([&] { router.route(call.args()); });
-  if (call.outputs().ids.bytes != test.out.ids.bytes) {
+  if (call.outputs()["ids"].bytes != test.out["ids"].bytes) {
     throw std::runtime_error("route ran its work while a graph was recording it");
   }
   for (const int64_t valid : {shape.tokens, shape.tokens / 2, int64_t{0}, int64_t{1}}) {
     test = gate_case(test.seed + 1, routing, shape);
-    test.in.num_valid_tokens.set_integer(0, 0, valid);
+    test.in["num_valid_tokens"].set_integer(0, 0, valid);
     call.reload(test);
     replay();
     require_identical(call.judge(), test);
@@ -82,8 +71,8 @@ void Subject::check_threads() const {
   const conformance::Call owner(first, router);
   const auto work = [&](uint64_t seed) {
     Case test = gate_case(seed, routing, {9, 64, seed % 2 == 0 ? MOER_BF16 : MOER_F32, MOER_BF16});
-    test.in.gate_weight = first.in.gate_weight;
-    test.in.gate_bias = first.in.gate_bias;
+    test.in["gate_weight"] = first.in["gate_weight"];
+    test.in["gate_bias"] = first.in["gate_bias"];
     const conformance::Call call(test, router);
     moer_route_args args = call.args();
     args.gate = owner.args().gate;
@@ -127,18 +116,12 @@ void require_identical(const conformance::Verdict& verdict, const Case& test) {
 }
 
 moer_routing settings(int experts, int top_k, moer_scoring_func scoring_func, int groups) {
-  auto routing = kit::sized<moer_routing>();
-  routing.num_experts = routing.num_physical_experts = experts;
-  routing.top_k = top_k;
-  routing.scoring_func = scoring_func;
+  moer_routing routing = conformance::plain_routing(experts, top_k, scoring_func);
   routing.renormalize = 1;
-  routing.renormalize_epsilon = 1e-20F;
   routing.use_correction_bias = scoring_func == MOER_SCORING_SOFTMAX ? 0 : 1;
   routing.num_expert_group = groups;
   routing.topk_group = (groups + 1) / 2;
   routing.group_score = MOER_GROUP_SCORE_TOP2_SUM;
-  routing.routed_scaling_factor = routing.shared_expert_weight = 1;
-  routing.padding_id = -1;
   return routing;
 }
 
@@ -158,30 +141,16 @@ std::vector<moer_routing> settings_for_each_kernel(int width) {
 }
 
 Case plain_case(uint64_t seed, const moer_routing& routing, int64_t tokens, moer_dtype dtype) {
-  Random random(seed);
-  Case test{.seed = seed, .routing = routing, .in = {}, .out = {}};
-  test.in.logits = normal(random, Tensor::matrix(dtype, tokens, routing.num_experts), 1);
-  if (routing.use_correction_bias != 0) {
-    test.in.correction_bias = normal(random, Tensor::vector(MOER_F32, routing.num_experts), 0.05F);
-  }
-  test.out.weights = Tensor::matrix(MOER_F32, tokens, routing.top_k);
-  test.out.ids = Tensor::matrix(MOER_I32, tokens, routing.top_k);
-  return test;
+  return conformance::typical_case(seed, routing, {tokens, dtype});
 }
 
 Case gate_case(uint64_t seed, const moer_routing& routing, const GateShape& shape) {
-  Random random(~seed);
-  Case test = plain_case(seed, routing, shape.tokens, MOER_F32);
-  conformance::Inputs& in = test.in;
-  in.logits = {};
-  in.hidden_states =
-      normal(random, Tensor::matrix(shape.hidden_dtype, shape.tokens, shape.hidden_size), 1);
-  in.gate_weight = normal(
-      random, Tensor::matrix(shape.weight_dtype, routing.num_experts, shape.hidden_size), 0.05F);
-  in.gate_bias = normal(random, Tensor::vector(shape.weight_dtype, routing.num_experts), 0.1F);
-  in.num_valid_tokens = Tensor::vector(MOER_I32, 1);
-  in.num_valid_tokens.set_integer(0, 0, shape.tokens);
-  test.out.logits = Tensor::matrix(MOER_F32, shape.tokens, routing.num_experts);
+  Case test = conformance::typical_case(
+      seed, routing,
+      {shape.tokens, shape.hidden_dtype, shape.hidden_size, shape.weight_dtype, true});
+  test.in["num_valid_tokens"] = Tensor::vector(MOER_I32, 1);
+  test.in["num_valid_tokens"].set_integer(0, 0, shape.tokens);
+  conformance::add_output(test, "logits_out");
   return test;
 }
 

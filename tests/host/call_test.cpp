@@ -62,7 +62,7 @@ TEST_CASE("the host passes every valid call on, at 1 and 2 threads") {
                return std::shared_ptr<moer_gate>(gate, const_cast<moer_gate*>(gate->get()));
              }});
     const auto least =
-        test.in.gate_weight ? conformance::Level::kRight : conformance::Level::kIdentical;
+        test.in["gate_weight"] ? conformance::Level::kRight : conformance::Level::kIdentical;
     CHECK_MESSAGE(verdict.level >= least, verdict.difference, test.describe());
   }
 }

@@ -10,7 +10,7 @@ int main() try {
   constexpr int kCases = 400;
   const moer_plugin& plugin = *moer_get_plugin();
   const BackendOptions neon{{"max_isa", "neon"}};
-  const moer_uses served = probe_backend(plugin, {neon});
+  const moer_uses served = probe_backend(plugin, {neon}).uses;
   int failed = 0;
   for (int seed = 1; seed <= kCases; ++seed) {
     const Case test = make_case(seed, {.uses = served, .max_logits = 20000});

@@ -1,0 +1,123 @@
+#include "tensors.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "cases/typical.hpp"
+#include "checkpoint/safetensors.hpp"
+#include "text/text.hpp"
+
+namespace moe_router::cli {
+namespace {
+
+constexpr const auto& kRows = conformance::kRows<moer_route_args>;
+
+[[noreturn]] void refuse(const std::string& reason) { throw Error(MOER_INVALID_ARGUMENT, reason); }
+
+conformance::Tensor from_file(const std::string& name, const checkpoint::Tensor& given) {
+  const checkpoint::Shape& shape = given.shape;
+  if (shape.size() > 2) {
+    refuse(fmt::format("{} has shape {}, wanted at most two dimensions: tokens go in the first",
+                       name, checkpoint::shape_text(shape)));
+  }
+  // It could claim any number of rows, and the outputs would get as many.
+  if (shape.size() == 2 && shape[1] == 0) {
+    refuse(fmt::format("{} has shape {}, wanted at least one column", name,
+                       checkpoint::shape_text(shape)));
+  }
+  auto tensor = shape.size() == 2
+                    ? conformance::Tensor::matrix(given.dtype, shape[0], shape[1])
+                    : conformance::Tensor::vector(given.dtype, shape.empty() ? 1 : shape[0]);
+  tensor.edge = conformance::Edge::kAligned;
+  std::ranges::copy(given.bytes, std::as_writable_bytes(std::span(tensor.bytes)).begin());
+  return tensor;
+}
+
+void check_rows_and_gate(const conformance::Inputs& in) {
+  if (!in["logits"] && !in["hidden_states"])
+    refuse("the input has neither logits nor hidden_states");
+  if (in["gate_weight"]) return;
+  if (in["gate_bias"]) refuse("the input has gate_bias but no gate_weight");
+  if (!in["logits"]) {
+    refuse(
+        "the input has hidden_states but no gate_weight; add it, or take a model's with --layer");
+  }
+}
+
+}  // namespace
+
+std::string_view file_name(const kit::TensorRow<moer_route_args>& row) {
+  return row.member == &moer_route_args::logits_out ? "logits" : row.name;
+}
+
+std::vector<std::string> extra_output_names() {
+  std::vector<std::string> names;
+  for (const auto& row : kRows) {
+    if (row.is_written() && !row.required) names.emplace_back(file_name(row));
+  }
+  return names;
+}
+
+Tensors read_inputs(const std::string& path) {
+  std::vector<std::string_view> known;
+  for (const auto& row : kRows) {
+    if (!row.is_written()) known.emplace_back(row.name);
+  }
+  const checkpoint::SafetensorsFile file(path);
+  for (const auto& [name, entry] : file.entries()) {
+    if (std::ranges::find(known, name) == known.end()) {
+      checkpoint::refuse_file(path, fmt::format("unknown tensor {}; the nearest known name is {}",
+                                                in_quotes(name), nearest(name, known)));
+    }
+  }
+  Tensors inputs;
+  for (const auto& [name, entry] : file.entries()) inputs[name] = file.read(name);
+  return inputs;
+}
+
+Case case_of(const moer_routing& routing, Tensors inputs) {
+  Case call{.routing = routing};
+  for (const auto& row : kRows) {
+    const auto input = inputs.extract(row.name);  // frees the file's copy as we go
+    if (!input.empty()) call.in[row] = from_file(input.key(), input.mapped());
+  }
+  return call;
+}
+
+void add_outputs(Case& call, const OutputRequest& request) {
+  check_rows_and_gate(call.in);
+  for (const auto& row : kRows) {
+    const bool asked = std::ranges::find(request.extras, file_name(row)) != request.extras.end();
+    if (!row.is_written() || !(row.required || asked)) continue;
+    conformance::add_output(call, row, 0,
+                            row.member == &moer_route_args::ids ? request.ids_dtype : 0);
+  }
+}
+
+checkpoint::Tensor for_file(conformance::Tensor tensor) {
+  checkpoint::Shape shape{tensor.rows, tensor.columns};
+  shape.resize(tensor.rank);
+  const auto bytes = std::as_bytes(std::span(tensor.bytes));
+  return {tensor.dtype, shape, {bytes.begin(), bytes.end()}};
+}
+
+Tensors for_file(conformance::Outputs outputs) {
+  Tensors tensors;
+  for (const auto& row : kRows) {
+    if (outputs[row]) tensors.emplace(file_name(row), for_file(std::move(outputs[row])));
+  }
+  return tensors;
+}
+
+std::string describe_rows(const Case& call) {
+  const char* table = call.in["token_to_experts"] ? ", with a token table" : "";
+  if (const auto& logits = call.in["logits"]) {
+    return fmt::format("{} logits{}", kit::dtype_row(logits.dtype).name, table);
+  }
+  const auto& hidden = call.in["hidden_states"];
+  return fmt::format("{} hidden states of width {}, through the gate{}",
+                     kit::dtype_row(hidden.dtype).name, hidden.columns, table);
+}
+
+}  // namespace moe_router::cli

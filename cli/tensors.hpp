@@ -1,0 +1,35 @@
+// Between the tensors of files, which go by name, and the cases that the harness calls.
+#pragma once
+
+#include "cases/case.hpp"
+#include "checkpoint/tensor.hpp"
+
+namespace moe_router::cli {
+
+using checkpoint::Tensors;
+using conformance::Case;
+
+struct OutputRequest {
+  std::vector<std::string> extras;  // beyond ids and weights
+  moer_dtype ids_dtype = MOER_I32;
+};
+
+// What --emit can name.
+std::vector<std::string> extra_output_names();
+
+// Reads a file whose tensors are all inputs of a call.
+Tensors read_inputs(const std::string& path);
+
+// A case with these inputs and no outputs yet. The host checks their shapes, at the first call.
+Case case_of(const moer_routing& routing, Tensors inputs);
+void add_outputs(Case& call, const OutputRequest& request);
+
+// Under the names that files and --emit give them.
+std::string_view file_name(const kit::TensorRow<moer_route_args>& row);
+checkpoint::Tensor for_file(conformance::Tensor tensor);
+Tensors for_file(conformance::Outputs outputs);
+
+// Such as "bf16 logits".
+std::string describe_rows(const Case& call);
+
+}  // namespace moe_router::cli
