@@ -107,6 +107,7 @@ class Generator {
     const int64_t replicas = random_.up_to(random_.percent(90) ? 5 : 40);
     in_["logical_to_physical"] = id_matrix(experts(), replicas, routing_.num_physical_experts);
     in_["replica_count"] = index_vector(experts(), 1, replicas);
+    if (wants(MOER_USE_REPLICA_OFFSET, 50)) in_["replica_offset"] = index_vector(1, 0, 1000);
   }
 
   void add_padding() {

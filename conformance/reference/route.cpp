@@ -98,6 +98,8 @@ int64_t place(const Case& test, int64_t row, int32_t logical) {
   const int64_t count = test.in["replica_count"].integer(logical);
   if (count < 1 || count > table.columns) return kEmpty;
   auto index = static_cast<uint32_t>(row);
+  if (test.in["replica_offset"])
+    index += static_cast<uint32_t>(test.in["replica_offset"].integer(0));
   if (test.routing.replica_choice == MOER_REPLICA_ROW_HASH) index *= 2654435769U;
   const int64_t id = table.integer(logical, index % count);
   return id >= 0 && id < test.routing.num_physical_experts ? id : kEmpty;

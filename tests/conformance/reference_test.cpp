@@ -102,6 +102,17 @@ TEST_CASE("row_hash takes the low 32 bits of the row times 2654435769") {
   CHECK(routes(test, {{0}, {2654435769 % 5}, {1013904242 % 5}}, {{1}, {1}, {1}}));
 }
 
+TEST_CASE("replica_offset is added to the row's index, modulo 2^32") {
+  Case test = small_case({{1}, {1}}, 1);
+  test.routing.num_physical_experts = 7;
+  test.in["logical_to_physical"] = matrix_of(MOER_I32, {{0, 1, 2, 3, 4, 5, 6}});
+  test.in["replica_count"] = vector_of(MOER_I32, {7});
+  test.in["replica_offset"] = vector_of(MOER_I64, {0x1p32 + 2});
+  CHECK(routes(test, {{2}, {3}}, {{1}, {1}}));
+  test.in["replica_offset"] = vector_of(MOER_I32, {-1});
+  CHECK(routes(test, {{4294967295 % 7}, {0}}, {{1}, {1}}));
+}
+
 TEST_CASE("a bias on the logits is added to the uncapped logit, and stays out of the weights") {
   Case test = small_case({{-1, -5, 2, 3e38}}, 3);
   add_bias(test, {1, 4.5, -3, INFINITY});
