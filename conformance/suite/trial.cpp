@@ -115,7 +115,10 @@ class Trials {
   Router create(uint64_t seed) {
     const moer_routing routing = routing_ ? *routing_ : routing_of(seed, settings_);
     tell_(News::kCase, fmt::format("  case {}: {}", seed, describe_settings(routing)));
-    config_.set_routing(routing).set("exact_gate", is_exact(seed) ? "true" : "false");
+    config_.set_routing(routing);
+    if ((settings_ & MOER_SETTING_EXACT_GATE) != 0) {
+      config_.set("exact_gate", is_exact(seed) ? "true" : "false");
+    }
     if (uses_are_stated_) return Router(config_);
     try {
       return Router(config_.set("uses", "null"));

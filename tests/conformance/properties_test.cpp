@@ -28,11 +28,10 @@ std::string from_environment(const char* name, const char* otherwise) {
 
 Router router_for(const moer_routing& routing, const std::string& isa, int threads,
                   bool exact_gate = false) {
-  return Router(Config(routing)
-                    .set("backend", "cpu_generic")
-                    .set("backend_options.max_isa", isa)
-                    .set("exact_gate", exact_gate ? "true" : "false")
-                    .set("threads", std::to_string(threads)));
+  Config config(routing);
+  config.set("backend", "cpu_generic").set("backend_options.max_isa", isa);
+  if (exact_gate) config.set("exact_gate", "true");
+  return Router(config.set("threads", std::to_string(threads)));
 }
 
 // Each with the flag that a CPU needs for it.
