@@ -44,3 +44,4 @@ target_link_libraries(moer_simd PUBLIC moer_simd_headers)
 
 add_subdirectory(select)
 add_subdirectory(gate)
+add_subdirectory(dispatch)

@@ -30,7 +30,7 @@ endif()
 add_subdirectory(onednn)
 
 add_library(moer_cpu_amx STATIC backend.cpp matmul.cpp matmul_gate.cpp onednn.cpp)
-target_link_libraries(moer_cpu_amx PUBLIC moer_cpu_gate ${CMAKE_DL_LIBS})
+target_link_libraries(moer_cpu_amx PUBLIC moer_cpu_dispatch moer_cpu_gate ${CMAKE_DL_LIBS})
 target_include_directories(moer_cpu_amx PUBLIC ..)
 target_include_directories(moer_cpu_amx SYSTEM PUBLIC ${onednn_prefix}/include)
 add_dependencies(moer_cpu_amx moer_onednn)

@@ -1,6 +1,7 @@
 // The backend whose gate goes through oneDNN.
 #pragma once
 
+#include "cpu/dispatch/dispatcher.hpp"
 #include "cpu/gate/router.hpp"
 #include "cpu_amx/matmul_gate.hpp"
 
@@ -19,11 +20,11 @@ Machine inspect_machine(const kit::Device& device, bool automatic);
 
 // Tests bring another kInspect, to run the rest on any CPU.
 template <Machine (*kInspect)(const kit::Device&, bool)>
-class Backend : public cpu_gate::Router {
+class Backend : public cpu_gate::Router, public cpu_dispatch::Dispatcher {
  public:
   static constexpr const char* kName = "cpu_amx";
   static constexpr const char* kDevice = "cpu";
-  static constexpr kit::Served kServes = cpu_gate::kServes | simd::kServes;
+  static constexpr kit::Served kServes = cpu_gate::kServes | simd::kServes | cpu_dispatch::kServes;
 
   static moer_uses probe(const kit::Device& device, bool automatic) {
     kInspect(device, automatic);
@@ -43,7 +44,7 @@ class Backend : public cpu_gate::Router {
 
  private:
   Backend(const moer_routing& routing, const Machine& machine)
-      : Router(routing, machine.isa), machine_(machine) {}
+      : Router(routing, machine.isa), Dispatcher(machine.isa), machine_(machine) {}
 
   Machine machine_;
 };

@@ -1,16 +1,17 @@
 // The backend for any CPU.
 #include "moe_router/kit/backend.hpp"
 
+#include "cpu/dispatch/dispatcher.hpp"
 #include "cpu/gate/router.hpp"
 
 namespace moe_router::cpu_generic {
 namespace {
 
-class Backend : public cpu_gate::Router {
+class Backend : public cpu_gate::Router, public cpu_dispatch::Dispatcher {
  public:
   static constexpr const char* kName = "cpu_generic";
   static constexpr const char* kDevice = "cpu";
-  static constexpr kit::Served kServes = cpu_gate::kServes | simd::kServes;
+  static constexpr kit::Served kServes = cpu_gate::kServes | simd::kServes | cpu_dispatch::kServes;
 
   static moer_uses probe(const kit::Device& device, bool /*automatic*/) {
     isa_for(device);
@@ -18,7 +19,7 @@ class Backend : public cpu_gate::Router {
   }
 
   Backend(const kit::Device& device, const moer_routing& routing, moer_uses /*uses*/)
-      : Router(routing, isa_for(device)) {}
+      : Router(routing, isa_for(device)), Dispatcher(isa()) {}
 
   [[nodiscard]] moer_backend_info describe() const noexcept {
     return {sizeof(moer_backend_info), simd::name_of(isa()), nullptr,

@@ -9,5 +9,5 @@ foreach(folder plugin_api kernels/cpu conformance)
 endforeach()
 
 add_executable(check_neon check.cpp ${root}/plugins/cpu_generic/backend.cpp)
-target_link_libraries(check_neon PRIVATE moer_cpu_gate moer_harness)
+target_link_libraries(check_neon PRIVATE moer_cpu_dispatch moer_cpu_gate moer_harness)
 target_link_options(check_neon PRIVATE -static)
