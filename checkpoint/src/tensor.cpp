@@ -1,22 +1,12 @@
 #include "checkpoint/tensor.hpp"
 
 #include <algorithm>
-#include <array>
 #include <new>
 
+#include "moe_router/kit/dtypes.hpp"
 #include "moe_router/kit/floats.hpp"
 
 namespace moe_router::checkpoint {
-namespace {
-
-constexpr std::array<std::pair<moer_dtype, std::string_view>, 6> kDtypes{{{MOER_F32, "F32"},
-                                                                          {MOER_BF16, "BF16"},
-                                                                          {MOER_F16, "F16"},
-                                                                          {MOER_I32, "I32"},
-                                                                          {MOER_I64, "I64"},
-                                                                          {MOER_BOOL, "BOOL"}}};
-
-}  // namespace
 
 std::optional<uint64_t> byte_size(int element_size, const Shape& shape) {
   if (std::find(shape.begin(), shape.end(), 0) != shape.end()) return 0;
@@ -39,16 +29,11 @@ std::string shape_text(const Shape& shape) {
   return "[" + text + "]";
 }
 
-std::string_view dtype_name(moer_dtype dtype) {
-  for (const auto& [known, name] : kDtypes) {
-    if (known == dtype) return name;
-  }
-  return "unknown";
-}
+std::string_view dtype_name(moer_dtype dtype) { return kit::dtype_row(dtype).safetensors; }
 
 std::optional<moer_dtype> dtype_named(std::string_view name) {
-  for (const auto& [dtype, known] : kDtypes) {
-    if (known == name) return dtype;
+  for (const kit::DtypeRow& row : kit::kDtypes) {
+    if (row.safetensors == name) return row.dtype;
   }
   return std::nullopt;
 }
