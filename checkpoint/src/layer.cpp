@@ -118,6 +118,9 @@ std::optional<Layer> Layer::of(std::string_view described_config) {
   layer.number_ = model.at("layer");
   if (!model.at("folder").is_null()) layer.folder_ = model.at("folder").get<std::string>();
   layer.num_experts_ = routing.at("num_experts");
+  const bool scores_shared = routing.value("shared_weight_func", "constant") != "constant";
+  layer.gate_rows_ =
+      layer.num_experts_ + (scores_shared ? routing.at("num_fused_shared_experts").get<int>() : 0);
   layer.top_k_ = routing.at("top_k");
   layer.hidden_size_ = model.at("hidden_size");
   layer.model_has_hash_layers_ = !model.at("hash_layers").empty();
@@ -137,7 +140,13 @@ Tensors Layer::read(const std::vector<std::string>& roles) const {
                 fmt::format("layer {} needs {}, and the model's config came without a folder",
                             number_, joined(roles)));
   }
-  const TensorFiles files = find_tensors(folder_, fmt::format(".{}.", number_));
+  std::vector<std::string>
+      modules;  // a quantizer's tensors lie beside the weight that they replace
+  for (const std::string& role : roles) {
+    for (const std::string& name : endings_.at(role))
+      modules.push_back(name.substr(0, name.rfind('.')));
+  }
+  const TensorFiles files = find_tensors(folder_, modules);
   Tensors tensors;
   for (const std::string& role : roles) tensors[role] = read_one(files, role);
   return tensors;
@@ -182,21 +191,22 @@ Tensor Layer::read_one(const TensorFiles& files, const std::string& role) const 
                        fmt::format("{} has type {}", in_quotes(name), in_quotes(entry.dtype)));
     }
     const bool flip = is_stored_as(kTransposedGate);
-    check_shape(flip ? Shape{hidden_size_, num_experts_} : Shape{num_experts_, hidden_size_});
+    check_shape(flip ? Shape{hidden_size_, gate_rows_} : Shape{gate_rows_, hidden_size_});
     return flip ? transposed(file.read(name)) : file.read(name);
   }
   if (role == "token_to_experts") {
     check_shape({entry.shape.empty() ? 1 : entry.shape[0], top_k_});
     return file.read(name);
   }
+  const int64_t length = role == "gate_bias" ? gate_rows_ : num_experts_;
   if (is_stored_as(kStackedBias)) {
-    check_shape({2, num_experts_});
-  } else if (entry.shape != Shape{1, num_experts_}) {  // ERNIE's form, which has only one meaning
-    check_shape({num_experts_});
+    check_shape({2, length});
+  } else if (entry.shape != Shape{1, length}) {  // ERNIE's form, which has only one meaning
+    check_shape({length});
   }
   Tensor vector = file.read(name);
-  vector.shape = {num_experts_};
-  vector.bytes.resize(num_experts_ * kit::size_of(vector.dtype));
+  vector.shape = {length};
+  vector.bytes.resize(length * kit::size_of(vector.dtype));
   return vector;
 }
 

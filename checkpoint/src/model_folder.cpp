@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -14,16 +15,23 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr const char* kSingleFile = "model.safetensors";
-constexpr const char* kIndex = "model.safetensors.index.json";
+constexpr const char* kSingleFile = ".safetensors";
+constexpr const char* kIndex = ".safetensors.index.json";
 // About a million and a half tensors; the largest models have half a million.
 constexpr size_t kMaxIndexBytes = size_t{192} << 20;
 constexpr int kMaxIndexDepth = 16;
 
+using Parts = std::vector<std::string>;
+
+bool holds_any(std::string_view name, const Parts& parts) {
+  return std::ranges::any_of(
+      parts, [&](const std::string& part) { return name.find(part) != std::string_view::npos; });
+}
+
 // Keeps only the wanted entries of "weight_map", since a whole index is large.
 class IndexReader final : public json::json_sax_t {
  public:
-  IndexReader(fs::path index, std::string_view part) : index_(std::move(index)), part_(part) {}
+  IndexReader(fs::path index, const Parts& parts) : index_(std::move(index)), parts_(parts) {}
 
   TensorFiles read() && {
     json::sax_parse(read_text(index_, kMaxIndexBytes), this);
@@ -58,7 +66,7 @@ class IndexReader final : public json::json_sax_t {
     return true;
   }
   bool string(std::string& file) override {
-    if (!in_map_ || key_.find(part_) == std::string::npos) return true;
+    if (!in_map_ || !holds_any(key_, parts_)) return true;
     // Only the name is checked: a hub's cache links each file to a blob in another folder.
     if (file.empty() || file.find_first_of(std::string_view("/\0", 2)) != std::string::npos) {
       refuse_file(index_, fmt::format("puts {} in {}, wanted the name of a file in its own folder",
@@ -84,7 +92,7 @@ class IndexReader final : public json::json_sax_t {
   }
 
   fs::path index_;
-  std::string_view part_;
+  const Parts& parts_;
   std::string key_;
   int depth_ = 0;
   bool in_map_ = false;
@@ -98,38 +106,51 @@ bool is_there(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, absent));
 }
 
-std::set<fs::path> weight_files(const fs::path& folder) {
-  if (is_there(folder / kSingleFile)) return {folder / kSingleFile};
+// An index, or else the files themselves.
+struct Weights {
+  fs::path index;
   std::set<fs::path> files;
+
+  [[nodiscard]] bool found() const { return !index.empty() || !files.empty(); }
+};
+
+Weights weights_named(const fs::path& folder, const std::string& stem) {
+  // As in transformers, a single file wins over an index that an earlier save left behind.
+  if (const fs::path single = folder / (stem + kSingleFile); is_there(single))
+    return {{}, {single}};
+  if (const fs::path index = folder / (stem + kIndex); is_there(index)) return {index, {}};
+  Weights weights;
   std::error_code unreadable;
   for (const auto& entry : fs::directory_iterator(folder, unreadable)) {
     const std::string name = entry.path().filename();
-    if (name.starts_with("model") && name.ends_with(".safetensors")) files.insert(entry.path());
+    if (name.starts_with(stem) && name.ends_with(kSingleFile)) weights.files.insert(entry.path());
   }
-  return files;
+  return weights;
+}
+
+// Mistral's own files are "consolidated". A folder may hold the same weights in both forms.
+Weights weights_in(const fs::path& folder) {
+  Weights weights = weights_named(folder, "model");
+  return weights.found() ? weights : weights_named(folder, "consolidated");
 }
 
 }  // namespace
 
-bool has_weights(const fs::path& folder) {
-  return is_there(folder / kIndex) || !weight_files(folder).empty();
-}
+bool has_weights(const fs::path& folder) { return weights_in(folder).found(); }
 
-TensorFiles find_tensors(const fs::path& folder, std::string_view part) {
-  if (!has_weights(folder)) {
-    refuse_file(folder,
-                fmt::format("holds neither {} nor {}; weights in other formats are not read",
-                            kSingleFile, kIndex));
+TensorFiles find_tensors(const fs::path& folder, const Parts& parts) {
+  const Weights weights = weights_in(folder);
+  if (!weights.found()) {
+    refuse_file(folder, fmt::format("holds neither model{} nor model{}, nor Mistral's consolidated "
+                                    "ones; weights in other formats are not read",
+                                    kSingleFile, kIndex));
   }
-  // As in transformers, a single file wins over an index that an earlier save left behind.
-  if (is_there(folder / kIndex) && !is_there(folder / kSingleFile)) {
-    return IndexReader(folder / kIndex, part).read();
-  }
+  if (!weights.index.empty()) return IndexReader(weights.index, parts).read();
   TensorFiles found;
-  for (const fs::path& path : weight_files(folder)) {
+  for (const fs::path& path : weights.files) {
     const SafetensorsFile file(path);
     for (const auto& [name, entry] : file.entries()) {
-      if (name.find(part) == std::string::npos || found.emplace(name, path).second) continue;
+      if (!holds_any(name, parts) || found.emplace(name, path).second) continue;
       refuse_file(path, fmt::format("holds {}, as {} does, and no index says which counts",
                                     in_quotes(name), in_quotes(found[name].filename().string())));
     }

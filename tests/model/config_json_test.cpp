@@ -1,44 +1,9 @@
 // Reading config.json. tests/python/test_families.py checks each family against transformers.
-#include <doctest/doctest.h>
-#include <fmt/format.h>
-
-#include <nlohmann/json.hpp>
-
-#include "moe_router/router.hpp"
+#include "described.hpp"
 #include "support/paths.hpp"
 
 namespace moe_router {
 namespace {
-
-using nlohmann::json;
-
-std::string config_of(std::string_view type, std::string_view keys = "") {
-  return fmt::format(R"({{"model_type": "{}"{}{}}})", type, keys.empty() ? "" : ", ", keys);
-}
-
-json described(const std::string& text, const std::string& layer = "") {
-  Config config;
-  config.parse_model(text);
-  if (!layer.empty()) config.set("layer", layer);
-  return json::parse(config.describe());
-}
-
-json routing_of(const std::string& text, const std::string& layer = "") {
-  return described(text, layer)["config"]["routing"];
-}
-
-void check_refused(const std::string& text, std::string_view words, const std::string& layer = "") {
-  std::string message = "(accepted)";
-  try {
-    described(text, layer);
-  } catch (const Error& error) {
-    message = error.what();
-  }
-  INFO(text.substr(0, 200), " gave: ", message);
-  CHECK(message.starts_with("config.json"));
-  CHECK(message.find(words) != std::string::npos);
-  CHECK(message.find('\x1b') == std::string::npos);
-}
 
 TEST_CASE("a family brings what no key says, and its defaults fill in for omitted keys") {
   const json routing = routing_of(config_of("deepseek_v3", R"("n_routed_experts": 64)"));
@@ -59,13 +24,14 @@ TEST_CASE("null means what it means to the family, and is refused where the mode
   };
   constexpr const char* kScale = "routed_scaling_factor";
   CHECK(routing_of(with_null("mimo_v2_flash", kScale))[kScale] == 1);
-  CHECK(routing_of(with_null("axk2", "n_group"))["num_expert_group"] == 1);
+  for (const char* key : {"n_group", "topk_group"}) {
+    CHECK(routing_of(with_null("deepseek_v3", key))["num_expert_group"] == 1);
+  }
   CHECK(routing_of(with_null("deepseek_v3", "norm_topk_prob"))["renormalize"] == false);
   const std::string vision = config_of("dots3_note_vision_encoder", R"("num_hidden_layers": 1,
       "mlp_layer_types": ["sparse"], "router_scaling_factor": null, "router_scale": 3)");
   CHECK(routing_of(vision)[kScale] == 3);
   for (const auto& [type, key] : {std::pair{"deepseek_v3", kScale},
-                                  {"deepseek_v3", "n_group"},
                                   {"afmoe", "route_scale"},
                                   {"laguna", "moe_router_logit_softcapping"},
                                   {"longcat_flash", "zero_expert_num"}}) {
@@ -95,7 +61,7 @@ TEST_CASE("dense models, unknown families and other rules are refused by name") 
   check_refused(config_of("new_moe", R"("num_experts": 8)"), "'new_moe' is an unknown family");
   check_refused(config_of("\\u001b[2J"), "dense model");
   check_refused(R"({"num_experts": 8})", "model_type is missing");
-  check_refused(config_of("phimoe"), "sparse mixer");
+  check_refused(config_of("switch_transformers"), "capacity");
   check_refused(config_of("gemma4", R"("text_config": {})"), "dense");
   check_refused(config_of("granitemoehybrid", R"("num_local_experts": 0)"), "dense");
   check_refused(config_of("jamba", R"("num_experts": 1)"), "dense");
@@ -121,7 +87,7 @@ TEST_CASE("each layer resolves by itself") {
   CHECK(routing_of(v4)["use_correction_bias"] == true);
   CHECK(routing_of(v4, "1")["use_correction_bias"] == false);
   CHECK(routing_of(v4, "2")["use_correction_bias"] == true);
-  check_refused(v4, "no layer 43", "43");
+  check_refused(v4, "no layer 44", "44");
   check_refused(config_of("deepseek_v3"), "layer 2 is dense; the layers with experts are 3-60",
                 "2");
   check_refused(config_of("llama4_text", R"("moe_layers": [1, 2, 7])"), "are 1-2, 7", "0");

@@ -161,6 +161,43 @@ TEST_CASE("two rows of biases are taken only from the family that stores them so
   }
 }
 
+TEST_CASE("a draft layer's tensors come from the model's stack, or from the drafts' own") {
+  const Tensor reversed = floats({3, 2}, {1, 1, 0, 1, 1, 0});
+  const Folder glm("glm4_moe");
+  glm.save({{"model.layers.12.mlp.gate.weight", reversed},
+            {"model.layers.12.mlp.gate.e_score_correction_bias", zeros(MOER_F32, {3})}});
+  CHECK(glm.pick(12) == 0);
+
+  Folder qwen("qwen3_next");
+  qwen.save(
+      {{"model.layers.0.mlp.gate.weight", gate()}, {"mtp.layers.0.mlp.gate.weight", reversed}},
+      "model-1.safetensors");
+  qwen.index(R"("model.layers.0.mlp.gate.weight": "model-1.safetensors",
+                "mtp.layers.0.mlp.gate.weight": "model-1.safetensors")");
+  CHECK(qwen.pick(0) == 2);
+  CHECK(qwen.pick(12) == 0);
+}
+
+TEST_CASE("a folder in Mistral's own form is read") {
+  Folder folder("none");
+  fs::remove(folder.path("config.json"));
+  folder.write("params.json",
+               R"({"dim": 2, "n_layers": 2, "moe": {"num_experts": 3, "num_experts_per_tok": 1}})");
+  folder.save({{"layers.1.gate.weight", gate()}}, "consolidated.safetensors");
+  CHECK(folder.pick(1) == 2);
+}
+
+TEST_CASE("LongCat's gate has a bias only if its config says so") {
+  for (const bool has_bias : {false, true}) {
+    const Folder folder("longcat_flash",
+                        fmt::format(R"("zero_expert_num": 0, "router_bias": {},)", has_bias));
+    folder.save({{"layers.0.mlp.router.classifier.weight", gate()},
+                 {"layers.0.mlp.router.classifier.bias", floats({3}, {5, 0, 0})},
+                 {"layers.0.mlp.router.e_score_correction_bias", zeros(MOER_F32, {3})}});
+    CHECK(folder.pick(0) == (has_bias ? 0 : 2));
+  }
+}
+
 TEST_CASE("bench times a hash layer's table, and refuses the layer without it") {
   const Folder folder("deepseek_v4", R"("num_hash_layers": 1,)");
   const test::Finished refused = folder.bench(0);

@@ -40,6 +40,7 @@ class Layer {
   int64_t number_ = 0;
   std::filesystem::path folder_;
   int64_t num_experts_ = 0;
+  int64_t gate_rows_ = 0;  // shared experts that have a score have rows too
   int64_t top_k_ = 0;
   int64_t hidden_size_ = 0;
   bool model_has_hash_layers_ = false;

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <vector>
 
 namespace moe_router::checkpoint {
 
@@ -12,7 +13,8 @@ using TensorFiles = std::map<std::string, std::filesystem::path>;
 
 bool has_weights(const std::filesystem::path& folder);
 
-// The tensors whose names contain `part`. If there is an index, no shard is opened.
-TensorFiles find_tensors(const std::filesystem::path& folder, std::string_view part);
+// The tensors whose names contain one of `parts`. If there is an index, no shard is opened.
+TensorFiles find_tensors(const std::filesystem::path& folder,
+                         const std::vector<std::string>& parts);
 
 }  // namespace moe_router::checkpoint

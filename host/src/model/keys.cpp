@@ -65,12 +65,21 @@ std::string parser_complaint(std::string_view what) {
 const json* member(const json* object, std::string_view dotted) {
   while (object != nullptr) {
     const size_t dot = dotted.find('.');
-    const auto found = object->find(std::string(dotted.substr(0, dot)));
-    object = found == object->end() ? nullptr : &*found;
+    const std::string_view step = dotted.substr(0, dot);
+    if (step != "0") {
+      const auto found = object->find(std::string(step));
+      object = found == object->end() ? nullptr : &*found;
+    } else if (object->is_array() && !object->empty()) {
+      object = &object->front();
+    }
     if (dot == std::string_view::npos) break;
     dotted.remove_prefix(dot + 1);
   }
   return object;
+}
+
+std::string_view without_item(std::string_view key) {
+  return key.ends_with(".0") ? key.substr(0, key.size() - 2) : key;
 }
 
 std::string show(const json& value) {
@@ -127,20 +136,30 @@ Keys Keys::parse(std::string_view text, const std::string& origin) {
 
 Keys::Keys(std::shared_ptr<const json> object, std::string origin, std::string path)
     : object_(std::move(object)), origin_(std::move(origin)), path_(std::move(path)) {
+  per_layer_ = std::make_shared<const LayerObjects>(layer_objects());
+}
+
+// transformers' `per_layer_config`, or the lists of NVIDIA's Puzzle models, which go on into the
+// draft layers.
+Keys::LayerObjects Keys::layer_objects() const {
+  LayerObjects objects;
+  for (const std::string_view key : {"block_configs", "mtp_block_configs"}) {
+    if (!is_list(key)) break;
+    for (const json& overrides : *find(key).value) objects.emplace(objects.size(), &overrides);
+  }
   constexpr std::string_view kPerLayer = "per_layer_config";
-  if (!has(kPerLayer)) return;
+  if (!has(kPerLayer)) return objects;
   const json& layers = *find(kPerLayer).value;
   if (!layers.is_object()) reject(kPerLayer, "wanted an object");
-  auto per_layer = std::make_shared<LayerObjects>();
   for (const auto& [name, overrides] : layers.get_ref<const json::object_t&>()) {
     int64_t layer = 0;
     const auto [end, problem] = std::from_chars(name.data(), name.data() + name.size(), layer);
     if (problem != std::errc() || end != name.data() + name.size() || !overrides.is_object()) {
       reject(kPerLayer, "wanted layer numbers, each with an object; found " + in_quotes(name));
     }
-    (*per_layer)[layer] = &overrides;
+    objects[layer] = &overrides;
   }
-  per_layer_ = std::move(per_layer);
+  return objects;
 }
 
 std::optional<Keys> Keys::child(std::string_view key) const {
@@ -156,14 +175,39 @@ Keys Keys::at_layer(int64_t layer) const {
   return keys;
 }
 
-Keys::Found Keys::find(std::string_view keys) const {
-  const bool overridden = layer_ && per_layer_ && per_layer_->contains(*layer_);
-  for (const json* object : {overridden ? per_layer_->at(*layer_) : nullptr, object_.get()}) {
-    for (const std::string_view key : split_names(keys)) {
-      if (const json* value = member(object, key)) return {key, value};
+const json& Keys::for_layer(const json& value) const {
+  const bool listed = layer_ && value.is_array() && std::cmp_less(*layer_, value.size());
+  return listed ? value[*layer_] : value;
+}
+
+Keys::Found Keys::find_in(const json* object, std::string_view keys) const {
+  Found found{without_item(keys.substr(0, keys.find(' '))), nullptr};
+  for (const std::string_view path : split_names(keys)) {
+    const json* value = member(object, path);
+    if (value == nullptr) continue;
+    const std::string_view key = without_item(path);
+    if (found.value == nullptr || found.value->is_null()) {
+      found = {key, value};
+      continue;
     }
+    const json& winner = for_layer(*found.value);
+    const json& loser = for_layer(*value);
+    if (loser.is_null() || loser.is_structured() || winner.is_structured() || loser == winner)
+      continue;
+    record_->disagreements.insert(
+        fmt::format("{} is {}, but {} is {}; the latter is this family's own key, and counts", key,
+                    show(loser), found.key, show(winner)));
   }
-  return {keys.substr(keys.rfind(' ') + 1), nullptr};
+  return found;
+}
+
+Keys::Found Keys::find(std::string_view keys) const {
+  for (const std::string_view key : split_names(keys)) record_->asked.emplace(without_item(key));
+  if (layer_ && per_layer_->contains(*layer_)) {
+    const Found own = find_in(per_layer_->at(*layer_), keys);
+    if (own.value != nullptr) return own;
+  }
+  return find_in(object_.get(), keys);
 }
 
 bool Keys::has(std::string_view keys) const {
@@ -177,6 +221,39 @@ bool Keys::is_list(std::string_view keys) const {
 
 bool Keys::is_word(std::string_view keys) const {
   return has(keys) && find(keys).value->is_string();
+}
+
+bool Keys::is_off(std::string_view keys) const {
+  if (!has(keys)) return true;
+  const json& value = *find(keys).value;
+  return value.empty() || value == false || value == 0 || value == "";
+}
+
+std::optional<double> Keys::if_number(std::string_view keys) const {
+  return has(keys) ? as_number(*find(keys).value) : std::nullopt;
+}
+
+Keys Keys::unrecorded() const {
+  Keys keys = *this;
+  keys.record_ = std::make_shared<Record>();
+  return keys;
+}
+
+std::vector<std::string> Keys::unread() const {
+  std::vector<std::string> unread;
+  const auto visit = [&](const auto& self, const json& object, const std::string& path) -> void {
+    for (const auto& [name, value] : object.get_ref<const json::object_t&>()) {
+      const std::string key = path + name;
+      const auto inside = record_->asked.lower_bound(key + '.');
+      if (value.is_object() && inside != record_->asked.end() && inside->starts_with(key + '.')) {
+        self(self, value, key + '.');
+      } else if (!value.is_null() && !record_->asked.contains(key)) {
+        unread.push_back(key);
+      }
+    }
+  };
+  visit(visit, *object_, "");
+  return unread;
 }
 
 std::vector<std::string> Keys::names() const {
@@ -211,10 +288,8 @@ std::vector<Value> Keys::read_list(std::string_view keys, std::string_view wante
 }
 
 int64_t Keys::count(const Count& setting, std::optional<int64_t> if_null) const {
-  return read(setting, if_null, "a whole number", [&](const json& value) {
-    const bool listed = layer_ && value.is_array() && std::cmp_less(*layer_, value.size());
-    return as_count(listed ? value[*layer_] : value);
-  });
+  return read(setting, if_null, "a whole number",
+              [&](const json& value) { return as_count(for_layer(value)); });
 }
 
 double Keys::number(const Number& setting, std::optional<double> if_null) const {

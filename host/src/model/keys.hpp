@@ -6,6 +6,7 @@
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,7 +18,8 @@ namespace moe_router::model {
 // The table lists alternatives in one string, with spaces between them.
 std::vector<std::string_view> split_names(std::string_view names);
 
-// The first of `keys` that a config holds decides. A dot in a key steps into an object.
+// The first of `keys` that a config gives a value decides. A dot in a key steps into an object, and
+// ".0" takes the first item of what may be a list.
 template <class Value>
 struct Setting {
   std::string_view keys{};
@@ -28,21 +30,34 @@ using Number = Setting<double>;
 using Flag = Setting<bool>;
 using Word = Setting<std::string_view>;
 
-// One JSON object of a config. Copies share the parsed file.
+// One JSON object of a config. Copies share the parsed file, and the record of what was read.
 class Keys {
  public:
   // Accepts the NaN and Infinity that Python writes, though not as the value of a setting.
   static Keys parse(std::string_view text, const std::string& origin);
 
   [[nodiscard]] std::optional<Keys> child(std::string_view key) const;
-  // The same object as one layer sees it: `per_layer_config` applies, and so do lists of counts.
+  // The same object as one layer sees it: its own overrides apply, and so do lists of counts.
   [[nodiscard]] Keys at_layer(int64_t layer) const;
 
   // Whether the deciding key is there and not null.
   [[nodiscard]] bool has(std::string_view keys) const;
   [[nodiscard]] bool is_list(std::string_view keys) const;
   [[nodiscard]] bool is_word(std::string_view keys) const;
+  // Whether it is false, 0, or an empty string, list or object.
+  [[nodiscard]] bool is_off(std::string_view keys) const;
+  [[nodiscard]] std::optional<double> if_number(std::string_view keys) const;
   [[nodiscard]] std::vector<std::string> names() const;
+
+  // The same object, with a record of its own in which nothing has been read.
+  [[nodiscard]] Keys unrecorded() const;
+  // The keys with a value that nothing has asked for, also inside the objects that dots stepped
+  // into.
+  [[nodiscard]] std::vector<std::string> unread() const;
+  // A note for each key that lost to an earlier name for its setting, with another value.
+  [[nodiscard]] const std::set<std::string>& disagreements() const {
+    return record_->disagreements;
+  }
 
   // Python's configs say "none of this" with null, so null is not the class's default.
   [[nodiscard]] int64_t count(const Count& setting, std::optional<int64_t> if_null = {}) const;
@@ -64,10 +79,17 @@ class Keys {
     std::string_view key;
     const nlohmann::json* value;  // nullptr if no key is there
   };
+  struct Record {
+    std::set<std::string, std::less<>> asked;
+    std::set<std::string> disagreements;
+  };
   using LayerObjects = std::map<int64_t, const nlohmann::json*>;
 
   Keys(std::shared_ptr<const nlohmann::json> object, std::string origin, std::string path);
   [[nodiscard]] Found find(std::string_view keys) const;
+  [[nodiscard]] Found find_in(const nlohmann::json* object, std::string_view keys) const;
+  [[nodiscard]] const nlohmann::json& for_layer(const nlohmann::json& value) const;
+  [[nodiscard]] LayerObjects layer_objects() const;
   template <class Value, class Convert>
   Value read(const Setting<Value>& setting, std::optional<Value> if_null, std::string_view wanted,
              Convert convert) const;
@@ -77,6 +99,7 @@ class Keys {
 
   std::shared_ptr<const nlohmann::json> object_;
   std::shared_ptr<const LayerObjects> per_layer_;
+  std::shared_ptr<Record> record_ = std::make_shared<Record>();
   std::string origin_;
   std::string path_;  // such as "text_config."
   std::optional<int64_t> layer_;

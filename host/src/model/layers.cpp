@@ -49,15 +49,15 @@ LayerKinds where_positive(const Keys& keys, std::string_view key, int64_t num_la
 }
 
 // `other` is what the type that isn't `scored` stands for.
-LayerKinds from_types(const Keys& keys, int64_t num_layers, std::string_view scored = "sparse",
-                      std::string_view other = "dense", LayerKind other_kind = LayerKind::kDense) {
-  const auto types = keys.words(kTypes);
-  check_length(keys, kTypes, types.size(), num_layers);
+LayerKinds from_two_types(const Keys& keys, std::string_view key, int64_t num_layers,
+                          std::string_view scored, std::string_view other, LayerKind other_kind) {
+  const auto types = keys.words(key);
+  check_length(keys, key, types.size(), num_layers);
   LayerKinds kinds;
   for (int64_t layer = 0; layer < num_layers; ++layer) {
     if (types[layer] != scored && types[layer] != other) {
-      keys.reject(kTypes, fmt::format("with {} in it; wanted {} or {}", in_quotes(types[layer]),
-                                      scored, other));
+      keys.reject(key, fmt::format("with {} in it; wanted {} or {}", in_quotes(types[layer]),
+                                   scored, other));
     }
     kinds.push_back(types[layer] == scored ? LayerKind::kScored : other_kind);
   }
@@ -78,12 +78,26 @@ std::vector<int64_t> comma_separated(const Keys& keys, std::string_view key) {
 
 }  // namespace
 
-LayerKinds layer_kinds(const Keys& keys, const Count& num_layers, const Layers& layers) {
-  const int64_t count = keys.count(num_layers);
-  if (count < 0 || count > kMaxLayers) {
-    keys.reject(num_layers.keys, fmt::format("wanted 0 to {}", kMaxLayers));
+int64_t layer_count(const Keys& keys, const Count& count, std::optional<int64_t> if_null) {
+  const int64_t value = keys.count(count, if_null);
+  if (value < 0 || value > kMaxLayers) {
+    keys.reject(count.keys, fmt::format("wanted 0 to {}", kMaxLayers));
   }
-  return layers.rule(keys, count, layers.parameter);
+  return value;
+}
+
+LayerKinds layer_kinds(const Keys& keys, const Count& num_layers, const Layers& layers) {
+  return layers.rule(keys, layer_count(keys, num_layers), layers.parameter);
+}
+
+LayerKinds from_types(const Keys& keys, std::string_view key, int64_t num_layers) {
+  return from_two_types(keys, key, num_layers, "sparse", "dense", LayerKind::kDense);
+}
+
+std::optional<LayerKinds> enumerated(const Keys& keys, int64_t num_layers) {
+  constexpr std::string_view kList = "moe_layers_enum moe_layer_list";
+  if (!keys.has(kList)) return {};
+  return among(num_layers, keys.is_word(kList) ? comma_separated(keys, kList) : keys.counts(kList));
 }
 
 LayerKinds every_layer(const Keys&, int64_t num_layers, const Count&) {
@@ -96,7 +110,7 @@ LayerKinds if_enabled(const Keys& keys, int64_t num_layers, const Count& enabled
 }
 
 LayerKinds after_dense(const Keys& keys, int64_t num_layers, const Count& first) {
-  if (keys.has(kTypes)) return from_types(keys, num_layers);
+  if (keys.has(kTypes)) return from_types(keys, kTypes, num_layers);
   const int64_t dense = std::clamp<int64_t>(keys.count(first, first.otherwise), 0, num_layers);
   LayerKinds kinds;
   if (keys.is_list(kFrequency)) {
@@ -110,11 +124,7 @@ LayerKinds after_dense(const Keys& keys, int64_t num_layers, const Count& first)
 }
 
 LayerKinds listed(const Keys& keys, int64_t num_layers, const Count& first) {
-  constexpr std::string_view kList = "moe_layers_enum";
-  if (keys.has(kList) && !keys.has(kTypes)) {
-    return among(num_layers,
-                 keys.is_word(kList) ? comma_separated(keys, kList) : keys.counts(kList));
-  }
+  if (auto kinds = enumerated(keys, num_layers); kinds && !keys.has(kTypes)) return *kinds;
   return after_dense(keys, num_layers, keys.is_list(kFrequency) ? Count{"", 0} : first);
 }
 
@@ -130,7 +140,8 @@ LayerKinds sparse_step(const Keys& keys, int64_t num_layers, const Count& first)
 }
 
 LayerKinds after_hashed(const Keys& keys, int64_t num_layers, const Count& first) {
-  if (keys.has(kTypes)) return from_types(keys, num_layers, "moe", "hash_moe", LayerKind::kHashed);
+  if (keys.has(kTypes))
+    return from_two_types(keys, kTypes, num_layers, "moe", "hash_moe", LayerKind::kHashed);
   LayerKinds kinds(num_layers, LayerKind::kScored);
   std::fill_n(kinds.begin(), std::min(keys.count(first, first.otherwise), num_layers),
               LayerKind::kHashed);
@@ -140,13 +151,15 @@ LayerKinds after_hashed(const Keys& keys, int64_t num_layers, const Count& first
 LayerKinds dots_vision_layers(const Keys& keys, int64_t num_layers, const Count&) {
   constexpr std::string_view kPyramid = "pyramid_num_routed";
   return keys.has(kPyramid) ? where_positive(keys, kPyramid, num_layers)
-                            : from_types(keys, num_layers);
+                            : from_types(keys, kTypes, num_layers);
 }
 
+// The multimodal model may give each bound twice: for text, then for images.
 LayerKinds ernie_layers(const Keys& keys, int64_t num_layers, const Count& first) {
   const int64_t step = period(keys, {"moe_layer_interval", 1});
   const int64_t start = keys.count(first);
-  const int64_t last = keys.count({"moe_layer_end_index", -1});
+  const int64_t last = keys.count({"moe_layer_end_index.0", -1});
+  if (keys.has(kTypes)) return from_types(keys, kTypes, num_layers);
   return where(num_layers, [&](int64_t layer) {
     return (layer + 1) % step == 0 && layer >= start && (last == -1 || layer <= last);
   });
@@ -165,17 +178,34 @@ LayerKinds llama4_layers(const Keys& keys, int64_t num_layers, const Count&) {
   return where(num_layers, [&](int64_t layer) { return (layer + 1) % step == 0; });
 }
 
-LayerKinds nemotron_layers(const Keys& keys, int64_t, const Count&) {
-  const auto from = [&](std::string_view key, const auto& entries, auto moe) {
+LayerKinds mistral_layers(const Keys& keys, int64_t num_layers, const Count&) {
+  const int64_t step = period(keys, {"moe.route_every_n", 1});
+  const int64_t first = keys.count({"moe.first_k_dense_replace", 0}, 0);
+  return where(num_layers, [&](int64_t layer) { return layer >= first && layer % step == 0; });
+}
+
+LayerKinds nomic_layers(const Keys& keys, int64_t num_layers, const Count&) {
+  const int64_t step = keys.count({"moe_every_n_layers", 0}, 0);
+  return where(num_layers, [&](int64_t layer) { return step > 0 && layer % step == 1; });
+}
+
+LayerKinds nemotron_pattern(const Keys& keys, std::string_view lists, const Word& letters) {
+  const auto from = [&](std::string_view key, const auto& entries, auto routes) {
     const auto count = static_cast<int64_t>(entries.size());
     if (count > kMaxLayers) keys.reject(key, fmt::format("wanted at most {} layers", kMaxLayers));
-    return where(count, [&](int64_t layer) { return entries[layer] == moe; });
+    return where(count, [&](int64_t layer) { return routes(entries[layer]); });
   };
-  for (const std::string_view key : {"layer_types", "layers_block_type"}) {
-    if (keys.has(key)) return from(key, keys.words(key), std::string_view("moe"));
+  if (keys.has(lists)) {
+    return from(lists, keys.words(lists), [](std::string_view type) {
+      return type == "moe" || type.starts_with("shortcut_moe");
+    });
   }
-  constexpr std::string_view kPattern = "hybrid_override_pattern";
-  return from(kPattern, keys.word({kPattern, "ME*-"}), 'E');
+  return from(letters.keys, keys.word(letters), [](char letter) { return letter == 'E'; });
+}
+
+LayerKinds nemotron_layers(const Keys& keys, int64_t, const Count&) {
+  return nemotron_pattern(keys, "layer_types layers_block_type",
+                          {"hybrid_override_pattern", "ME*-"});
 }
 
 }  // namespace moe_router::model

@@ -16,6 +16,9 @@ struct Layers {
   Count parameter{};
 };
 
+// Refuses a count that is negative, or past the limit on layers.
+int64_t layer_count(const Keys& keys, const Count& count, std::optional<int64_t> if_null = {});
+
 // One entry per layer.
 LayerKinds layer_kinds(const Keys& keys, const Count& num_layers, const Layers& layers);
 
@@ -33,7 +36,16 @@ LayerKinds dots_vision_layers(const Keys& keys, int64_t num_layers, const Count&
 LayerKinds ernie_layers(const Keys& keys, int64_t num_layers, const Count& first);
 LayerKinds jamba_layers(const Keys& keys, int64_t num_layers, const Count& experts);
 LayerKinds llama4_layers(const Keys& keys, int64_t num_layers, const Count& unused);
+LayerKinds mistral_layers(const Keys& keys, int64_t num_layers, const Count& unused);
+LayerKinds nomic_layers(const Keys& keys, int64_t num_layers, const Count& unused);
 // The pattern gives the number of layers too.
 LayerKinds nemotron_layers(const Keys& keys, int64_t unused_count, const Count& unused);
+
+// By a list of "sparse" and "dense".
+LayerKinds from_types(const Keys& keys, std::string_view key, int64_t num_layers);
+// By Step's list of layer numbers, if the config has one.
+std::optional<LayerKinds> enumerated(const Keys& keys, int64_t num_layers);
+// By the first of `lists`, which name each layer's type, or else by a letter for each layer.
+LayerKinds nemotron_pattern(const Keys& keys, std::string_view lists, const Word& letters);
 
 }  // namespace moe_router::model

@@ -1,4 +1,5 @@
-// What a Hugging Face config.json says about a model's routers: docs/models.md.
+// What a Hugging Face config.json or Mistral's params.json says about a model's routers:
+// docs/models.md.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +16,7 @@ namespace moe_router {
 
 struct Model {
   // The file or name that messages should cite.
-  std::string origin;
+  std::string origin{};
   // Keys of the `routing:` block and their values as YAML scalars, not yet checked against limits.
   std::vector<std::pair<std::string, std::string>> routing;
   // The family, its sizes, its layers, and the chosen layer's tensor names.

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "model/unread.hpp"
+
 namespace moe_router::model {
 namespace {
 
@@ -17,31 +19,17 @@ std::string_view scoring_func(const Keys& keys, const Word& setting) {
               MOER_UNSUPPORTED);
 }
 
-// transformers ignores these keys, but the code that some publishers ship with a model obeys them.
-// A config that disagrees with its family was written for such code, so neither answer is safe.
-void refuse_another_rule(const Keys& keys, const Routing& routing) {
-  for (const auto key :
-       split_names("scoring_func score_func score_function moe_router_activation_func "
-                   "moe_router_activation")) {
-    if (keys.has(key) && keys.word({key}) != routing.scoring_func) {
-      keys.reject(key, fmt::format("but this family's router uses {}", routing.scoring_func),
-                  MOER_UNSUPPORTED);
-    }
-  }
-  for (const auto key : split_names("use_routing_bias moe_router_enable_expert_bias "
-                                    "use_moe_router_bias")) {
-    if (keys.has(key) && keys.flag({key}) != routing.use_correction_bias) {
-      keys.reject(key,
-                  fmt::format("but this family's router has {} correction bias",
-                              routing.use_correction_bias ? "a" : "no"),
-                  MOER_UNSUPPORTED);
-    }
-  }
-  if (routing.use_correction_bias && keys.has("topk_method") &&
-      keys.word({"topk_method"}).ends_with("greedy")) {
-    keys.reject("topk_method", "but this family's router uses noaux_tc", MOER_UNSUPPORTED);
-  }
+// A null or 0 in either key stands for one group.
+void read_groups(const Keys& keys, const Groups& groups, Routing& routing) {
+  const int64_t count = keys.count(groups.count, 0);
+  const int64_t kept = keys.count(groups.kept, 0);
+  if (count == 0 || count == 1 || kept == 0) return;
+  routing.num_expert_group = count;
+  routing.topk_group = kept;
+  routing.group_score = groups.score;
 }
+
+constexpr Groups kDeepSeekGroups{{"n_group", 1}, {"topk_group", 1}, "max"};
 
 }  // namespace
 
@@ -54,7 +42,8 @@ std::vector<std::pair<std::string, std::string>> Routing::as_text() const {
   add("top_k", top_k);
   add("scoring_func", scoring_func);
   add("renormalize", renormalize);
-  if (renormalize_epsilon) add("renormalize_epsilon", *renormalize_epsilon);
+  if (renormalize_epsilon && (renormalize || *renormalize_epsilon != 0))
+    add("renormalize_epsilon", *renormalize_epsilon);
   add("use_correction_bias", use_correction_bias);
   if (num_expert_group != 1) {
     add("num_expert_group", num_expert_group);
@@ -63,36 +52,38 @@ std::vector<std::pair<std::string, std::string>> Routing::as_text() const {
   }
   add("routed_scaling_factor", routed_scaling_factor);
   if (logit_softcap != 0) add("logit_softcap", logit_softcap);
+  if (bias_target != "scores") add("bias_target", bias_target);
+  if (num_joint_shared_experts != 0) {
+    add("num_fused_shared_experts", num_joint_shared_experts);
+    add("shared_weight_func", "joint");
+  }
+  if (jitter_epsilon) add("jitter_epsilon", *jitter_epsilon);
   return text;
 }
 
 Routing apply_rule(const Keys& keys, const Count& experts, const Count& top_k, const Rule& rule) {
-  const int64_t groups = keys.count(rule.groups.count, rule.groups.count_if_null);
   Routing routing{.num_experts = keys.count(experts),
                   .top_k = keys.count(top_k),
                   .scoring_func = scoring_func(keys, rule.scoring),
                   .renormalize = keys.flag(rule.renormalize),
                   .renormalize_epsilon = rule.epsilon,
                   .use_correction_bias = keys.flag(rule.bias),
-                  .num_expert_group = groups,
-                  .topk_group = groups == 1 ? 1 : keys.count(rule.groups.kept),
-                  .group_score = rule.groups.score,
-                  .routed_scaling_factor = keys.number(rule.scale, rule.scale_if_null),
-                  .logit_softcap = 0};
+                  .bias_target = rule.bias_target,
+                  .routed_scaling_factor = keys.number(rule.scale, rule.scale_if_null)};
+  read_groups(keys, rule.groups, routing);
   if (rule.quirk != nullptr) rule.quirk(keys, routing);
   refuse_another_rule(keys, routing);
+  if (!rule.ignores_topk_method) refuse_another_method(keys, routing);
   return routing;
 }
 
-std::vector<std::string> ignored_keys(const Keys& keys, const Routing& routing) {
-  std::vector<std::string> notes;
-  for (const auto key : split_names("norm_topk_prob route_norm norm_expert_weight")) {
-    if (keys.has(key) && keys.flag({key}) != routing.renormalize) {
-      notes.push_back(fmt::format("{} has no effect: in transformers this router {} renormalizes",
-                                  key, routing.renormalize ? "always" : "never"));
-    }
+void bailing_scores(const Keys& keys, Routing& routing) {
+  if (keys.has("score_function")) {
+    routing.scoring_func = scoring_func(keys, {"score_function"});
+  } else if (routing.use_correction_bias) {
+    routing.scoring_func = "sigmoid";
   }
-  return notes;
+  if (routing.num_expert_group > 1 && !routing.use_correction_bias) routing.group_score = "max";
 }
 
 // Its softmax runs over the picked logits alone, whatever norm_topk_prob says.
@@ -109,20 +100,27 @@ void dbrx_norm(const Keys& keys, Routing& routing) {
   routing.renormalize = keys.number(order, 0) == 1;
 }
 
+void deepseek_method(const Keys& keys, Routing& routing) {
+  const std::string_view method = keys.has("topk_method") ? keys.word({"topk_method"}) : "greedy";
+  if (method == "noaux_tc") {
+    routing.use_correction_bias = true;
+    read_groups(keys, {kDeepSeekGroups.count, kDeepSeekGroups.kept}, routing);
+  } else if (method != "greedy" && method != "gready") {  // as its config class spells the default
+    deepseek_v2_method(keys, routing);
+  }
+}
+
 void deepseek_v2_method(const Keys& keys, Routing& routing) {
   const std::string_view method = keys.word({"topk_method", "greedy"});
   if (method == "greedy") return;
   if (method != "group_limited_greedy") {
     keys.reject("topk_method", "wanted greedy or group_limited_greedy", MOER_UNSUPPORTED);
   }
-  routing.num_expert_group = keys.count({"n_group", 1});
-  routing.topk_group = keys.count({"topk_group", 1});
-  routing.group_score = "max";
+  read_groups(keys, kDeepSeekGroups, routing);
 }
 
 void dots_vision_keys(const Keys& keys, Routing& routing) {
-  routing.routed_scaling_factor = keys.number(
-      {keys.has("router_scaling_factor") ? "router_scaling_factor" : "router_scale", 1});
+  routing.routed_scaling_factor = keys.number({"router_scaling_factor router_scale", 1}, 1);
   routing.top_k = std::min(routing.top_k, routing.num_experts);
 }
 
@@ -135,12 +133,67 @@ void ernie_norm_floor(const Keys& keys, Routing&) {
   }
 }
 
+void ernie_summed_scores(const Keys&, Routing& routing) {
+  routing.scoring_func = "none";
+  routing.note = "its score is the sum of two gates' sigmoids: bring that sum as the logits";
+}
+
+// SGLang's cap is 30, whatever the key says. That is the key's value in the published configs.
+void grok_softcap(const Keys& keys, Routing& routing) {
+  routing.logit_softcap = std::max(keys.number({"router_logit_softcapping", 30}, 30), 0.0);
+}
+
+void inkling_shared_experts(const Keys& keys, Routing& routing) {
+  if (!keys.flag({"shared_expert_sink", true})) return;
+  routing.num_joint_shared_experts = keys.count({"n_shared_experts", 2}, 0);
+  if (routing.num_joint_shared_experts != 0 &&
+      (routing.scoring_func != "sigmoid" || !routing.renormalize)) {
+    keys.fail(
+        "moe-router weighs Inkling's shared experts only with a gate_activation of sigmoid "
+        "and with norm_after_topk",
+        MOER_UNSUPPORTED);
+  }
+}
+
+void intern_groups(const Keys& keys, Routing&) {
+  if (keys.count({"router_n_groups", -1}, -1) > 1) {
+    keys.reject("router_n_groups",
+                "so this model picks the same number of experts in each group, which moe-router "
+                "can't express",
+                MOER_UNSUPPORTED);
+  }
+}
+
 void laguna_softcap(const Keys& keys, Routing& routing) {
   routing.logit_softcap = std::max(keys.number({"moe_router_logit_softcapping", 0}), 0.0);
 }
 
+void llada_blocks(const Keys& keys, Routing& routing) {
+  if (keys.has("expert_capacity")) {
+    keys.reject("expert_capacity",
+                "so a block of tokens shares a set of experts, which moe-router can't express",
+                MOER_UNSUPPORTED);
+  }
+  bailing_scores(keys, routing);
+}
+
 void longcat_zero_experts(const Keys& keys, Routing& routing) {
   routing.num_experts += keys.count({"zero_expert_num", 256});
+}
+
+void nemotron_shortcut(const Keys& keys, Routing& routing) {
+  const Word space{"moe_router_bias_space", "score"};
+  if (keys.word(space) == "logit") {
+    routing.bias_target = "logits";
+  } else if (keys.word(space) != "score") {
+    keys.reject(space.keys, "wanted score or logit", MOER_UNSUPPORTED);
+  }
+  routing.renormalize = routing.top_k > 1;
+}
+
+void phi_sparsemixer(const Keys& keys, Routing& routing) {
+  routing.scoring_func = "sparsemixer";
+  routing.jitter_epsilon = keys.number({"router_jitter_noise", 0.01});
 }
 
 // One more expert, the last, stands for skipping the layer.

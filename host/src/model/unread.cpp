@@ -1,0 +1,121 @@
+#include "model/unread.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "text/text.hpp"
+
+namespace moe_router::model {
+namespace {
+
+bool holds_any(std::string_view key, std::string_view parts) {
+  return std::ranges::any_of(split_names(parts), [&](std::string_view part) {
+    return key.find(part) != std::string_view::npos;
+  });
+}
+
+bool looks_like_routing(std::string_view key) {
+  // Such keys size, train or place the experts, say which layers have any, or are attention's.
+  constexpr std::string_view kOtherMatters =
+      "intermediate hidden _dim _size latent share dtype fp32 loss aux_ output_ jitter dropout "
+      "parallel implementation layer_freq index sparse_ mtp nextn dspark use_grouped_topk "
+      "zero_expert_type residual swiglu layer_step";
+  return holds_any(key, "expert rout moe topk multi_gate") && !holds_any(key, kOtherMatters);
+}
+
+// Other families' names for a setting, and the value that it has here.
+struct Synonyms {
+  std::string_view setting;
+  std::string_view keys;
+  double value;
+};
+
+std::vector<Synonyms> synonyms_in(const Keys& keys, const Routing& routing) {
+  // To keep every group is to have none, so such keys agree with one group.
+  const std::optional<double> stated = keys.if_number("n_group");
+  const bool keeps_all =
+      routing.num_expert_group == 1 && stated && stated == keys.if_number("topk_group");
+  return {
+      {"num_experts", "num_experts num_local_experts n_routed_experts moe_num_experts",
+       static_cast<double>(routing.num_experts)},
+      {"top_k",
+       "num_experts_per_tok num_experts_per_token experts_per_token moe_topk moe_top_k moe_k",
+       static_cast<double>(routing.top_k)},
+      {"routed_scaling_factor",
+       "routed_scaling_factor route_scale router_scaling_factor moe_router_scaling_factor",
+       routing.routed_scaling_factor},
+      {"logit_softcap", "router_logit_softcapping moe_router_logit_softcapping",
+       routing.logit_softcap},
+      {"num_expert_group", "n_group num_expert_group num_expert_groups",
+       keeps_all ? *stated : static_cast<double>(routing.num_expert_group)},
+      {"topk_group", "topk_group num_limited_groups",
+       keeps_all ? *stated : static_cast<double>(routing.topk_group)},
+  };
+}
+
+}  // namespace
+
+// transformers ignores these keys, but the code that some publishers ship with a model obeys them.
+// A config that disagrees with its family was written for such code, so neither answer is safe.
+void refuse_another_rule(const Keys& keys, const Routing& routing) {
+  for (const auto key :
+       split_names("scoring_func score_func score_function moe_router_activation_func "
+                   "moe_router_activation")) {
+    if (routing.scoring_func != "none" && keys.has(key) &&
+        keys.word({key}) != routing.scoring_func) {
+      keys.reject(key, fmt::format("but this family's router uses {}", routing.scoring_func),
+                  MOER_UNSUPPORTED);
+    }
+  }
+  for (const auto key : split_names("use_routing_bias moe_router_enable_expert_bias "
+                                    "use_moe_router_bias")) {
+    if (keys.has(key) && keys.flag({key}) != routing.use_correction_bias) {
+      keys.reject(key,
+                  fmt::format("but this family's router has {} correction bias",
+                              routing.use_correction_bias ? "a" : "no"),
+                  MOER_UNSUPPORTED);
+    }
+  }
+}
+
+void refuse_another_method(const Keys& keys, const Routing& routing) {
+  if (routing.use_correction_bias && keys.has("topk_method") &&
+      keys.word({"topk_method"}).ends_with("greedy")) {
+    keys.reject("topk_method", "but this family's router uses noaux_tc", MOER_UNSUPPORTED);
+  }
+}
+
+std::vector<std::string> unread_keys(const Keys& keys, const Routing& routing) {
+  std::vector<std::string> unread = keys.unread();
+  // Whether `key` is among them. It is then dealt with.
+  const auto take = [&](std::string_view key) { return std::erase(unread, key) != 0; };
+  std::vector<std::string> notes;
+  for (const auto key : split_names("norm_topk_prob route_norm norm_expert_weight")) {
+    if (take(key) && keys.flag({key}) != routing.renormalize) {
+      notes.push_back(fmt::format("{} has no effect: this family's router {} renormalizes", key,
+                                  routing.renormalize ? "always" : "never"));
+    }
+  }
+  for (const auto& [setting, names, value] : synonyms_in(keys, routing)) {
+    for (const auto key : split_names(names)) {
+      if (!take(key) || keys.if_number(key) == value) continue;
+      notes.push_back(fmt::format("{} has no effect: this family doesn't read it, and {} is {}",
+                                  key, setting, value));
+    }
+  }
+  // These values ask for a plain top-k.
+  for (const auto& [key, plain] : {std::pair{"topk_method", "greedy"}, {"router_type", "topN"}}) {
+    if (keys.is_word(key) && keys.word({key}) == plain) take(key);
+  }
+  constexpr size_t kMostNotes = 32;
+  for (const std::string& key : unread) {
+    if (!looks_like_routing(key) || notes.size() == kMostNotes || keys.is_off(key)) continue;
+    if (keys.is_word(key) && keys.word({key}) == routing.scoring_func) continue;
+    notes.push_back(
+        fmt::format("{} has no effect: this family's router doesn't read it", in_quotes(key)));
+  }
+  return notes;
+}
+
+}  // namespace moe_router::model
