@@ -22,21 +22,21 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
   TensorEntries take_entries() { return std::move(entries_); }
 
   bool start_object(size_t /*size*/) override {
-    if (depth_ > kHeader) return unexpected("an object");
+    if (depth_ > kHeader && !skipping_) return unexpected("an object");
     ++depth_;
     return true;
   }
   bool key(std::string& key) override {
+    if (depth_ > kEntry) return true;
+    skipping_ = false;
     if (depth_ == kHeader) {
       name_ = key;
       field_.clear();
       if (entries_.contains(key)) fail("is listed twice");
     } else if (!in_metadata()) {
       field_ = key;
-      if (key != "dtype" && key != "shape" && key != "data_offsets") {
-        fail("has the unknown field " + in_quotes(key));
-      }
-      if (!fields_.insert(key).second) fail(fmt::format("has {} twice", key));
+      skipping_ = key != "dtype" && key != "shape" && key != "data_offsets";
+      if (!skipping_ && !fields_.insert(key).second) fail(fmt::format("has {} twice", key));
     }
     return true;
   }
@@ -45,7 +45,8 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
     return true;
   }
   bool start_array(size_t /*size*/) override {
-    if (depth_ != kEntry || field_.empty() || field_ == "dtype") return unexpected("a list");
+    const bool wanted = depth_ == kEntry && !field_.empty() && field_ != "dtype";
+    if (!wanted && !skipping_) return unexpected("a list");
     ++depth_;
     return true;
   }
@@ -54,6 +55,7 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
     return true;
   }
   bool string(std::string& text) override {
+    if (skipping_) return true;
     if (depth_ != kEntry || !(in_metadata() || field_ == "dtype")) {
       return unexpected(in_quotes(text));
     }
@@ -61,6 +63,7 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
     return true;
   }
   bool number_unsigned(uint64_t number) override {
+    if (skipping_) return true;
     if (depth_ != kList || number > std::numeric_limits<int64_t>::max()) {
       return unexpected(std::to_string(number));
     }
@@ -92,7 +95,8 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
     refuse_file(origin_, fmt::format("tensor {} {}", in_quotes(name_), reason));
   }
 
-  [[noreturn]] bool unexpected(std::string_view found) const {
+  [[nodiscard]] bool unexpected(std::string_view found) const {
+    if (skipping_) return true;
     if (depth_ == kOutside) {
       refuse_file(origin_, fmt::format("the header is {}, wanted a JSON object", found));
     }
@@ -127,6 +131,7 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
   int depth_ = kOutside;
   std::string name_;
   std::string field_;
+  bool skipping_ = false;  // in a field that we don't know, as the format's own reader allows
   std::set<std::string> fields_;
   TensorEntry entry_;
   Shape offsets_;

@@ -49,8 +49,8 @@ uint64_t read_header_size(const File& file, uint64_t file_size) {
   std::memcpy(&size, start.data(), kPrefixSize);
   if (size > kMaxHeaderBytes) {
     refuse_file(file.name(),
-                fmt::format("the header is too large: {} bytes, and the limit is {} MiB", size,
-                            kMaxHeaderBytes >> 20));
+                fmt::format("the header is too large: {} bytes, and the limit is {} MB", size,
+                            kMaxHeaderBytes / 1'000'000));
   }
   if (size > file_size - kPrefixSize) {
     refuse_file(file.name(),

@@ -71,6 +71,18 @@ TEST_CASE("only the tensor that is asked for is read, whatever lies beside it") 
   check_holds(refusal_of([&] { return file.read("bias"); }), "holds no tensor 'bias'");
 }
 
+TEST_CASE("unknown fields and a long header are taken, as by the format's own reader") {
+  const std::string fields = R"("a":{"note":"F16","dtype":"F32","more":{"shape":[[-1.5,null],{}]},)"
+                             R"("shape":[1],"sum":7,"data_offsets":[0,4],"last":[true,"x"]},)";
+  std::string header = '{' + fields + entry("b", "[2]", "[4,12]") + '}';
+  header.resize(size_t{33} << 20, ' ');
+  TempDir folder;
+  const SafetensorsFile file(folder.write("t", file_with(header, 12)));
+  CHECK(file.read("a").dtype == MOER_F32);
+  CHECK(file.read("a").shape == Shape{1});
+  CHECK(file.read("b").shape == Shape{2});
+}
+
 TEST_CASE("a broken file is refused with its name and the cause") {
   const std::string one = entry("a", "[1]", "[0,4]");
   const std::vector<std::pair<std::string, std::string>> cases{
@@ -79,7 +91,7 @@ TEST_CASE("a broken file is refused with its name and the cause") {
       {"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"},
       {"\x93NUMPY\1", "NumPy"},
       {file_with("{}", 0, 100), "truncated"},
-      {file_with("{}", 0, ~uint64_t{0}), "the limit is 32 MiB"},
+      {file_with("{}", 0, ~uint64_t{0}), "the limit is 100 MB"},
       {file_with("{\"a\":", 0), "not valid JSON"},
       {file_of(one, 3), "truncated: tensor 'a' ends at byte 4 of 3"},
       {file_of(one, 5), "1 bytes follow"},

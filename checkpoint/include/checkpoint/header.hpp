@@ -5,8 +5,7 @@
 
 namespace moe_router::checkpoint {
 
-// The header of a model's shard lists some thousand tensors in under 1 MiB.
-constexpr uint64_t kMaxHeaderBytes = uint64_t{32} << 20;
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // as in the format's own reader
 constexpr size_t kMaxRank = 16;
 
 struct TensorEntry {
