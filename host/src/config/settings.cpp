@@ -154,6 +154,13 @@ void read_uses(moer_config& config, const Entry& entry) {
   config.plain.uses = entry.is_null() ? std::nullopt : std::optional(uses);
 }
 
+void read_exact_gate(moer_config& config, const Entry& entry) {
+  const std::string_view text = trimmed(entry.node.text);
+  const std::optional<bool> flag = parse_boolean(text);
+  if (!flag && text != "0" && text != "1" && !entry.is_null()) entry.wanted("true or false");
+  config.plain.exact_gate = flag.value_or(text == "1");
+}
+
 void read_model_path(moer_config& config, const Entry& entry) {
   config.model.reset();
   if (!entry.is_null()) set_model(config, entry.path(), entry.where() + ": model");
@@ -200,6 +207,10 @@ Json write_uses(const ResolvedConfig& config) {
   return config.uses ? Json(kit::names_of_uses(*config.uses)) : Json();
 }
 
+Json write_exact_gate(const ResolvedConfig& config) {
+  return config.exact_gate ? Json(true) : Json();
+}
+
 Json write_routing(const ResolvedConfig& config) {
   return config.routing.num_experts == 0 ? Json() : routing_json(config.routing);
 }
@@ -219,6 +230,7 @@ constexpr std::array kKeys{
     Key{"threads", read_threads, write_threads},
     Key{"backend_options", read_backend_options, write_backend_options},
     Key{"uses", read_uses, write_uses},
+    Key{"exact_gate", read_exact_gate, write_exact_gate},
     Key{"model", read_model_path, folded_into_routing},
     Key{"layer", read_layer, folded_into_routing},
     Key{"routing", read_routing, write_routing},
