@@ -71,6 +71,15 @@ bool may_pass_over(moer_status status, const ResolvedConfig& config) {
          (status == MOER_INVALID_ARGUMENT && !config.backend_options.empty());
 }
 
+// A build leaves out a GPU plugin whose compiler it doesn't find, and pip hides that it said so.
+std::string_view how_to_build(std::string_view name) {
+  if (name == "cuda") {
+    return ". It is built only where nvcc 12 or later is found: put nvcc on PATH and build again, "
+           "with -DMOER_CUDA=ON, or for pip -Ccmake.define.MOER_CUDA=ON";
+  }
+  return name == "xpu" ? ". It is built only where oneAPI's icpx is found" : "";
+}
+
 class Chooser {
  public:
   Chooser(const ResolvedConfig& config, const moer_stream* stream)
@@ -94,10 +103,9 @@ class Chooser {
   std::optional<fs::path> locate(const std::string& candidate) {
     if (is_path(candidate)) return candidate;
     if (auto path = search_.find(candidate)) return path;
-    std::vector<std::string> places;
-    for (const fs::path& place : search_.places(candidate)) places.push_back(place.string());
-    refusals_.push_back(printable(fmt::format("backend {} is not installed: found no {}", candidate,
-                                              fmt::join(places, " or "))));
+    refusals_.push_back(
+        printable(fmt::format("backend {} is not installed: found no {}{}", candidate,
+                              search_.places(candidate), how_to_build(candidate))));
     return std::nullopt;
   }
 

@@ -10,6 +10,8 @@
 #include <memory>
 #include <set>
 
+#include "text/text.hpp"
+
 namespace moe_router {
 namespace {
 
@@ -51,30 +53,42 @@ fs::path file_of(const fs::path& folder, const std::string& name) {
 
 }  // namespace
 
-SearchPath::SearchPath(std::vector<fs::path> plugin_dirs) : folders_(std::move(plugin_dirs)) {
+SearchPath::SearchPath(std::vector<fs::path> plugin_dirs) {
   const char* variable = secure_getenv("MOE_ROUTER_PLUGIN_PATH");
   for (std::string_view rest = variable != nullptr ? variable : ""; !rest.empty();) {
     const std::string_view entry = rest.substr(0, rest.find(':'));
     // Unlike in PATH, an empty entry is not the working directory.
-    if (!entry.empty()) folders_.push_back(fs::absolute(entry));
+    if (!entry.empty()) plugin_dirs.push_back(fs::absolute(entry));
     rest.remove_prefix(std::min(entry.size() + 1, rest.size()));
   }
   if (kThisLibrary[0] != '\0') {
-    folders_.push_back(fs::path(kThisLibrary.data()).parent_path() / "moe_router");
+    plugin_dirs.push_back(fs::path(kThisLibrary.data()).parent_path() / "moe_router");
+  }
+  std::set<fs::path> seen;
+  for (const fs::path& folder : plugin_dirs) {
+    if (!seen.insert(folder / "").second) continue;
+    folders_.push_back(folder);
+    std::error_code unreadable;
+    if (fs::is_directory(folder, unreadable)) existing_.push_back(folder);
   }
 }
 
-std::vector<fs::path> SearchPath::places(const std::string& name) const {
-  std::vector<fs::path> paths;
-  for (const fs::path& folder : folders_) {
-    fs::path path = file_of(folder, name);
-    if (std::ranges::find(paths, path) == paths.end()) paths.push_back(std::move(path));
+std::string SearchPath::places(const std::string& name) const {
+  constexpr size_t kMostShown = 8;
+  std::vector<std::string> paths;
+  for (size_t i = 0; i < std::min(folders_.size(), kMostShown); ++i) {
+    paths.push_back(file_of(folders_[i], name));
   }
-  return paths;
+  if (folders_.size() > kMostShown) {
+    paths.back() = std::to_string(folders_.size() - kMostShown) + " more";
+    paths.push_back(file_of(folders_.back(), name));
+  }
+  return joined(paths, " or ");
 }
 
 std::optional<fs::path> SearchPath::find(const std::string& name) const {
-  for (const fs::path& path : places(name)) {
+  for (const fs::path& folder : existing_) {
+    fs::path path = file_of(folder, name);
     std::error_code unreadable;
     // A dangling link counts, so that loading reports it.
     if (fs::exists(fs::symlink_status(path, unreadable))) return path;
@@ -85,7 +99,7 @@ std::optional<fs::path> SearchPath::find(const std::string& name) const {
 std::vector<PluginFile> SearchPath::list() const {
   std::vector<PluginFile> files;
   std::set<std::string> seen;
-  for (const fs::path& folder : folders_) {
+  for (const fs::path& folder : existing_) {
     for (const std::string& name : plugin_names_in(folder)) {
       if (seen.insert(name).second) files.push_back({name, file_of(folder, name)});
     }

@@ -18,14 +18,15 @@ class SearchPath {
   // `plugin_dirs`, then MOE_ROUTER_PLUGIN_PATH, then moe_router/ beside this library.
   explicit SearchPath(std::vector<std::filesystem::path> plugin_dirs);
 
-  // Each path at which `name` is looked for, in order. `name` may hold a "*", for a message.
-  [[nodiscard]] std::vector<std::filesystem::path> places(const std::string& name) const;
+  // For a message: the paths at which `name` is looked for, or the first and the last of many.
+  [[nodiscard]] std::string places(const std::string& name) const;
   [[nodiscard]] std::optional<std::filesystem::path> find(const std::string& name) const;
   // The first file of each name: by folder, then by name.
   [[nodiscard]] std::vector<PluginFile> list() const;
 
  private:
-  std::vector<std::filesystem::path> folders_;
+  std::vector<std::filesystem::path> folders_;   // each once
+  std::vector<std::filesystem::path> existing_;  // those of them that are there
 };
 
 }  // namespace moe_router
