@@ -209,6 +209,47 @@ TEST_CASE("each shipped device file combines with each shipped model file") {
   CHECK(pairs >= 3 * 16);
 }
 
+TEST_CASE("a shipped config is found by its name, unless a file has that name") {
+  for (const auto& file : fs::recursive_directory_iterator(source_dir() / "configs")) {
+    if (!file.is_regular_file()) continue;
+    const auto completed = [](const fs::path& path) {
+      return Config().parse(kRouting).load(path).describe();
+    };
+    CHECK(completed(file.path().stem()) == completed(file.path()));
+  }
+  check_holds(refusal_of([] { return Config("deepseek-v33"); }), "The shipped configs are ");
+
+  TempDir folder;
+  folder.write("gpt-oss-20b", kRouting);
+  const fs::path before = fs::current_path();
+  fs::current_path(folder.path());
+  CHECK(Config("gpt-oss-20b").routing().num_experts == 256);
+  fs::current_path(before);
+}
+
+TEST_CASE("exact_gate is a boolean that a description holds only when it is true") {
+  Config config;
+  CHECK(config.describe().find("exact_gate") == std::string::npos);
+  check_holds(config.parse("exact_gate: yes").describe(), R"("exact_gate": true)");
+  for (const char* off : {"false", "0", "null"}) {
+    config.set("exact_gate", "true").set("exact_gate", off);
+    CHECK(config.describe().find("exact_gate") == std::string::npos);
+  }
+  check_refused({{"exact_gate: maybe", "exact_gate is 'maybe', wanted true or false"},
+                 {"exact_gate:", "exact_gate is empty"},
+                 {"routing: {exact_gate: true}", "it belongs at the top level"}});
+}
+
+TEST_CASE("a backend that is not installed is refused briefly, however many folders are named") {
+  std::string folders;
+  for (int i = 0; i < 20'000; ++i) folders += "/no/" + std::to_string(i) + ",";
+  Config config;
+  config.parse(kRouting).set("plugin_dirs", "[" + folders + "]").set("backend", "absent");
+  const std::string message = refusal_of([&] { return Router(config); });
+  check_holds(message, "found no /no/0/libmoe_router_absent.so or ");
+  CHECK(message.size() < 2000);
+}
+
 TEST_CASE("a model's config.json never names a plugin or a path to load") {
   const std::string keys = R"("backend": "./evil.so", "plugin_dirs": ["."], "device": "evil",
       "backend_options": {"evil": 1}, "model": "evil.yaml", "routing": {"top_k": 1}})";

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include "config/settings.hpp"
+#include "config/shipped.hpp"
 #include "config/uses.hpp"
 #include "model/model.hpp"
 #include "moe_router/kit/structs.hpp"
@@ -58,6 +59,16 @@ void apply_text(moer_config& config, std::string_view text, const Source& source
   if (config.origin.empty()) config.origin = source.origin.name;
 }
 
+void load_shipped(moer_config& config, const std::string& name) {
+  std::vector<std::string_view> names;
+  for (const ShippedConfig& shipped : shipped_configs()) {
+    if (shipped.name == name) return apply_text(config, shipped.yaml, {{name}, {}});
+    names.push_back(shipped.name);
+  }
+  refuse(name,
+         "cannot read it: No such file or directory. The shipped configs are " + joined(names));
+}
+
 // A downloaded config.json may hold anything, and in a hub's cache its real name is a hash.
 // So the name alone decides what a file may do.
 void load(moer_config& config, const fs::path& path) {
@@ -67,6 +78,9 @@ void load(moer_config& config, const fs::path& path) {
     return set_model(config, path, "model");
   }
   const bool is_yaml = extension == ".yaml" || extension == ".yml";
+  if (!is_yaml && !path.has_parent_path() && !fs::exists(fs::symlink_status(path, unreadable))) {
+    return load_shipped(config, path);
+  }
   std::string text = read_text(path, is_yaml ? kMaxYamlBytes : kMaxModelConfigBytes);
   if (!is_yaml && trimmed(text).starts_with('{')) {
     config.model = ModelSource{path, std::move(text)};
@@ -169,9 +183,11 @@ moer_status moer_config_set_routing(moer_config* config, const moer_routing* rou
 }
 
 moer_status moer_config_add_plugin_dir(moer_config* config, const char* path, moer_error* error) {
-  return change(config, error, [&](moer_config& next) {
+  // Not through `change`, whose copy would make many calls quadratic.
+  return kit::guarded(error, [&] {
+    moer_config& changed = required(config, "config");
     if (required(path, "path") == '\0') refuse("plugin folder", "the path is empty");
-    next.added_plugin_dirs.push_back(std::filesystem::absolute(path));
+    changed.added_plugin_dirs.push_back(std::filesystem::absolute(path));
   });
 }
 
