@@ -37,7 +37,11 @@ TEST_CASE("keys that are left out get the contract's defaults") {
                             1,
                             256,
                             MOER_REPLICA_ROW_MODULO,
-                            -1};
+                            -1,
+                            MOER_BIAS_ON_SCORES,
+                            MOER_SHARED_WEIGHT_CONSTANT,
+                            0,
+                            0};
   CHECK(same_bits(routing_of(kRouting), wanted));
 
   moer_routing filled = default_routing();
@@ -60,7 +64,9 @@ TEST_CASE("each routing key takes its limits and refuses what lies just past the
       {"top_k", {"1", "64"}, {"0", "65", "-1", "true"}},
       {"scoring_func", {"softmax", "sqrtsoftplus", "none"}, {"relu", "1", "{}"}},
       {"renormalize", {"false", "0", "1"}, {"2", "maybe"}},
-      {"renormalize_epsilon", {"1e-20", "1"}, {"0", "9e-21", "1.0001", "1e-50", ".nan", "nan"}},
+      {"renormalize_epsilon",
+       {"0", "1e-20", "1"},
+       {"-1", "9e-21", "1.0001", "1e-50", ".nan", "nan"}},
       {"routed_scaling_factor", {"1e-45", "1e4"}, {"0", "-1", "10001", "1e-46", "inf"}},
       {"logit_softcap", {"0", "1e-3", "1e4"}, {"9e-4", "10001", "-30", "1e-50"}},
       {"num_fused_shared_experts", {"0", "64"}, {"-1", "65"}},
@@ -245,7 +251,12 @@ TEST_CASE("a backend that is not installed is refused briefly, however many fold
   for (int i = 0; i < 20'000; ++i) folders += "/no/" + std::to_string(i) + ",";
   Config config;
   config.parse(kRouting).set("plugin_dirs", "[" + folders + "]").set("backend", "absent");
-  const std::string message = refusal_of([&] { return Router(config); });
+  std::string message;
+  try {
+    const Router router(config);
+  } catch (const Error& failure) {
+    message = failure.what();
+  }
   check_holds(message, "found no /no/0/libmoe_router_absent.so or ");
   CHECK(message.size() < 2000);
 }
