@@ -37,11 +37,15 @@ need_python_tools() {
   (($# == 0)) || "$cache/tools/bin/pip" install --quiet "$@" >&2
 }
 
-# Installs what a build needs, and any more packages that are named.
-need_build_tools() {
+# Installs the system's part of what a build needs, and any more packages that are named.
+need_build_packages() {
   local packages
   mapfile -t packages <"$root/scripts/build-packages.txt"
   need_packages "${packages[@]}" "$@"
+}
+
+need_build_tools() {
+  need_build_packages "$@"
   "$root/scripts/onednn-env" || say "oneDNN could not be fetched, so there will be no cpu_amx"
 }
 
@@ -61,6 +65,21 @@ configure() {
   fi
   log=$(cmake -S "$root" -B "$folder" "${first[@]}" "$@") || die "$log"
   grep 'Leaving out' <<<"$log" >&2 || true
+}
+
+# binding_settings BUILD [SETTING ...]: sets the array `settings` for pip or uv. With a finished
+# build tree they compile only the binding. Without one they compile everything, with the SETTINGs.
+binding_settings() {
+  local build=$1
+  shift
+  if [[ -e $build/lib/libmoe_router.so ]]; then
+    say "building the binding against $build"
+    settings=(-Ccmake.source-dir=python -Ccmake.define.MOER_BUILD_TREE="$build")
+  else
+    say "building the package"
+    need_build_packages
+    settings=("$@")
+  fi
 }
 
 # run_ctest FOLDER [CTEST OPTION ...]: ends with what the tests skipped, and why.
