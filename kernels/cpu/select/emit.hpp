@@ -23,15 +23,13 @@ class LoadCounter {
     std::fill_n(local_ - 1, experts + 1, 0);
   }
 
-  MOER_INLINE ~LoadCounter() {
+  // Adds what was counted in scratch.
+  MOER_INLINE void finish() const {
     if (local_ == nullptr) return;
     for (int id = 0; id < batch_.routing.num_physical_experts; ++id) {
       if (local_[id] != 0) add(id, local_[id]);
     }
   }
-
-  LoadCounter(const LoadCounter&) = delete;
-  LoadCounter& operator=(const LoadCounter&) = delete;
 
   MOER_INLINE void count(const int32_t* ids, int size) const {
     if (uint32_t* local = local_; local != nullptr) {
@@ -62,9 +60,18 @@ inline HWY_NOINLINE void emit_padding(const kit::Batch& batch, int64_t token) {
     batch.store_shared(token, i, true);
 }
 
-// Copies each row's top_k slots, which are more than K / 2, as two halves that may overlap.
+// Copies a dense tile whole. Otherwise each row's top_k slots, which are more than K / 2, go as two
+// halves that may overlap.
 template <int K, class Slot>
 MOER_INLINE void copy_slots(const Tile& tile, const Slot* from, const kit::View tensor) {
+  if (tile.is_dense && tensor.stride == K && tile.batch.routing.top_k == K) {
+    Slot* to = tensor.row<Slot>(tile.tokens[0]);
+    const hn::ScalableTag<Slot> slots;
+    HWY_UNROLL(8)
+    for (int i = 0; i < kLanes * K; i += kLanes)
+      hn::StoreU(hn::Load(slots, from + i), slots, to + i);
+    return;
+  }
   constexpr int kHalf = (K + 1) / 2;
   const int second = tile.batch.routing.top_k - kHalf;
   for (int row = 0, count = tile.count; row < count; ++row, from += K) {
@@ -127,7 +134,7 @@ MOER_INLINE void emit(const Tile& tile, Picks<K>& picks, const LoadCounter& load
   if (!passes_only<kCopiedUses>(batch)) {
     store_each(tile, K, picks.ids, picks.values);
   } else {
-    if (batch.replica_count || batch.ids_are_given()) fill_empty_slots(tile, picks);
+    if (batch.replica_count || tile.method == Method::kGiven) fill_empty_slots(tile, picks);
     copy_slots<K>(tile, picks.ids, batch.ids);
     copy_slots<K>(tile, picks.values, batch.weights);
   }

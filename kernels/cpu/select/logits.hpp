@@ -8,6 +8,17 @@
 HWY_BEFORE_NAMESPACE();
 namespace moe_router::simd::MOER_ISA {
 
+MOER_INLINE float widen(float value) { return value; }
+MOER_INLINE float widen(Bf16 value) { return kit::from_bf16(value.bits); }
+MOER_INLINE float widen(F16 value) { return kit::from_f16(value.bits); }
+
+// The address may lie past the tensor, where pointer arithmetic may not go.
+MOER_INLINE void prefetch(const void* from, ptrdiff_t bytes_ahead) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes_ahead));
+}
+
 // Calls body(offset, vector) until the row is covered, and reads nothing past its end: the last
 // vector overlaps the one before, and a row shorter than a vector is followed by zeros.
 template <class Element, class Body>
@@ -19,6 +30,7 @@ MOER_INLINE void for_each_vector(const Element* values, int size, const Body& bo
     size = kLanes;
   }
   const ptrdiff_t last = size - kLanes;
+  HWY_UNROLL(2)
   for (ptrdiff_t offset = 0; offset < last; offset += kLanes)
     body(offset, load_floats(values + offset));
   body(last, load_floats(values + last));

@@ -64,6 +64,11 @@ MOER_INLINE void merge_halves(Ints* values) {
 }
 
 template <int K>
+HWY_NOINLINE void call_merge_halves(Ints* values) {
+  merge_halves<K>(values);
+}
+
+template <int K>
 MOER_INLINE void sort(Ints* values);
 
 template <int K>
@@ -76,7 +81,7 @@ MOER_INLINE void sort(Ints* values) {
   if constexpr (K > kMaxUnrolled) {
     call_sort<K / 2>(values);
     call_sort<K / 2>(values + K / 2);
-    merge_halves<K>(values);
+    call_merge_halves<K>(values);
   } else if constexpr (K > 1) {
     sort<K / 2>(values);
     sort<K / 2>(values + K / 2);
@@ -90,11 +95,6 @@ MOER_INLINE void keep_best(Lists<K>& best, const Lists<K>& other) {
   HWY_UNROLL(16)
   for (int i = 0; i < K; ++i) best.at[i] = hn::Max(best.at[i], other.at[K - 1 - i]);
   sort_bitonic<K>(best.at);
-}
-
-template <int K>
-HWY_NOINLINE void call_keep_best(Lists<K>& best, const Lists<K>& other) {
-  keep_best(best, other);
 }
 
 #if HWY_TARGET != HWY_SCALAR
@@ -121,39 +121,30 @@ MOER_INLINE void pair_rows(Ints a, Ints b, Ints& first, Ints& second) {
 }
 #endif
 
-// Merges the lanes of one row, in registers, and leaves its best K in all of them.
-template <int K, int kDistance = 1>
-MOER_INLINE void merge_own_lanes([[maybe_unused]] Lists<K>& best) {
+// Merges half of the lanes of each row in `a` and `b` into the other half, and packs the rows.
+template <int kRows, int K>
+MOER_INLINE Lists<K> merge_rows(const Lists<K>& a, [[maybe_unused]] const Lists<K>& b) {
+  Lists<K> first = a;
 #if HWY_TARGET != HWY_SCALAR
-  Lists<K> other;
+  Lists<K> second;
   HWY_UNROLL(8)
-  for (int i = 0; i < K; ++i) other.at[i] = swap_lanes<kDistance>(best.at[i]);
-  keep_best(best, other);
-  if constexpr (2 * kDistance < kLanes) merge_own_lanes<K, 2 * kDistance>(best);
+  for (int i = 0; i < K; ++i) pair_rows<kRows>(a.at[i], b.at[i], first.at[i], second.at[i]);
+  keep_best(first, second);
 #endif
+  return first;
 }
 
-// Merges the lanes of each of `count` rows, so that lane r of rows[0] is row r's best K.
-// Each round halves a row's lanes and packs twice the rows into a vector, so rows share the work.
-template <int K, int kRows = 1>
-MOER_INLINE void merge_lanes([[maybe_unused]] Lists<K>* rows, [[maybe_unused]] int count) {
+// Merges the lanes of each of the kRows rows in `best`, and leaves a row's best K in all its lanes.
+template <int kRows, int K>
+MOER_INLINE void merge_own_lanes([[maybe_unused]] Lists<K>& best) {
 #if HWY_TARGET != HWY_SCALAR
-  for (int left = 0; left < count; left += 2) {
-    const Lists<K>& a = rows[left];
-    const Lists<K>& b = rows[std::min(left + 1, count - 1)];
-    Lists<K> first;
-    Lists<K> second;
+  if constexpr (kRows < kLanes) {
+    Lists<K> other;
     HWY_UNROLL(8)
-    for (int i = 0; i < K; ++i) pair_rows<kRows>(a.at[i], b.at[i], first.at[i], second.at[i]);
-    if constexpr (K < kMaxUnrolled) {
-      keep_best(first, second);
-    } else {
-      call_keep_best(first, second);
-    }
-    HWY_UNROLL(8)
-    for (int i = 0; i < K; ++i) rows[left / 2].at[i] = first.at[i];
+    for (int i = 0; i < K; ++i) other.at[i] = swap_lanes<kRows>(best.at[i]);
+    keep_best(best, other);
+    merge_own_lanes<2 * kRows>(best);
   }
-  if constexpr (2 * kRows < kLanes) merge_lanes<K, 2 * kRows>(rows, (count + 1) / 2);
 #endif
 }
 

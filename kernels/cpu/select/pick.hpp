@@ -1,27 +1,15 @@
-// Pick: the best k keys of each row.
+// Pick: the best k of each row's exact keys.
 //
-// A key's low bits make way for its position, so that one integer comparison orders by key and
-// then by lower id. 16-bit logits have no bits to lose there. Other keys can come out wrong only
-// where two share all their remaining bits; such rows are found and ranked again on the whole keys.
+// best.hpp ranks keys whose low bits have made way for a tag. 16-bit logits have no bits to lose
+// there. Other keys can come out wrong only where two share all their remaining bits; such rows
+// are found and ranked again on the whole keys.
 #pragma once
 
-#include <bit>
-
-#include "cpu/select/network.hpp"
-#include "cpu/select/tile.hpp"
+#include "cpu/select/best.hpp"
+#include "cpu/select/transpose.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace moe_router::simd::MOER_ISA {
-
-MOER_INLINE int count_above(const int32_t* keys, int size, int32_t threshold) {
-  Ints count = hn::Zero(kInts);
-  HWY_UNROLL(4)
-  for (int offset = 0; offset < size; offset += kLanes) {
-    const auto above = hn::Gt(hn::Load(kInts, keys + offset), hn::Set(kInts, threshold));
-    count = hn::Sub(count, hn::VecFromMask(kInts, above));
-  }
-  return hn::GetLane(hn::SumOfLanes(kInts, count));
-}
 
 // Removes the first of the highest keys, and returns its position.
 MOER_INLINE int take_highest(int32_t* keys, int size) {
@@ -32,11 +20,11 @@ MOER_INLINE int take_highest(int32_t* keys, int size) {
   highest = hn::MaxOfLanes(kInts, highest);
   for (int offset = 0;; offset += kLanes) {
     const Ints part = hn::Load(kInts, keys + offset);
-    const intptr_t found = hn::FindFirstTrue(kInts, hn::Eq(part, highest));
-    if (found < 0) continue;
-    const auto taken = hn::Eq(hn::Iota(kInts, 0), hn::Set(kInts, static_cast<int32_t>(found)));
+    const intptr_t lane = hn::FindFirstTrue(kInts, hn::Eq(part, highest));
+    if (lane < 0) continue;
+    const auto taken = hn::Eq(hn::Iota(kInts, 0), hn::Set(kInts, static_cast<int32_t>(lane)));
     hn::Store(hn::IfThenElse(taken, hn::Set(kInts, kNoKey), part), kInts, keys + offset);
-    return offset + static_cast<int>(found);
+    return offset + static_cast<int>(lane);
   }
 }
 
@@ -54,85 +42,96 @@ inline HWY_NOINLINE void rank_exactly(int32_t* keys, int size, int top_k, int32_
   for (int slot = 0; slot < top_k; ++slot) positions[slot] = take_highest(keys, size);
 }
 
-// The next K vectors of keys, tagged with `tag` counting down, and sorted.
-template <int K>
-MOER_INLINE void load_sorted(const int32_t* keys, Ints tag_bits, Ints& tag, Lists<K>& lists) {
-  HWY_UNROLL(16)
-  for (int i = 0; i < K; ++i) {
-    lists.at[i] = hn::Or(hn::AndNot(tag_bits, hn::Load(kInts, keys + i * kLanes)), tag);
-    tag = hn::Sub(tag, hn::Set(kInts, kLanes));
-  }
-  sort<K>(lists.at);
-}
-
-template <int K>
-MOER_INLINE void best_in_lanes(const int32_t* keys, int padded, Ints tag_bits, Lists<K>& result) {
-  Ints tag = hn::Sub(tag_bits, hn::Iota(kInts, 0));
-  Lists<K> best;
-  load_sorted(keys, tag_bits, tag, best);
-  for (int offset = K * kLanes; offset < padded; offset += K * kLanes) {
-    Lists<K> next;
-    load_sorted(keys + offset, tag_bits, tag, next);
-    keep_best(best, next);
-  }
-  HWY_UNROLL(16)
-  for (int i = 0; i < K; ++i) result.at[i] = best.at[i];
-}
-
-// Ranks again the rows in which a pick shares its shortened key with another candidate.
-template <int K>
-MOER_INLINE void rank_close_rows(const Tile& tile, const Lists<K>& best, Ints tag_bits,
-                                 Picks<K>& picks) {
-  const int top_k = tile.batch.routing.top_k;
+// Whether the tags displace no bit of any key. f32 logits are often widened from 16 bits.
+MOER_INLINE bool tags_lose_nothing(const Tile& tile) {
+  if (kit::keys_are_scores(tile.batch.routing)) return false;
+  if (tile.dtype != MOER_F32) return true;
+  const int32_t tag_bits = tile.plan.tag_bits;
+  if ((tile.keys(0)[0] & tag_bits) != 0) return false;
   const int size = tile.plan.candidates;
-  // The runner-up shows whether the cut is close. Where the list ends before it, keys are counted.
+  Ints seen = hn::Zero(kInts);
+  for (int row = 0; row < tile.count; ++row) {
+    const int32_t* keys = tile.keys(row);
+    HWY_UNROLL(4)
+    for (int i = 0; i < size; i += kLanes) seen = hn::Or(seen, hn::Load(kInts, keys + i));
+  }
+  return hn::AllTrue(kInts, hn::Eq(hn::And(seen, hn::Set(kInts, tag_bits)), hn::Zero(kInts)));
+}
+
+// The rows in which two of the first `size` tagged keys differ in their tags alone.
+MOER_INLINE RowBits rows_with_close_keys(const Ints* best, int size, Ints tag_bits) {
   Ints close = hn::Zero(kInts);
-  for (int slot = 1; slot < std::min(top_k + 1, K); ++slot) {
-    const auto same = hn::Eq(hn::Or(best.at[slot], tag_bits), hn::Or(best.at[slot - 1], tag_bits));
+  for (int slot = 1; slot < size; ++slot) {
+    const auto same = hn::Eq(hn::Or(best[slot], tag_bits), hn::Or(best[slot - 1], tag_bits));
     close = hn::Or(close, hn::VecFromMask(kInts, same));
   }
-  HWY_ALIGN int32_t is_close[kLanes];
-  HWY_ALIGN int32_t below_cut[kLanes];
-  hn::Store(close, kInts, is_close);
-  hn::Store(hn::Sub(hn::AndNot(tag_bits, best.at[K - 1]), hn::Set(kInts, 1)), kInts, below_cut);
-  for (int row = 0; row < tile.count; ++row) {
-    int32_t* keys = tile.keys(row);
-    if (is_close[row] != 0 || (top_k == K && count_above(keys, size, below_cut[row]) != K)) {
-      rank_exactly(keys, size, top_k, picks.ids + row * K);
-    }
+  return bits_of(hn::MaskFromVec(close));
+}
+
+// The logit behind a tagged key, for 16-bit logits.
+MOER_INLINE Floats logit_of(Ints tagged, Ints tag_bits) {
+  // Cleaned infinities are the only 16-bit logits with low bits.
+  constexpr int32_t kHighestBf16 = 0x7F7F0000;
+  const Ints key = hn::AndNot(tag_bits, tagged);
+  const Floats z = VectorLanes::above(value_of(key), hn::Set(kFloats, kit::kLowest));
+  const auto infinite = hn::Gt(key, hn::Set(kInts, kHighestBf16));
+  return hn::IfThenElse(hn::RebindMask(kFloats, infinite), hn::Set(kFloats, kit::kHighest), z);
+}
+
+// Takes the picks from `best`. more_above(rows, thresholds) gives those of the rows that have more
+// than K candidates above their threshold.
+template <int K, bool kSingleRow, class MoreAbove>
+MOER_INLINE Values take_picks(const Tile& tile, const Ints* best, Picks<K>& picks,
+                              const MoreAbove& more_above) {
+  const int top_k = tile.batch.routing.top_k;
+  const Ints tag_bits = hn::Set(kInts, tile.plan.tag_bits);
+  const bool lossless = tags_lose_nothing(tile);
+  const bool with_logits = lossless && tile.dtype != MOER_F32;
+  const auto store = [&](int offset, Ints tagged) HWY_ATTR __attribute__((always_inline)) {
+    const Ints slot =
+        hn::And(hn::Add(hn::Iota(kInts, 0), hn::Set(kInts, offset % K)), hn::Set(kInts, K - 1));
+    const Ints position =
+        hn::IfThenElse(hn::Lt(slot, hn::Set(kInts, top_k)), position_of(tagged, tag_bits),
+                       hn::Set(kInts, kit::kNoExpert));
+    hn::Store(position, kInts, picks.ids + offset);
+    if (with_logits) hn::Store(logit_of(tagged, tag_bits), kFloats, picks.values + offset);
+  };
+  kSingleRow || (K > kMaxRegisterList && tile.count == 1) ? single_row<K>(best, store)
+                                                          : by_row<K>(best, store);
+  if (lossless) return with_logits ? Values::kCleanLogits : Values::kNone;
+
+  // The runner-up shows whether the cut is close. Where the list ends before it, keys are counted.
+  RowBits close = rows_with_close_keys(best, std::min(top_k + 1, K), tag_bits);
+  if (const RowBits rest = tile.all_rows() & ~close; top_k == K && rest != 0) {
+    close |= more_above(rest, below_tags(best[K - 1], tag_bits));
   }
+  for (close &= tile.all_rows(); close != 0; close &= close - 1) {
+    const int row = std::countr_zero(close);
+    rank_exactly(tile.keys(row), tile.plan.candidates, top_k, picks.ids + row * K);
+  }
+  return Values::kNone;
 }
 
 // Leaves each row's best candidate positions in picks.ids, best first.
 template <int K>
-MOER_INLINE void pick(const Tile& tile, Picks<K>& picks) {
-  const int padded = tile.plan.padded;
-  const int top_k = tile.batch.routing.top_k;
-  const int count = tile.count;
-  const Ints tag_bits =
-      hn::Set(kInts, static_cast<int32_t>(std::bit_ceil(static_cast<uint32_t>(padded)) - 1));
-
-  Lists<K> best[kLanes];
-  for (int row = 0; row < count; ++row) best_in_lanes(tile.keys(row), padded, tag_bits, best[row]);
-  if constexpr (K < kMaxUnrolled) {
-    count == 1 ? merge_own_lanes(best[0]) : merge_lanes(best, count);
-  } else {
-    merge_lanes(best, count);
+MOER_INLINE Values pick(const Tile& tile, Picks<K>& picks) {
+  const Plan& plan = tile.plan;
+  if constexpr (K <= kMaxRegisterList) {
+    if (tile.count == 1) {
+      Lists<K> best;
+      best_in_lanes(tile.keys(0), plan.candidates, hn::Set(kInts, plan.tag_bits), best);
+      merge_own_lanes<1>(best);
+      return take_picks<K, true>(tile, best.at, picks, [&](RowBits, Ints threshold) HWY_ATTR {
+        return RowBits{count_above(tile.keys(0), plan.candidates, hn::GetLane(threshold)) > K};
+      });
+    }
   }
-
-  HWY_ALIGN int32_t positions[K][kLanes];
-  HWY_UNROLL(8)
-  for (int slot = 0; slot < K; ++slot) {
-    const Ints position = hn::AndNot(best[0].at[slot], tag_bits);
-    hn::Store(slot < top_k ? position : hn::Set(kInts, kit::kNoExpert), kInts, positions[slot]);
-  }
-  for (int row = 0; row < count; ++row) {
-    HWY_UNROLL(8)
-    for (int slot = 0; slot < K; ++slot) picks.ids[row * K + slot] = positions[slot][row];
-  }
-  if (tile.dtype == MOER_F32 || kit::keys_are_scores(tile.batch.routing)) {
-    rank_close_rows(tile, best[0], tag_bits, picks);
-  }
+  return take_picks<K, false>(tile, best_of_rows(tile, plan.exact_depths), picks,
+                              [&](RowBits rows, Ints thresholds) HWY_ATTR {
+                                return rows_with_more_above(tile, plan.exact_depths, rows,
+                                                            thresholds, hn::Set(kInts, K),
+                                                            Log2OfDepths());
+                              });
 }
 
 }  // namespace moe_router::simd::MOER_ISA

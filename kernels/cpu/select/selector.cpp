@@ -18,22 +18,28 @@ constexpr int64_t kMinTaskLogits = 32768;
 // Enough that a worker which starts late still evens out.
 constexpr int64_t kTasksPerWorker = 8;
 
+Isa narrower(Isa isa) { return isa == Isa::kAvx512 ? Isa::kAvx2 : isa; }
+
 const Kernel& kernel_for(const moer_routing& routing, Isa isa) {
   const Kernel& widest = *MOER_FOR_ISA(isa, kKernel);
   // A row that does not fill a vector has to be copied before it can be loaded.
-  if (isa == Isa::kAvx512 && routing.num_experts < widest.lanes)
-    return kernel_for(routing, Isa::kAvx2);
-  return widest;
+  return routing.num_experts < widest.lanes ? *MOER_FOR_ISA(narrower(isa), kKernel) : widest;
+}
+
+// Merging 16 lanes takes a round more than merging 8, and a few short rows don't repay that: the
+// less so the longer the lists, and the more so where every expert is scored.
+int64_t rows_that_prefer_narrow(const moer_routing& routing, const Plan& plan) {
+  const bool scores_all = kit::keys_are_scores(routing) || plan.sums_all;
+  const int logits = plan.list_size > 16 ? 8 * plan.list_size : scores_all ? 64 : 128;
+  return std::min(logits / routing.num_experts, plan.list_size > 16 ? 4 : 1);
 }
 
 }  // namespace
 
 Selector::Selector(const moer_routing& routing, Isa isa)
-    : Selector(routing, kernel_for(routing, isa)) {}
-
-Selector::Selector(const moer_routing& routing, const Kernel& kernel)
-    : plan_(routing, kernel.lanes),
-      select_rows_(kernel.for_list_size(plan_.list_size)),
+    : many_rows_(routing, kernel_for(routing, isa)),
+      few_rows_(routing, kernel_for(routing, narrower(isa))),
+      max_few_rows_(rows_that_prefer_narrow(routing, many_rows_.plan)),
       min_task_rows_(
           kit::round_up(kMinTaskLogits / (routing.num_experts + kRowOverhead), kRowUnit)) {}
 

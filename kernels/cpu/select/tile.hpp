@@ -11,6 +11,7 @@
 //   ...                   ...
 #pragma once
 
+#include <bit>
 #include <limits>
 
 #include "cpu/lanes.hpp"
@@ -36,18 +37,70 @@ struct Softmax {
   float factor;
 };
 
+// How a tile's rows get their picks.
+enum class Method {
+  kGiven,     // from the caller's ids
+  kExact,     // from every expert's exact key
+  kScreened,  // from estimated keys, and the exact keys of a shortlist
+};
+
+// A bit for each of a tile's rows, or for each lane.
+using RowBits = uint32_t;
+
+template <class Mask>
+MOER_INLINE RowBits bits_of(Mask mask) {
+  uint8_t bytes[8] = {};
+  hn::StoreMaskBits(kInts, hn::RebindMask(kInts, mask), bytes);
+  return bytes[0] | RowBits{bytes[1]} << 8;
+}
+
+// An integer for each row, to be used one by one and as a vector.
+struct RowInts {
+  MOER_INLINE explicit RowInts(Ints values) { hn::Store(values, kInts, of); }
+  [[nodiscard]] MOER_INLINE Ints all() const { return hn::Load(kInts, of); }
+
+  HWY_ALIGN int32_t of[kLanes];
+};
+
+// What a step has left in Picks::values.
+enum class Values { kNone, kCleanLogits, kScores };
+
+// Each row's picks, K slots apart. Slots from top_k up hold kit::kNoExpert.
+template <int K>
+struct Picks {
+  HWY_ALIGN int32_t ids[kLanes * K];
+  HWY_ALIGN float values[kLanes * K];  // logits, then scores, then weights
+};
+
 struct Tile {
   // The arrays are left unset, since clearing them shows at T = 1.
   MOER_INLINE Tile(const Plan& its_plan, const kit::Batch& its_batch, std::byte* its_scratch,
-                   moer_dtype type)
-      : plan(its_plan), batch(its_batch), scratch(its_scratch), dtype(type) {}
+                   const kit::View& its_logits, Method its_method)
+      : plan(its_plan),
+        batch(its_batch),
+        scratch(its_scratch),
+        dtype(its_logits.dtype),
+        row_bytes(its_logits.stride * kit::size_of(dtype)),
+        method(its_method) {}
+
+  // An empty tile of the same call.
+  MOER_INLINE Tile(const Tile& other, Method its_method)
+      : plan(other.plan),
+        batch(other.batch),
+        scratch(other.scratch),
+        dtype(other.dtype),
+        row_bytes(other.row_bytes),
+        method(its_method) {}
 
   const Plan& plan;
   const kit::Batch& batch;
   std::byte* scratch;
-  moer_dtype dtype;  // of the logits
+  moer_dtype dtype;   // of the logits
+  int64_t row_bytes;  // from one row of them to the next
+  Method method;
 
   int count = 0;
+  bool is_dense = false;   // whether it holds kLanes neighbouring rows, in order
   int64_t tokens[kLanes];  // each row's index in the call
   const void* logits[kLanes];
   Softmax softmax[kLanes];
@@ -61,13 +114,20 @@ struct Tile {
   [[nodiscard]] MOER_INLINE int32_t* keys(int row) const {
     return at<int32_t>(plan.keys) + row * plan.key_stride;
   }
-};
 
-// Each row's picks, K slots apart. Slots from top_k up hold kit::kNoExpert.
-template <int K>
-struct Picks {
-  HWY_ALIGN int32_t ids[kLanes * K];
-  HWY_ALIGN float values[kLanes * K];  // logits, then weights
+  // The keys of all experts, which are the candidates unless groups are dropped.
+  [[nodiscard]] MOER_INLINE int32_t* all_keys(int row) const {
+    return plan.drops_groups ? at<int32_t>(plan.all_keys) + row * plan.row_stride : keys(row);
+  }
+
+  [[nodiscard]] MOER_INLINE bool keeps_scores() const { return count <= kMaxKeptScoreRows; }
+
+  // A row's exact scores. Unless the tile keeps them, the next row overwrites them.
+  [[nodiscard]] MOER_INLINE float* scores(int row) const {
+    return at<float>(plan.scores) + (keeps_scores() ? row * plan.row_stride : 0);
+  }
+
+  [[nodiscard]] MOER_INLINE RowBits all_rows() const { return (RowBits{1} << count) - 1; }
 };
 
 }  // namespace moe_router::simd::MOER_ISA

@@ -1,0 +1,176 @@
+// Narrows each row of a tile down to its best few keys. tile.hpp draws the layouts.
+//
+// A key's low bits make way for a tag, its position counted backwards, so that one integer
+// comparison orders by key and then by lower id. Each lane first keeps its own best keys. Each
+// round then halves a row's lanes and packs twice the rows into a vector, so rows share the work.
+#pragma once
+
+#include <bit>
+
+#include "cpu/select/network.hpp"
+#include "cpu/select/tile.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace moe_router::simd::MOER_ISA {
+
+// The next K vectors of keys, tagged with `tag` counting down, and sorted.
+template <int K>
+MOER_INLINE void load_sorted(const int32_t* keys, Ints tag_bits, Ints& tag, Lists<K>& lists) {
+  HWY_UNROLL(16)
+  for (int i = 0; i < K; ++i) {
+    lists.at[i] = hn::Xor(hn::Or(hn::Load(kInts, keys + i * kLanes), tag_bits), tag);
+    tag = hn::Add(tag, hn::Set(kInts, kLanes));
+  }
+  sort<K>(lists.at);
+}
+
+template <int K>
+MOER_INLINE void best_in_lanes(const int32_t* keys, int size, Ints tag_bits, Lists<K>& best) {
+  Ints tag = hn::Iota(kInts, 0);
+  load_sorted(keys, tag_bits, tag, best);
+  for (int offset = K * kLanes; offset < size; offset += K * kLanes) {
+    Lists<K> next;
+    load_sorted(keys + offset, tag_bits, tag, next);
+    keep_best(best, next);
+  }
+}
+
+MOER_INLINE Ints position_of(Ints tagged, Ints tag_bits) { return hn::AndNot(tagged, tag_bits); }
+
+template <int kDepth>
+HWY_NOINLINE void fill_lane_lists(const Tile& tile) {
+  const Ints tag_bits = hn::Set(kInts, tile.plan.tag_bits);
+  const int size = tile.plan.candidates;
+  const int stride = tile.plan.key_stride;
+  const int32_t* keys = tile.keys(0);
+  auto* lists = tile.at<Lists<kDepth>>(tile.plan.lane_lists);
+  for (const auto* end = lists + tile.count; lists != end; ++lists, keys += stride) {
+    if constexpr (kDepth > kMaxUnrolled) {
+      best_in_lanes(keys, size, tag_bits, *lists);
+    } else {
+      Lists<kDepth> best;  // a local stays in registers
+      best_in_lanes(keys, size, tag_bits, best);
+      HWY_UNROLL(16)
+      for (int i = 0; i < kDepth; ++i) lists->at[i] = best.at[i];
+    }
+  }
+}
+
+#if HWY_TARGET != HWY_SCALAR
+// Pairs up `count` lists of kRows rows each. `to` may be `from`.
+template <int kRows, int kDepth, bool kDeepens>
+HWY_NOINLINE void merge_round(const Ints* from, int count, Ints* to) {
+  constexpr int kKept = kDeepens ? 2 * kDepth : kDepth;
+  constexpr bool kInRegisters = kDepth < kMaxUnrolled;
+  for (int left = 0; left < count; left += 2) {
+    const Ints* a = from + left * kDepth;
+    const Ints* b = left + 1 < count ? a + kDepth : a;
+    Lists<kInRegisters ? 2 * kDepth : 1> registers;
+    Ints* both = kInRegisters ? registers.at : to + left * kDepth;
+    HWY_UNROLL(8)
+    for (int i = 0; i < kDepth; ++i) pair_rows<kRows>(a[i], b[i], both[i], both[kDepth + i]);
+    Ints* merged = to + left / 2 * kKept;
+    Ints* result = kInRegisters ? both : merged;
+    if constexpr (kDeepens) {
+      kInRegisters ? merge_halves<kKept>(result) : call_merge_halves<kKept>(result);
+    } else {
+      HWY_UNROLL(8)
+      for (int i = 0; i < kDepth; ++i) result[i] = hn::Max(both[i], both[2 * kDepth - 1 - i]);
+      kInRegisters ? sort_bitonic<kKept>(result) : call_sort_bitonic<kKept>(result);
+    }
+    if constexpr (kInRegisters) {
+      HWY_UNROLL(16)
+      for (int i = 0; i < kKept; ++i) merged[i] = result[i];
+    }
+  }
+}
+#endif
+
+using Log2OfDepths = std::make_index_sequence<std::bit_width(unsigned{MOER_MAX_TOP_K})>;
+
+MOER_INLINE int log2_of(int power) { return std::countr_zero(static_cast<unsigned>(power)); }
+
+template <int kRows, size_t... kLog2>
+MOER_INLINE const Ints* merge_rounds(const Ints* from, [[maybe_unused]] int count,
+                                     [[maybe_unused]] const int* depths, [[maybe_unused]] Ints* to,
+                                     [[maybe_unused]] std::index_sequence<kLog2...> log2s) {
+#if HWY_TARGET != HWY_SCALAR
+  if constexpr (kRows < kLanes) {
+    static constexpr void (*kRounds[][2])(const Ints*, int, Ints*) = {
+        {merge_round<kRows, 1 << kLog2, false>,
+         merge_round<kRows, 1 << kLog2, (1 << kLog2) < MOER_MAX_TOP_K>}...};
+    kRounds[log2_of(depths[0])][depths[1] > depths[0] ? 1 : 0](from, count, to);
+    return merge_rounds<2 * kRows>(to, (count + 1) / 2, depths + 1, to, log2s);
+  }
+#endif
+  return from;
+}
+
+template <size_t... kLog2>
+MOER_INLINE void fill_lane_lists(const Tile& tile, int depth, std::index_sequence<kLog2...>) {
+  static constexpr void (*kFills[])(const Tile&) = {fill_lane_lists<1 << kLog2>...};
+  kFills[log2_of(depth)](tile);
+}
+
+// The tagged keys that survive `depths`, best first, with row r's in lane r.
+inline HWY_NOINLINE const Ints* best_of_rows(const Tile& tile, const Depths& depths) {
+  fill_lane_lists(tile, depths[0], Log2OfDepths());
+  return merge_rounds<1>(tile.at<Ints>(tile.plan.lane_lists), tile.count, depths.data(),
+                         tile.at<Ints>(tile.plan.row_lists), Log2OfDepths());
+}
+
+// How many of `size` keys are above `threshold`. Reads whole vectors.
+MOER_INLINE int count_above(const int32_t* keys, int size, int32_t threshold) {
+  size_t count = 0;
+  for (int offset = 0; offset < size; offset += kLanes) {
+    count +=
+        hn::CountTrue(kInts, hn::Gt(hn::Load(kInts, keys + offset), hn::Set(kInts, threshold)));
+  }
+  return static_cast<int>(count);
+}
+
+template <int kDepth>
+HWY_NOINLINE RowBits rows_with_more_above(const Tile& tile, RowBits rows, const RowInts& thresholds,
+                                          const RowInts& known) {
+  const auto* lists = tile.at<Lists<kDepth>>(tile.plan.lane_lists);
+  const bool lists_hold_all = kDepth * kLanes >= tile.plan.candidates;
+  RowBits more = 0;
+  RowBits overflowed = 0;
+  for (; rows != 0; rows &= rows - 1) {
+    const int row = std::countr_zero(rows);
+    const Ints threshold = hn::Set(kInts, thresholds.of[row]);
+    size_t count = 0;
+    size_t in_last = 0;
+    HWY_UNROLL(8)
+    for (const Ints keys : lists[row].at)
+      count += in_last = hn::CountTrue(kInts, hn::Gt(keys, threshold));
+    more |= RowBits{static_cast<int>(count) > known.of[row]} << row;
+    overflowed |= RowBits{in_last != 0} << row;
+  }
+  // A lane whose whole list is above the threshold may have dropped more such keys.
+  for (rows = lists_hold_all ? 0 : overflowed; rows != 0; rows &= rows - 1) {
+    const int row = std::countr_zero(rows);
+    const int count = count_above(tile.keys(row), tile.plan.candidates, thresholds.of[row]);
+    more |= RowBits{count > known.of[row]} << row;
+  }
+  return more;
+}
+
+// Of `rows`, those with more than `known` candidates above their threshold, after best_of_rows.
+// The thresholds come from below_tags.
+template <size_t... kLog2>
+MOER_INLINE RowBits rows_with_more_above(const Tile& tile, const Depths& depths, RowBits rows,
+                                         Ints thresholds, Ints known,
+                                         std::index_sequence<kLog2...>) {
+  static constexpr RowBits (*kCounts[])(const Tile&, RowBits, const RowInts&,
+                                        const RowInts&) = {rows_with_more_above<1 << kLog2>...};
+  return kCounts[log2_of(depths[0])](tile, rows, RowInts(thresholds), RowInts(known));
+}
+
+// A threshold that `key` is above with any tag or none.
+MOER_INLINE Ints below_tags(Ints key, Ints tag_bits) {
+  return hn::Sub(hn::AndNot(tag_bits, key), hn::Set(kInts, 1));
+}
+
+}  // namespace moe_router::simd::MOER_ISA
+HWY_AFTER_NAMESPACE();
