@@ -58,6 +58,7 @@ inline HWY_NOINLINE void emit_padding(const kit::Batch& batch, int64_t token) {
   }
   for (int i = 0; i < batch.routing.num_fused_shared_experts; ++i)
     batch.store_shared(token, i, true);
+  if (batch.dropped_weight) *batch.dropped_weight.row<float>(token) = 0;
 }
 
 // Copies a dense tile whole. Otherwise each row's top_k slots, which are more than K / 2, go as two
@@ -81,34 +82,55 @@ MOER_INLINE void copy_slots(const Tile& tile, const Slot* from, const kit::View 
   }
 }
 
-// Calls body(row, slot, id, weight) for each routed slot.
-template <class Body>
-MOER_INLINE void for_each_slot(const Tile& tile, int list_size, int32_t* ids, float* weights,
-                               const Body& body) {
+inline HWY_NOINLINE void scale(const Tile& tile, int list_size, const int32_t* ids,
+                               float* weights) {
   const int top_k = tile.batch.routing.top_k;
   for (int row = 0; row < tile.count; ++row, ids += list_size, weights += list_size) {
-    const int64_t token = tile.tokens[row];
-    for (int slot = 0; slot < top_k; ++slot) body(token, slot, ids[slot], weights[slot]);
+    for (int slot = 0; slot < top_k; ++slot)
+      weights[slot] = tile.batch.scale(ids[slot], weights[slot]);
   }
 }
 
-inline HWY_NOINLINE void scale(const Tile& tile, int list_size, int32_t* ids, float* weights) {
-  for_each_slot(tile, list_size, ids, weights, [&](int64_t, int, int32_t id, float& weight) {
-    weight = tile.batch.scale(id, weight);
-  });
+// Adding 0 turns -0 into +0.
+MOER_INLINE float shared_weight(const Tile& tile, const moer_routing& routing, int row,
+                                int shared) {
+  return routing.shared_weight_func == MOER_SHARED_WEIGHT_CONSTANT
+             ? routing.shared_expert_weight + 0.0F
+             : tile.shared_weights(shared)[row];
 }
 
-inline HWY_NOINLINE void store_each(const Tile& tile, int list_size, int32_t* ids, float* weights) {
-  for_each_slot(tile, list_size, ids, weights,
-                [&](int64_t token, int slot, int32_t id, float weight) {
-                  tile.batch.store(token, slot, id, weight);
-                });
-}
-
-inline HWY_NOINLINE void store_shared(const Tile& tile) {
+// Stores every column by the kit's rules.
+inline HWY_NOINLINE void store_each(const Tile& tile, int list_size, const int32_t* ids,
+                                    const float* weights) {
   const kit::Batch batch = tile.batch;  // a copy that the stores can't change stays in registers
-  for (int i = 0; i < batch.routing.num_fused_shared_experts; ++i) {
-    for (int row = 0; row < tile.count; ++row) batch.store_shared(tile.tokens[row], i, false);
+  const moer_routing& routing = batch.routing;
+  for (int row = 0; row < tile.count; ++row, ids += list_size, weights += list_size) {
+    const int64_t token = tile.tokens[row];
+    float dropped = 0;
+    const auto store = [&](int column, int32_t id, float weight) {
+      if (!batch.expert_map) return batch.store(token, column, id, weight);
+      dropped += batch.store_mapped(token, column, id, weight);
+    };
+    for (int slot = 0; slot < routing.top_k; ++slot) store(slot, ids[slot], weights[slot]);
+    for (int i = 0; i < routing.num_fused_shared_experts; ++i) {
+      store(routing.top_k + i, routing.num_physical_experts + i,
+            shared_weight(tile, routing, row, i));
+    }
+    if (batch.dropped_weight) *batch.dropped_weight.row<float>(token) = dropped;
+  }
+}
+
+// The shared experts' columns, for kCopiedUses.
+inline HWY_NOINLINE void store_shared(const Tile& tile) {
+  const moer_routing routing = tile.batch.routing;
+  const kit::View ids = tile.batch.ids;
+  const kit::View weights = tile.batch.weights;
+  for (int i = 0; i < routing.num_fused_shared_experts; ++i) {
+    for (int row = 0, count = tile.count; row < count; ++row) {
+      ids.row<int32_t>(tile.tokens[row])[routing.top_k + i] = routing.num_physical_experts + i;
+      weights.row<float>(tile.tokens[row])[routing.top_k + i] =
+          shared_weight(tile, routing, row, i);
+    }
   }
 }
 
@@ -131,13 +153,10 @@ MOER_INLINE void emit(const Tile& tile, Picks<K>& picks, const LoadCounter& load
   if (batch.expert_scale) scale(tile, K, picks.ids, picks.values);
   if (batch.replica_count) place(batch, tile.tokens, tile.count, picks.ids, K);
   if (batch.expert_load) load.count(picks.ids, tile.count * K);
-  if (!passes_only<kCopiedUses>(batch)) {
-    store_each(tile, K, picks.ids, picks.values);
-  } else {
-    if (batch.replica_count || tile.method == Method::kGiven) fill_empty_slots(tile, picks);
-    copy_slots<K>(tile, picks.ids, batch.ids);
-    copy_slots<K>(tile, picks.values, batch.weights);
-  }
+  if (!passes_only<kCopiedUses>(batch)) return store_each(tile, K, picks.ids, picks.values);
+  if (batch.replica_count || tile.method == Method::kGiven) fill_empty_slots(tile, picks);
+  copy_slots<K>(tile, picks.ids, batch.ids);
+  copy_slots<K>(tile, picks.values, batch.weights);
   if (batch.routing.num_fused_shared_experts != 0) store_shared(tile);
 }
 

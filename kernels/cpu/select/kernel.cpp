@@ -14,7 +14,7 @@ namespace {
 
 // Fills the parts of scratch that all tiles share: the bias, and the padding after the keys.
 MOER_INLINE void prepare_scratch(const Tile& tile, int64_t rows) {
-  if (kit::keys_are_scores(tile.batch.routing)) prepare_bias(tile);
+  if (tile.plan.keyed_by != Keys::kLogits) load_bias(tile.batch, 0, tile.at<float>(tile.plan.bias));
   if (tile.plan.candidates == tile.plan.padded) return;
   for (int row = 0; row < std::min<int64_t>(rows, kLanes); ++row) {
     for (int i = tile.plan.candidates / kLanes * kLanes; i < tile.plan.padded; i += kLanes) {
@@ -29,8 +29,8 @@ HWY_NOINLINE void take_given_ids(Tile& tile, int list_size, int32_t* ids) {
       const bool routed = slot < tile.batch.routing.top_k;
       *ids++ = routed ? tile.batch.given_id(tile.tokens[row], slot) : kit::kNoExpert;
     }
-    if (tile.plan.sums_all) sum_softmax(tile, row);
   }
+  sum_softmax_for_weights(tile);
 }
 
 // Takes the ids and scores that the screen found, and moves the rows that it left open past the
@@ -75,6 +75,7 @@ HWY_NOINLINE void route_tile(Tile& tile, RowBits open, const LoadCounter& load) 
     take_given_ids(tile, K, picks.ids);
   }
   weigh(tile, picks, known);
+  if (tile.batch.routing.shared_weight_func == MOER_SHARED_WEIGHT_SIGMOID) weigh_shared(tile);
   emit(tile, picks, load);
 }
 
@@ -89,7 +90,8 @@ class Rows {
   MOER_INLINE Rows(const Plan& plan, const kit::Batch& batch, const kit::View& logits,
                    int64_t first, int64_t count, std::byte* scratch)
       : plain_(plan, batch, scratch, logits,
-               batch.ids_are_given() ? Method::kGiven : Method::kExact),
+               batch.ids_are_given() && !batch.forced_mask ? Method::kGiven : Method::kExact),
+        forced_(plain_, Method::kGiven),
         load_(plain_, count),
         logits_(static_cast<const std::byte*>(logits.data)),
         next_(first),
@@ -104,23 +106,37 @@ class Rows {
       fill(plain_);
       flush(plain_);
     } while (next_ < end_);
+    flush(forced_);
     load_.finish();
   }
 
  private:
+  // Takes a row that `tile` is not for, and says whether it did.
+  MOER_INLINE bool divert(const Tile& tile, int64_t token, const void* logits) {
+    const kit::Batch& batch = tile.batch;
+    if (batch.is_padding(token)) {
+      emit_padding(batch, token);
+    } else if (batch.forced_mask && batch.is_forced(token)) {
+      add(forced_, token, logits);
+    } else if (tile.method == Method::kScreened && batch.bias_row(token) != 0) {
+      add(plain_, token, logits);  // the screen is readied for one bias
+    } else {
+      return false;
+    }
+    return true;
+  }
+
   // Adds the next rows until the tile is full.
   MOER_INLINE void fill(Tile& tile) {
     const kit::Batch& batch = tile.batch;
-    const bool has_padding = batch.num_valid_tokens || batch.padding_mask;
+    const bool rows_differ =
+        batch.num_valid_tokens || batch.padding_mask || batch.forced_mask || batch.bias_index;
     int row = tile.count;
     int64_t token = next_;
     const std::byte* logits = logits_;
     for (const int64_t end = end_, step = tile.row_bytes; row < kLanes && token < end;
          ++token, logits += step) {
-      if (has_padding && batch.is_padding(token)) {
-        emit_padding(batch, token);
-        continue;
-      }
+      if (rows_differ && divert(tile, token, logits)) continue;
       tile.tokens[row] = token;
       tile.logits[row++] = logits;
     }
@@ -140,7 +156,7 @@ class Rows {
     tile.count = 0;
   }
 
-  MOER_INLINE void add(Tile& tile, int64_t token, const void* logits) {
+  HWY_NOINLINE void add(Tile& tile, int64_t token, const void* logits) {
     tile.is_dense = false;
     tile.tokens[tile.count] = token;
     tile.logits[tile.count] = logits;
@@ -164,7 +180,7 @@ class Rows {
     // After a tile that the screen mostly left open, this many go straight to the exact method.
     constexpr int kSkippedTiles = 32;
     Screen screen;
-    if (!screen.prepare(plain_)) return;
+    if (!passes_only<kScreened.uses>(plain_.batch) || !screen.prepare(plain_)) return;
     Tile tile(plain_, Method::kScreened);
     while (end_ - next_ >= tile.plan.min_screened_rows) {
       fill(tile);
@@ -176,7 +192,8 @@ class Rows {
     }
   }
 
-  Tile plain_;  // for the rows that are not screened
+  Tile plain_;   // for the rows that are not screened
+  Tile forced_;  // for those that forced_mask marks
   LoadCounter load_;
   const std::byte* logits_;  // of row next_
   int64_t next_;

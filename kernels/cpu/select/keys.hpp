@@ -9,8 +9,8 @@ namespace moe_router::simd::MOER_ISA {
 // Writes score(values) + bias as the row's keys, and the scores to tile.scores.
 // The row holds at least a vector, and the last ones overlap.
 template <class Element, class Score>
-MOER_INLINE void add_bias(const Tile& tile, int row, const Element* values, const Score& score) {
-  const auto* bias = tile.at<float>(tile.plan.bias);
+MOER_INLINE void add_bias(Tile& tile, int row, const Element* values, const Score& score) {
+  const float* bias = bias_of(tile, row);
   float* kept = tile.scores(row);
   int32_t* keys = tile.all_keys(row);
   const ptrdiff_t last = std::max(tile.batch.routing.num_experts - kLanes, 0);
@@ -70,14 +70,31 @@ MOER_INLINE void logit_keys(const Tile& tile) {
   });
 }
 
+inline HWY_NOINLINE void biased_logit_keys(Tile& tile, int row) {
+  const float* bias = bias_of(tile, row);
+  int32_t* keys = tile.all_keys(row);
+  with_element(tile.dtype, [&](auto* type) HWY_ATTR {
+    for_each_vector(static_cast<decltype(type)>(tile.logits[row]), tile.batch.routing.num_experts,
+                    [&](ptrdiff_t offset, Floats z) HWY_ATTR {
+                      const Floats key =
+                          Exact::biased_logit(Exact::clean(z), load_floats(bias + offset));
+                      hn::StoreU(key_of(key), kInts, keys + offset);
+                    });
+  });
+}
+
 // Writes each row's exact keys, and notes its softmax if weights will need it.
 inline HWY_NOINLINE void make_keys(Tile& tile) {
   const moer_routing& routing = tile.batch.routing;
-  if (kit::keys_are_scores(routing)) {
+  if (tile.plan.keyed_by == Keys::kScores) {
     for (int row = 0; row < tile.count; ++row) score_keys(tile, row);
   } else {
-    logit_keys(tile);
-    for (int row = 0; tile.plan.sums_all && row < tile.count; ++row) sum_softmax(tile, row);
+    if (tile.plan.keyed_by == Keys::kLogits) {
+      logit_keys(tile);
+    } else {
+      for (int row = 0; row < tile.count; ++row) biased_logit_keys(tile, row);
+    }
+    sum_softmax_for_weights(tile);
   }
   for (int row = 0; routing.num_experts < kLanes && row < tile.count; ++row) {
     hn::StoreU(hn::Set(kInts, kNoKey), kInts, tile.all_keys(row) + routing.num_experts);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu/select/tile.hpp"
 
@@ -66,15 +67,24 @@ MOER_INLINE float* capped_logits(const Tile& tile, int row) {
   return values;
 }
 
-// Leaves the cleaned bias in scratch, or zeros where keys are scores without one.
-inline void prepare_bias(const Tile& tile) {
-  const kit::View& given = tile.batch.correction_bias;
-  const int experts = tile.batch.routing.num_experts;
-  auto* bias = tile.at<float>(tile.plan.bias);
+// Cleans a row of the bias, or writes zeros where keys are scores without one.
+inline void load_bias(const kit::Batch& batch, int64_t index, float* bias) {
+  const kit::View given =
+      batch.bias_index ? batch.correction_bias.vector_at(index) : batch.correction_bias;
+  const int experts = batch.routing.num_experts;
   if (given && given.stride == 1) return clean(given.data, given.dtype, experts, bias);
   for (int i = 0; i < std::max(experts, kLanes); ++i) {
     bias[i] = given && i < experts ? kit::Exact::clean(given.number(i)) : 0.0F;
   }
+}
+
+// A row's cleaned bias. Scratch holds the bias's first row, and the other that was used last.
+MOER_INLINE const float* bias_of(Tile& tile, int row) {
+  const int64_t index = tile.batch.bias_row(tile.tokens[row]);
+  if (HWY_LIKELY(index == 0)) return tile.at<float>(tile.plan.bias);
+  auto* bias = tile.at<float>(tile.plan.other_bias);
+  if (std::exchange(tile.other_bias_row, index) != index) load_bias(tile.batch, index, bias);
+  return bias;
 }
 
 }  // namespace moe_router::simd::MOER_ISA

@@ -44,7 +44,7 @@ inline HWY_NOINLINE void rank_exactly(int32_t* keys, int size, int top_k, int32_
 
 // Whether the tags displace no bit of any key. f32 logits are often widened from 16 bits.
 MOER_INLINE bool tags_lose_nothing(const Tile& tile) {
-  if (kit::keys_are_scores(tile.batch.routing)) return false;
+  if (tile.plan.keyed_by != Keys::kLogits) return false;
   if (tile.dtype != MOER_F32) return true;
   const int32_t tag_bits = tile.plan.tag_bits;
   if ((tile.keys(0)[0] & tag_bits) != 0) return false;

@@ -4,6 +4,7 @@
 #include <bit>
 #include <limits>
 
+#include "cpu/select/served.hpp"
 #include "moe_router/kit/sizes.hpp"
 
 namespace moe_router::simd {
@@ -16,6 +17,20 @@ using kit::round_up;
 
 int power_of_two_from(int count) {
   return static_cast<int>(std::bit_ceil(static_cast<unsigned>(count)));
+}
+
+Keys keys_of(const moer_routing& routing) {
+  if (routing.bias_target == MOER_BIAS_ON_LOGITS) return Keys::kBiasedLogits;
+  return kit::keys_are_scores(routing) ? Keys::kScores : Keys::kLogits;
+}
+
+Weights weights_of(const moer_routing& routing) {
+  if (routing.scoring_func == MOER_SCORING_SPARSEMIXER) return Weights::kSparseMixer;
+  if (routing.scoring_func == MOER_SCORING_SOFTMAX) {
+    return routing.renormalize != 0 ? Weights::kSoftmaxOfPicks : Weights::kSoftmaxOfAll;
+  }
+  const bool joint = routing.shared_weight_func == MOER_SHARED_WEIGHT_JOINT;
+  return joint || kit::weighs_ratio_terms(routing) ? Weights::kRatios : Weights::kScores;
 }
 
 // Ranked by their best key, the first top_k groups hold all the picks.
@@ -65,7 +80,8 @@ Depths shallow_depths(const Depths& full, int top_k, int lanes) {
 
 // The settings that the screen has a cheap score for.
 bool can_screen(const moer_routing& routing) {
-  return kit::keys_are_scores(routing) && routing.logit_softcap == 0 &&
+  return (kit::settings_of(routing) & ~kScreened.settings) == 0 && kit::keys_are_scores(routing) &&
+         routing.logit_softcap == 0 &&
          (routing.scoring_func == MOER_SCORING_SIGMOID ||
           routing.scoring_func == MOER_SCORING_SQRTSOFTPLUS);
 }
@@ -85,7 +101,9 @@ int rows_that_repay_screen(const moer_routing& routing, int candidates, int shor
 }  // namespace
 
 Plan::Plan(const moer_routing& routing, int lanes)
-    : list_size(power_of_two_from(routing.top_k)),
+    : keyed_by(keys_of(routing)),
+      weighed_by(weights_of(routing)),
+      list_size(power_of_two_from(routing.top_k)),
       drops_groups(groups_matter(routing)),
       group_size(routing.num_experts / routing.num_expert_group),
       group_size_inverse((1U << kInverseBits) / group_size + 1),
@@ -101,7 +119,6 @@ Plan::Plan(const moer_routing& routing, int lanes)
       key_stride(padded + lanes),
       row_stride(round_up(routing.num_experts, lanes) + lanes),
       group_stride(round_up(routing.num_expert_group, lanes) + lanes),
-      sums_all(routing.scoring_func == MOER_SCORING_SOFTMAX && routing.renormalize == 0),
       counts_locally(routing.num_physical_experts <= kMaxLocalCounts) {
   lay_out_scratch(routing, lanes);
 }
@@ -114,11 +131,13 @@ void Plan::lay_out_scratch(const moer_routing& routing, int lanes) {
   };
   const bool screens = min_screened_rows <= lanes;
   bias = reserve(row_stride);
+  other_bias = reserve(routing.use_correction_bias != 0 ? row_stride : 0);
   screen_bias = reserve(screens ? row_stride : 0);
   row = reserve(row_stride + kRowSlack);
   scores = reserve(kMaxKeptScoreRows * row_stride);
   picks = reserve(2 * round_up(lanes * list_size, 16));
   slots = reserve(3 * lanes * (list_size + 1));
+  terms = reserve(lanes * (routing.top_k + routing.num_fused_shared_experts));
   all_keys = reserve(drops_groups ? lanes * row_stride : 0);
   group_keys = reserve(drops_groups ? lanes * group_stride : 0);
   kept_groups = reserve(drops_groups ? lanes * routing.topk_group : 0);

@@ -26,9 +26,23 @@ constexpr int kMaxKeptScoreRows = 4;
 // Each is a power of two, and the same as the one before or twice that.
 using Depths = std::array<int, 5>;
 
+// What the picks are the highest of.
+enum class Keys { kLogits, kBiasedLogits, kScores };
+
+// Where the weights come from.
+enum class Weights {
+  kScores,          // each pick's own score
+  kSoftmaxOfPicks,  // which is renormalized already
+  kSoftmaxOfAll,
+  kRatios,  // terms that depend on the row: for an epsilon of 0, or with joint shared experts
+  kSparseMixer,
+};
+
 struct Plan {
   Plan(const moer_routing& routing, int lanes);
 
+  Keys keyed_by;
+  Weights weighed_by;
   int list_size;      // top_k, rounded up to a power of two
   bool drops_groups;  // whether leaving groups out can change the picks
   int group_size;
@@ -43,12 +57,11 @@ struct Plan {
   int key_stride;         // from one row's candidate keys to the next's
   int row_stride;         // the same for all experts' keys, before groups are dropped
   int group_stride;       // and for the groups' keys
-  bool sums_all;          // whether weights need the softmax over all experts
   bool counts_locally;    // whether expert_load is small enough to count in scratch
 
   // Byte offsets into a worker's scratch. Whatever grows with top_k is there, not on the stack.
-  size_t bias, screen_bias, row, scores, all_keys, group_keys, kept_groups, keys;
-  size_t lane_lists, row_lists, slots, picks, load;
+  size_t bias, other_bias, screen_bias, row, scores, all_keys, group_keys, kept_groups, keys;
+  size_t lane_lists, row_lists, slots, terms, picks, load;
   size_t scratch_size = 0;
 
  private:

@@ -29,7 +29,8 @@ const Kernel& kernel_for(const moer_routing& routing, Isa isa) {
 // Merging 16 lanes takes a round more than merging 8, and a few short rows don't repay that: the
 // less so the longer the lists, and the more so where every expert is scored.
 int64_t rows_that_prefer_narrow(const moer_routing& routing, const Plan& plan) {
-  const bool scores_all = kit::keys_are_scores(routing) || plan.sums_all;
+  const bool scores_all =
+      plan.keyed_by == Keys::kScores || plan.weighed_by == Weights::kSoftmaxOfAll;
   const int logits = plan.list_size > 16 ? 8 * plan.list_size : scores_all ? 64 : 128;
   return std::min(logits / routing.num_experts, plan.list_size > 16 ? 4 : 1);
 }

@@ -78,5 +78,10 @@ inline HWY_NOINLINE HWY_FLATTEN const float* sum_softmax(Tile& tile, int row) {
   return values;
 }
 
+MOER_INLINE void sum_softmax_for_weights(Tile& tile) {
+  if (tile.plan.weighed_by != Weights::kSoftmaxOfAll) return;
+  for (int row = 0; row < tile.count; ++row) sum_softmax(tile, row);
+}
+
 }  // namespace moe_router::simd::MOER_ISA
 HWY_AFTER_NAMESPACE();

@@ -100,8 +100,9 @@ struct Tile {
   Method method;
 
   int count = 0;
-  bool is_dense = false;   // whether it holds kLanes neighbouring rows, in order
-  int64_t tokens[kLanes];  // each row's index in the call
+  bool is_dense = false;       // whether it holds kLanes neighbouring rows, in order
+  int64_t other_bias_row = 0;  // the row of correction_bias at plan.other_bias, if not 0
+  int64_t tokens[kLanes];      // each row's index in the call
   const void* logits[kLanes];
   Softmax softmax[kLanes];
 
@@ -118,6 +119,11 @@ struct Tile {
   // The keys of all experts, which are the candidates unless groups are dropped.
   [[nodiscard]] MOER_INLINE int32_t* all_keys(int row) const {
     return plan.drops_groups ? at<int32_t>(plan.all_keys) + row * plan.row_stride : keys(row);
+  }
+
+  // For a shared_weight_func other than constant: a shared expert's weight in each row.
+  [[nodiscard]] MOER_INLINE float* shared_weights(int shared) const {
+    return at<float>(plan.terms) + (batch.routing.top_k + shared) * kLanes;
   }
 
   [[nodiscard]] MOER_INLINE bool keeps_scores() const { return count <= kMaxKeptScoreRows; }

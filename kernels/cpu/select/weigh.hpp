@@ -1,8 +1,8 @@
 // Weigh: from the picks' logits to their weights, for picked and replayed ids alike.
 #pragma once
 
-#include "cpu/select/fold.hpp"
-#include "cpu/select/logits.hpp"
+#include "cpu/select/mixer.hpp"
+#include "cpu/select/ratios.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace moe_router::simd::MOER_ISA {
@@ -40,8 +40,8 @@ MOER_INLINE void find_scores(const Tile& tile, Picks<K>& picks, int size, Values
   if (known == Values::kScores) return;
   if (known == Values::kNone) {
     hn::Store(hn::Zero(kFloats), kFloats, picks.values + size - kLanes);  // for lanes past the rows
-    if (tile.keeps_scores() && tile.method == Method::kExact && kit::keys_are_scores(routing) &&
-        !is_softmax) {
+    if (tile.keeps_scores() && tile.method == Method::kExact &&
+        tile.plan.keyed_by == Keys::kScores && !is_softmax) {
       for (int row = 0; row < tile.count; ++row) fetch(tile.scores(row), row, picks);
       return;
     }
@@ -98,10 +98,13 @@ template <int K>
 MOER_INLINE void weigh(const Tile& tile, Picks<K>& picks, Values known) {
   const moer_routing& routing = tile.batch.routing;
   const int size = kit::round_up(tile.count * K, kLanes);
+  const Weights weights = tile.plan.weighed_by;
+  if (weights == Weights::kRatios) return weigh_ratios(tile, K, picks.ids, picks.values);
+  if (weights == Weights::kSparseMixer) return weigh_mixer(tile, picks.ids, picks.values);
   find_scores(tile, picks, size, known);
-  if (tile.plan.sums_all) return softmax_over_all(tile, picks, size);
-  routing.scoring_func == MOER_SCORING_SOFTMAX ? normalize<true>(routing, picks, size)
-                                               : normalize<false>(routing, picks, size);
+  if (weights == Weights::kSoftmaxOfAll) return softmax_over_all(tile, picks, size);
+  weights == Weights::kSoftmaxOfPicks ? normalize<true>(routing, picks, size)
+                                      : normalize<false>(routing, picks, size);
 }
 
 }  // namespace moe_router::simd::MOER_ISA
