@@ -45,6 +45,14 @@ const char* name_of(Isa isa) {
   return found == kCeilings.end() ? "unknown" : found->name.data();
 }
 
+std::vector<Isa> usable_isas() {
+  std::vector<Isa> isas;
+  for (const Ceiling& ceiling : kCeilings) {
+    if (isas.empty() || isas.back() < best_isa()) isas.push_back(ceiling.isa);
+  }
+  return isas;
+}
+
 Isa choose_isa(const kit::Device& device) {
   const auto asked = device.option("max_isa");
   if (!asked) return best_isa();

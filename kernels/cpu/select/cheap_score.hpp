@@ -2,8 +2,8 @@
 //
 // plus(z, addend) is about kScale * score + kShift + addend, for any z, NaN included. With an
 // addend of 0 it is within kAbsoluteError + kRelativeError * kScale * score of that, where score is
-// the exact arithmetic's. The coefficients are minimax fits, and tests/cpu/select checks the bounds
-// on every float. An estimate may differ between CPUs, but no result depends on it.
+// the exact arithmetic's. The coefficients are minimax fits, and tests/cpu/select checks the
+// bounds. An estimate may differ between CPUs, but no result depends on it.
 #pragma once
 
 #include "cpu/select/bundle.hpp"
@@ -12,8 +12,9 @@ HWY_BEFORE_NAMESPACE();
 namespace moe_router::simd::MOER_ISA {
 
 // The relative error that the instruction set allows its estimate of 1 / sqrt(x).
-constexpr float kInverseRootError =
-    HWY_TARGET == HWY_SSE4 || HWY_TARGET == HWY_AVX2 ? 0x1.8p-12F : 0x1p-14F;
+constexpr float kInverseRootError = HWY_TARGET == HWY_SSE4 || HWY_TARGET == HWY_AVX2 ? 0x1.8p-12F
+                                    : HWY_TARGET == HWY_SCALAR                       ? 0x1p-22F
+                                                                                     : 0x1p-14F;
 
 MOER_INLINE Floats inverse_root(Floats x) {
 #if HWY_TARGET == HWY_SCALAR

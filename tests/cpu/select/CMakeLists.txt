@@ -1,0 +1,10 @@
+if(TARGET moe_router_cpu_generic)
+  add_library(moer_cheap_score_error STATIC)
+  target_link_libraries(moer_cheap_score_error PUBLIC moer_simd)
+  moer_add_per_isa_sources(moer_cheap_score_error cheap_score_error.cpp)
+
+  find_package(Threads REQUIRED)
+  moer_add_test(cpu_select SOURCES cheap_score_test.cpp select_test.cpp
+                LIBRARIES moer_cheap_score_error moer_conformance Threads::Threads
+                DEPENDS moe_router_cpu_generic)
+endif()
