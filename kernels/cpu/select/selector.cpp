@@ -13,7 +13,7 @@ constexpr int64_t kRowUnit = 16;  // whole tiles on every instruction set
 constexpr int64_t kRowOverhead = 32;
 
 // Some tens of microseconds, so that waking a thread pays.
-constexpr int64_t kMinTaskLogits = 32768;
+constexpr int64_t kMinTaskLogits = 65536;
 
 // Enough that a worker which starts late still evens out.
 constexpr int64_t kTasksPerWorker = 8;
