@@ -11,18 +11,6 @@ using conformance::Tensor;
 // As in DeepSeek's own deployment: 32 redundant experts beside 256.
 constexpr int kExpertsPerReplica = 8;
 
-Config config_for(const std::filesystem::path& path, Setup setup) {
-  Config config(path);
-  config.set("backend", "cpu_generic").set("threads", std::to_string(setup.threads));
-  if (setup.serving) {
-    const int experts = config.routing().num_experts;
-    config.set("routing.num_fused_shared_experts", "1");
-    config.set("routing.num_physical_experts",
-               std::to_string(experts + experts / kExpertsPerReplica));
-  }
-  return config;
-}
-
 void add_serving_tensors(Case& pool) {
   const int experts = pool.routing.num_experts;
   Tensor& placement = pool.in["logical_to_physical"] = Tensor::matrix(MOER_I32, experts, 2);
@@ -40,7 +28,7 @@ void add_serving_tensors(Case& pool) {
   conformance::add_output(pool, "expert_load");
 }
 
-Case pool_of(const moer_routing& routing, const conformance::Inputs& inputs, Setup setup) {
+Case pool_of(const moer_routing& routing, const conformance::Inputs& inputs, const Setup& setup) {
   Case pool{.routing = routing, .in = inputs};
   conformance::add_output(pool, "weights");
   conformance::add_output(pool, "ids");
@@ -50,11 +38,29 @@ Case pool_of(const moer_routing& routing, const conformance::Inputs& inputs, Set
 
 }  // namespace
 
-Caller::Caller(const std::filesystem::path& config, const conformance::Inputs& inputs,
-               int64_t tokens, Setup setup)
-    : router_(config_for(config, setup)),
+Setup Setup::with(const Settings& more) const {
+  Setup changed = *this;
+  changed.settings.insert(changed.settings.end(), more.begin(), more.end());
+  return changed;
+}
+
+Config Setup::resolved() const {
+  Config loaded(config);
+  for (const auto& [key, value] : settings) loaded.set(key, value);
+  if (serving) {
+    const int experts = loaded.routing().num_experts;
+    loaded.set("routing.num_fused_shared_experts", "1");
+    loaded.set("routing.num_physical_experts",
+               std::to_string(experts + experts / kExpertsPerReplica));
+  }
+  return loaded;
+}
+
+Caller::Caller(const Setup& setup, const conformance::Inputs& inputs)
+    : setup_(setup),
+      router_(setup.resolved()),
       target_(conformance::host_target(router_)),
       call_(pool_of(router_.routing(), inputs, setup), target_),
-      rotation_(call_.args(), tokens) {}
+      rotation_(call_.args(), setup.tokens) {}
 
 }  // namespace moe_router::bench

@@ -8,15 +8,22 @@
 
 namespace moe_router::bench {
 
+// Keys of a config, and their values.
+using Settings = std::vector<std::pair<std::string, std::string>>;
+
 struct Setup {
-  int threads = 1;
+  std::filesystem::path config;
+  Settings settings;  // on top of it
+  int64_t tokens = 0;
   bool serving = false;  // placement with replicas, a padding mask, a shared expert, load counts
+
+  [[nodiscard]] Setup with(const Settings& more) const;
+  [[nodiscard]] Config resolved() const;
 };
 
 class Caller {
  public:
-  Caller(const std::filesystem::path& config, const conformance::Inputs& inputs, int64_t tokens,
-         Setup setup = {});
+  Caller(const Setup& setup, const conformance::Inputs& inputs);
   Caller(const Caller&) = delete;
   Caller& operator=(const Caller&) = delete;
 
@@ -27,10 +34,13 @@ class Caller {
   }
 
   [[nodiscard]] const Router& router() const { return router_; }
+  [[nodiscard]] const Settings& settings() const { return setup_.settings; }
+  [[nodiscard]] int64_t tokens() const { return setup_.tokens; }
   // Its args() hold the whole pool.
   [[nodiscard]] const conformance::Call& call() const { return call_; }
 
  private:
+  Setup setup_;
   Router router_;
   conformance::Target target_;
   conformance::Call call_;

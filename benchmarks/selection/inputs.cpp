@@ -10,37 +10,52 @@ namespace {
 
 using conformance::Tensor;
 
-// Gives every row the same values.
+// Replaces each value by of(value, column).
 template <class Value>
-void fill(Tensor& tensor, Value of_expert) {
-  for (int64_t row = 0; row < tensor.rows; ++row) {
-    for (int64_t expert = 0; expert < tensor.columns; ++expert) {
-      tensor.set_number(row, expert, of_expert(static_cast<float>(expert)));
-    }
-  }
+void change_each(Tensor& tensor, Value of) {
+  tensor.for_each([&](int64_t row, int64_t column) {
+    tensor.set_number(row, column, of(tensor.number(row, column), static_cast<float>(column)));
+  });
 }
+
+void stretch(Tensor& tensor, float offset, float factor) {
+  change_each(tensor, [&](float value, float) { return offset + factor * value; });
+}
+
+constexpr std::array kHardInputs{
+    HardInput{"logits of N(-8, 3)", [](Tensor& logits, Tensor&) { stretch(logits, -8, 3); }},
+    HardInput{"logits of N(-80, 5)", [](Tensor& logits, Tensor&) { stretch(logits, -80, 5); }},
+    HardInput{"logits of N(20, 5), which saturate",
+              [](Tensor& logits, Tensor&) { stretch(logits, 20, 5); }},
+    HardInput{"a bias of N(7, 0.1)", [](Tensor&, Tensor& bias) { stretch(bias, 7, 2); }, true},
+    HardInput{"f32 that is widened bf16",
+              [](Tensor& logits, Tensor&) {
+                change_each(logits, [](float z, float) { return kit::from_bf16(kit::to_bf16(z)); });
+              },
+              false, MOER_F32},
+    HardInput{"rows of NaN",
+              [](Tensor& logits, Tensor&) {
+                stretch(logits, std::numeric_limits<float>::quiet_NaN(), 0);
+              }},
+    HardInput{"ascending logits, and a bias of 0",
+              [](Tensor& logits, Tensor& bias) {
+                const auto experts = static_cast<float>(logits.columns);
+                change_each(logits, [&](float, float expert) { return 8 * expert / experts - 4; });
+                stretch(bias, 0, 0);
+              }},
+    HardInput{"equal logits, and a bias of 0",
+              [](Tensor& logits, Tensor& bias) {
+                stretch(logits, 0.3F, 0);
+                stretch(bias, 0, 0);
+              }},
+};
 
 }  // namespace
 
-conformance::Inputs make_inputs(const moer_routing& routing, moer_dtype dtype, Kind kind) {
-  conformance::Inputs in =
-      conformance::typical_case(1, routing, {conformance::kPoolRows, dtype}).in;
-  Tensor& logits = in["logits"];
-  Tensor& bias = in["correction_bias"];
-  conformance::Random random(2);
-  const auto experts = static_cast<float>(routing.num_experts);
-  switch (kind) {
-    case Kind::kUsual: break;
-    case Kind::kEqualKeys: fill(logits, [](float) { return 0.3F; }); break;
-    case Kind::kAscendingKeys: fill(logits, [&](float e) { return 8 * e / experts - 4; }); break;
-    case Kind::kNanRows:
-      fill(logits, [](float) { return std::numeric_limits<float>::quiet_NaN(); });
-      break;
-    case Kind::kCloseBias: bias = conformance::normal(random, bias, 0.1F, 7); break;
-  }
-  if (kind == Kind::kEqualKeys || kind == Kind::kAscendingKeys)
-    fill(bias, [](float) { return 0.0F; });
-  return in;
+conformance::Inputs usual_inputs(const moer_routing& routing, moer_dtype dtype) {
+  return conformance::typical_case(1, routing, {conformance::kPoolRows, dtype}).in;
 }
+
+std::span<const HardInput> hard_inputs() { return kHardInputs; }
 
 }  // namespace moe_router::bench

@@ -1,0 +1,81 @@
+#include "peer.hpp"
+
+#include <dlfcn.h>
+
+#include <cstddef>
+#include <cstring>
+
+namespace moe_router::bench {
+namespace {
+
+// The other build's function of the same name and type.
+#define MOER_PEER_FUNCTION(library, name) reinterpret_cast<decltype(&(name))>(find(library, #name))
+
+void* find(void* library, const char* name) {
+  void* function = dlsym(library, name);
+  if (function == nullptr) throw std::runtime_error(dlerror());
+  return function;
+}
+
+// Without RTLD_DEEPBIND, its calls to its own API would reach ours.
+void* open_library(const std::filesystem::path& path) {
+  void* library = dlopen(absolute(path).c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_DEEPBIND);
+  if (library == nullptr) throw std::runtime_error(dlerror());
+  return library;
+}
+
+std::shared_ptr<moer_router> create_router(void* library, const Caller& ours) {
+  moer_config* config = nullptr;
+  detail::call(MOER_PEER_FUNCTION(library, moer_config_create), &config);
+  const std::shared_ptr<moer_config> owner(config,
+                                           MOER_PEER_FUNCTION(library, moer_config_destroy));
+  detail::call(MOER_PEER_FUNCTION(library, moer_config_set_routing), config,
+               &ours.router().routing());
+  for (const auto& [key, value] : ours.settings()) {
+    detail::call(MOER_PEER_FUNCTION(library, moer_config_set), config, key.c_str(), value.c_str());
+  }
+  moer_router* router = nullptr;
+  detail::call(MOER_PEER_FUNCTION(library, moer_router_create), config, nullptr, &router);
+  return {router, MOER_PEER_FUNCTION(library, moer_router_destroy)};
+}
+
+}  // namespace
+
+Peer::Peer(const std::filesystem::path& library, const Caller& ours)
+    : library_(open_library(library)),
+      route_(MOER_PEER_FUNCTION(library_, moer_route)),
+      router_(create_router(library_, ours)),
+      pool_(pool_args(ours)),
+      rotation_(pool_, ours.tokens()) {
+  ours.call().run();
+  const conformance::Outputs own = ours.call().outputs();
+  for (const moer_tensor* output : {pool_.ids, pool_.weights}) {
+    std::memset(output->data, 0,
+                output->shape[0] * output->row_stride * kit::size_of(output->dtype));
+  }
+  route(pool_);
+  const conformance::Outputs theirs = ours.call().outputs();
+  if (own["ids"] != theirs["ids"] || own["weights"] != theirs["weights"]) {
+    throw std::runtime_error(library.string() + " gives other bits for " +
+                             ours.call().test().describe());
+  }
+}
+
+moer_route_args Peer::pool_args(const Caller& ours) {
+  auto need = sized<moer_workspace_args>();
+  need.max_tokens = conformance::kPoolRows;
+  detail::call(MOER_PEER_FUNCTION(library_, moer_router_workspace), router_.get(), &need);
+  workspace_.resize(need.size + need.alignment);
+  void* start = workspace_.data();
+  size_t space = workspace_.size();
+
+  moer_route_args args = ours.call().args();
+  args.workspace = std::align(need.alignment, need.size, start, space);
+  args.workspace_size = need.size;
+  // A library of ABI 1.0 would spend time on a longer struct that its own callers never pass.
+  if (dlsym(library_, "moer_plan") == nullptr)
+    args.struct_size = offsetof(moer_route_args, gate_weight);
+  return args;
+}
+
+}  // namespace moe_router::bench

@@ -1,0 +1,36 @@
+// Another build of libmoe_router.so, such as a release, loaded beside this one with its own
+// plugins.
+#pragma once
+
+#include <filesystem>
+
+#include "caller.hpp"
+
+namespace moe_router::bench {
+
+// Makes the calls that `ours` makes, on the same memory, through the other build.
+class Peer {
+ public:
+  // Throws unless the two builds give the same bits for the whole pool.
+  Peer(const std::filesystem::path& library, const Caller& ours);
+  Peer(const Peer&) = delete;
+  Peer& operator=(const Peer&) = delete;
+
+  void operator()() { route(rotation_.next()); }
+
+ private:
+  void route(const moer_route_args& args) const {
+    if (route_(router_.get(), &args, nullptr) != MOER_OK)
+      detail::call(route_, router_.get(), &args);  // throws why
+  }
+  [[nodiscard]] moer_route_args pool_args(const Caller& ours);
+
+  void* library_;  // stays loaded
+  decltype(&moer_route) route_;
+  std::shared_ptr<moer_router> router_;
+  std::vector<std::byte> workspace_;
+  moer_route_args pool_;
+  conformance::Rotation rotation_;
+};
+
+}  // namespace moe_router::bench
