@@ -1,68 +1,75 @@
-#include "cpu_amx/backend.hpp"
+// The backend that multiplies bf16 gates with oneDNN.
+#include "moe_router/kit/backend.hpp"
 
-#include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#include <cerrno>
-#include <system_error>
+#include "cpu/dispatch/dispatcher.hpp"
+#include "cpu/gate/router.hpp"
+#include "cpu_amx/in_place_gate.hpp"
+#include "cpu_amx/machine.hpp"
+#include "cpu_amx/prepared_gate.hpp"
 
 namespace moe_router::cpu_amx {
 namespace {
 
-// The family of kernels that read packed panels in place. The others are far slower than ours.
-constexpr std::string_view kFastKernels = "brg";
+class Backend : public cpu_gate::Router, public cpu_dispatch::Dispatcher {
+ public:
+  static constexpr const char* kName = "cpu_amx";
+  static constexpr const char* kDevice = "cpu";
+  static constexpr kit::Served kServes = cpu_gate::kServes | simd::kServes | cpu_dispatch::kServes;
 
-bool cpu_has_amx() {
-  constexpr unsigned kAmxBf16AndTiles = 1U << 22 | 1U << 24;  // in EDX of CPUID leaf 7
-  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
-         (edx & kAmxBf16AndTiles) == kAmxBf16AndTiles;
-}
-
-// Linux keeps tile registers only for a process that has asked. Older headers lack the names.
-bool request_tiles() {
-  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
-  constexpr int kTileData = 18;               // XFEATURE_XTILEDATA
-  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-}
-
-// Empty if AMX will run.
-std::string why_no_amx(std::string_view max_isa) {
-  if (!cpu_has_amx()) return "this CPU has no AMX";
-  if (max_isa != "amx") return "backend_options.max_isa is " + std::string(max_isa);
-  if (!request_tiles()) {
-    const std::error_code failure(errno, std::generic_category());
-    return "the kernel does not grant AMX (" + failure.message() + ")";
+  static moer_uses probe(const kit::Device& device, bool automatic) {
+    inspect_machine(device, automatic);
+    return kServes.uses;
   }
-  if (!OneDnn::get().uses(dnnl_cpu_isa_avx512_core_amx)) {
-    return "oneDNN does not use AMX here (see ONEDNN_MAX_CPU_ISA)";
+
+  Backend(const kit::Device& device, const moer_routing& routing, moer_uses /*uses*/)
+      : Backend(device, routing, inspect_machine(device, false)) {}
+
+  [[nodiscard]] moer_backend_info describe() const noexcept {
+    return {sizeof(moer_backend_info), machine_.name, nullptr,
+            MOER_INFO_HOST_MEMORY | (machine_.unit ? 0 : MOER_INFO_BATCH_INVARIANT_GATE)};
   }
-  return {};
-}
+
+  [[nodiscard]] std::unique_ptr<Gate> prepare_gate(const moer_gate_args& args) const {
+    if (!suits_onednn(args.gate_weight)) return Router::prepare_gate(args);
+    return std::make_unique<PreparedGate>(args, kernel(), slabs_->unit());
+  }
+
+  [[nodiscard]] kit::WorkspaceNeed workspace(const moer_workspace_args& args) const {
+    if (!suits_onednn(args.gate_weight)) return Router::workspace(args);
+    return Router::workspace(args, InPlaceGate(*args.gate_weight, nullptr, kernel(), *slabs_));
+  }
+
+  void route(const moer_route_args& args) const {
+    if (!suits_onednn(args.gate_weight)) return Router::route(args);
+    Router::route(args, InPlaceGate(*args.gate_weight, args.gate_bias, kernel(), *slabs_));
+  }
+
+  void logits(const moer_logits_args& args) const {
+    if (!suits_onednn(args.gate_weight)) return Router::logits(args);
+    Router::logits(args, InPlaceGate(*args.gate_weight, args.gate_bias, kernel(), *slabs_));
+  }
+
+ private:
+  Backend(const kit::Device& device, const moer_routing& routing, const Machine& machine)
+      : Router(routing, machine.isa, device.exact_gate()), Dispatcher(isa()), machine_(machine) {
+    // A handful of experts take a narrower kernel, whose panels oneDNN can't read.
+    if (machine.unit && kernel().lanes == kPanelLanes) {
+      slabs_ = std::make_unique<Matmuls>(compile_slab_products(*machine.unit));
+    }
+  }
+
+  // In f32 oneDNN has no instruction that our kernel lacks.
+  [[nodiscard]] bool suits_onednn(const moer_tensor* weight) const {
+    return weight != nullptr && weight->dtype == MOER_BF16 && slabs_ != nullptr;
+  }
+
+  Machine machine_;
+  std::unique_ptr<const Matmuls> slabs_;  // null if oneDNN is not used
+};
 
 }  // namespace
-
-Machine inspect_machine(const kit::Device& device, bool automatic) {
-  device.allow_only({"max_isa"});
-  const simd::Isa isa = simd::choose_isa(device);
-  const std::string_view max_isa = device.option("max_isa").value_or("amx");
-  const std::string no_amx = why_no_amx(max_isa);
-  if (automatic && !no_amx.empty()) throw Error(MOER_UNAVAILABLE, no_amx);
-  if (isa != simd::Isa::kAvx512) {
-    const bool held = max_isa == simd::name_of(isa);
-    throw Error(MOER_UNAVAILABLE,
-                std::string("it needs AMX or AVX-512, and ") +
-                    (held ? "backend_options.max_isa is " : "this CPU has only ") +
-                    simd::name_of(isa));
-  }
-  if (no_amx.empty()) return {isa, "amx", {true, kFastKernels}};
-
-  // oneDNN's own limit is one for the whole process, so f32 is what keeps this router off AMX.
-  const OneDnn& library = OneDnn::get();
-  const bool bf16 =
-      library.uses(dnnl_cpu_isa_avx512_core_bf16) && !library.uses(dnnl_cpu_isa_avx512_core_amx);
-  return {isa, simd::name_of(isa), {bf16, kFastKernels}};
-}
-
 }  // namespace moe_router::cpu_amx
+
+const moer_plugin* moer_get_plugin() {
+  return moe_router::kit::plugin_table<moe_router::cpu_amx::Backend>();
+}

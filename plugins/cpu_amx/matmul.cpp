@@ -1,60 +1,60 @@
 #include "cpu_amx/matmul.hpp"
 
 #include <array>
+#include <cstring>
 
 namespace moe_router::cpu_amx {
 namespace {
 
-// oneDNN's names for the layout of Panels, by width.
-dnnl_format_tag_t tag_of(const cpu_gate::Panels& weight) {
-  constexpr std::array kBf16{dnnl_BA16a16b2a, dnnl_BA16a32b2a, dnnl_BA16a48b2a, dnnl_BA16a64b2a};
-  constexpr std::array kF32{dnnl_BA16a16b, dnnl_BA16a32b, dnnl_BA16a48b, dnnl_BA16a64b};
-  return (weight.dtype == MOER_BF16 ? kBf16 : kF32).at(weight.width / kPanelLanes - 1);
-}
+constexpr std::array<int64_t, 13> kRowCounts{2,  4,   8,   16,  32,  48,      64,
+                                             96, 128, 160, 192, 224, kMaxRows};
 
-Owned<dnnl_memory_desc> matrix(int64_t rows, int64_t columns, dnnl_data_type_t type,
-                               dnnl_format_tag_t tag) {
-  const OneDnn& api = OneDnn::get();
+// The family of kernels that read packed panels in place. The others are far slower than ours.
+constexpr std::string_view kFastKernels = "brg";
+
+// oneDNN's names for the layout of bf16 Panels, by width.
+constexpr std::array kPanelTags{dnnl_BA16a16b2a, dnnl_BA16a32b2a, dnnl_BA16a48b2a, dnnl_BA16a64b2a};
+
+Owned<dnnl_memory_desc> matrix(const OneDnn& api, int64_t rows, int64_t columns,
+                               dnnl_data_type_t type, dnnl_format_tag_t tag) {
   const dnnl_dims_t shape = {rows, columns};
   return make("describe a matrix", api.memory_desc_destroy, api.memory_desc_create_with_tag, 2,
               shape, type, tag);
 }
 
-Owned<dnnl_primitive_attr> attributes() {
-  const OneDnn& api = OneDnn::get();
+Owned<dnnl_primitive_attr> attributes(const OneDnn& api) {
   auto made = make("make attributes", api.primitive_attr_destroy, api.primitive_attr_create);
   check(api.primitive_attr_set_scratchpad_mode(made.get(), dnnl_scratchpad_mode_user),
         "take our scratch memory");
-  // Or ONEDNN_DEFAULT_FPMATH_MODE, set for the engine's own oneDNN, would narrow f32 to bf16.
-  check(api.primitive_attr_set_fpmath_mode(made.get(), dnnl_fpmath_mode_strict), "keep to f32");
   return made;
 }
 
 }  // namespace
 
-std::optional<Matmul> Matmul::create(const cpu_gate::Panels& weight, int64_t rows, int64_t experts,
-                                     std::string_view kernel) {
+std::optional<Matmul> Matmul::compile(int64_t rows, const MatmulShape& shape) {
   const OneDnn& api = OneDnn::get();
-  const dnnl_data_type_t type = weight.dtype == MOER_BF16 ? dnnl_bf16 : dnnl_f32;
+  const CompileGuard guard;
+  const dnnl_format_tag_t tag = kPanelTags.at(shape.width / kPanelLanes - 1);
   dnnl_primitive_desc_t found = nullptr;
   const dnnl_status_t status = api.matmul_primitive_desc_create(
-      &found, api.engine, matrix(rows, weight.columns, type, dnnl_ab).get(),
-      matrix(weight.columns, experts, type, tag_of(weight)).get(), nullptr,
-      matrix(rows, experts, dnnl_f32, dnnl_ab).get(), attributes().get());
+      &found, api.engine, matrix(api, rows, shape.columns, dnnl_bf16, dnnl_ab).get(),
+      matrix(api, shape.columns, shape.experts, dnnl_bf16, tag).get(), nullptr,
+      matrix(api, rows, shape.experts, dnnl_f32, dnnl_ab).get(), attributes(api).get());
   if (status == dnnl_unimplemented) return std::nullopt;
   check(status, "plan the gate's product");
   Owned<dnnl_primitive_desc> description(found, api.primitive_desc_destroy);
 
   const char* name = nullptr;
   check(api.primitive_desc_query(found, dnnl_query_impl_info_str, 0, &name), "name its kernel");
-  if (!std::string_view(name).starts_with(kernel)) return std::nullopt;
-  return Matmul(rows, std::move(description));
+  if (!std::string_view(name).starts_with(kFastKernels)) return std::nullopt;
+  return Matmul(api, rows, std::move(description));
 }
 
-Matmul::Matmul(int64_t rows, Owned<dnnl_primitive_desc> description)
-    : rows_(rows),
+Matmul::Matmul(const OneDnn& api, int64_t rows, Owned<dnnl_primitive_desc> description)
+    : api_(&api),
+      rows_(rows),
       description_(std::move(description)),
-      primitive_(make("compile the gate's product", api_->primitive_destroy, api_->primitive_create,
+      primitive_(make("compile the gate's product", api.primitive_destroy, api.primitive_create,
                       description_.get())) {}
 
 const_dnnl_memory_desc_t Matmul::layout(dnnl_query_t operand) const {
@@ -65,7 +65,9 @@ int64_t Matmul::scratch_size() const {
   return static_cast<int64_t>(api_->memory_desc_get_size(layout(dnnl_query_scratchpad_md)));
 }
 
-void Matmul::run(const void* hidden, const void* panels, float* logits, void* scratch) const {
+bool Matmul::run(const void* hidden, const void* panels, float* logits,
+                 void* scratch) const noexcept try {
+  require_heap_for_call();
   const auto wrap = [this](dnnl_query_t operand, const void* data) {
     return make("wrap a matrix", api_->memory_destroy, api_->memory_create, layout(operand),
                 api_->engine, const_cast<void*>(data));
@@ -79,8 +81,46 @@ void Matmul::run(const void* hidden, const void* panels, float* logits, void* sc
   // On a CPU a stream holds no queue: the product is done when execute returns.
   const auto stream = make("make a stream", api_->stream_destroy, api_->stream_create, api_->engine,
                            dnnl_stream_in_order);
-  check(api_->primitive_execute(primitive_.get(), stream.get(), arguments.size(), arguments.data()),
-        "multiply");
+  return api_->primitive_execute(primitive_.get(), stream.get(), arguments.size(),
+                                 arguments.data()) == dnnl_success;
+} catch (const std::exception&) {
+  return false;
+}
+
+Matmuls::Matmuls(const MatrixUnit& unit, const MatmulShape& shape, int64_t min_rows,
+                 int64_t max_rows)
+    : unit_(unit), shape_(shape) {
+  for (const int64_t rows : kRowCounts) {
+    const int64_t products = rows * shape.columns * shape.experts;
+    if (rows < min_rows || rows > max_rows || unit.cost(products) >= products) continue;
+    std::optional<Matmul> matmul = Matmul::compile(rows, shape);
+    if (!matmul) continue;
+    scratch_size_ =
+        std::max(scratch_size_, kit::round_up(matmul->scratch_size(), cpu_gate::kCacheLine));
+    by_rows_.push_back(std::move(*matmul));
+  }
+}
+
+const Matmul* Matmuls::holding(int64_t rows) const {
+  const auto found = std::find_if(by_rows_.begin(), by_rows_.end(),
+                                  [rows](const Matmul& matmul) { return matmul.rows() >= rows; });
+  return found == by_rows_.end() ? nullptr : &*found;
+}
+
+int64_t Matmuls::padded_rows(int64_t rows) const {
+  if (const Matmul* matmul = holding(rows)) return matmul->rows();
+  return by_rows_.empty() ? 0 : by_rows_.back().rows();
+}
+
+void stage_rows(const cpu_gate::Block& block, int64_t first, int64_t rows, int64_t columns,
+                std::byte* staged) {
+  const size_t row_bytes = columns * sizeof(uint16_t);
+  const size_t used = std::min(columns, block.hidden_size - first) * sizeof(uint16_t);
+  for (int64_t row = 0; row < block.rows; ++row, staged += row_bytes) {
+    std::memcpy(staged, block.hidden.row<uint16_t>(row) + first, used);
+    std::memset(staged + used, 0, row_bytes - used);
+  }
+  std::memset(staged, 0, (rows - block.rows) * row_bytes);
 }
 
 }  // namespace moe_router::cpu_amx

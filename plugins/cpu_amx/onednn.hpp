@@ -4,10 +4,11 @@
 #include <oneapi/dnnl/dnnl.h>
 
 #include <memory>
+#include <mutex>
 
 namespace moe_router::cpu_amx {
 
-// Calls go through pointers, since a linked call would bind to any oneDNN that the engine has.
+// Calls go through pointers, so that a router without a gate never maps the library.
 #define MOER_ONEDNN_FUNCTIONS(X)        \
   X(get_effective_cpu_isa)              \
   X(engine_create)                      \
@@ -20,7 +21,6 @@ namespace moe_router::cpu_amx {
   X(memory_destroy)                     \
   X(primitive_attr_create)              \
   X(primitive_attr_set_scratchpad_mode) \
-  X(primitive_attr_set_fpmath_mode)     \
   X(primitive_attr_destroy)             \
   X(matmul_primitive_desc_create)       \
   X(primitive_desc_query)               \
@@ -31,19 +31,32 @@ namespace moe_router::cpu_amx {
   X(primitive_destroy)
 
 struct OneDnn {
-  // Opens the one in onednn/ beside this plugin. Throws MOER_UNAVAILABLE.
+  // Opens the one in onednn/ beside this plugin, unless one is linked in. Throws MOER_UNAVAILABLE.
   static const OneDnn& get();
 
-  // Whether oneDNN will use `isa` here. ONEDNN_MAX_CPU_ISA can hold it below the CPU's own.
-  [[nodiscard]] bool uses(dnnl_cpu_isa_t isa) const {
-    return (get_effective_cpu_isa() & isa) == isa;
-  }
+  // Whether oneDNN will use `wanted` here. ONEDNN_MAX_CPU_ISA can hold it below the CPU's own.
+  [[nodiscard]] bool uses(dnnl_cpu_isa_t wanted) const { return (isa & wanted) == wanted; }
 
 #define MOER_MEMBER(name) decltype(&dnnl_##name) name = nullptr;  // NOLINT(*-macro-parentheses)
   MOER_ONEDNN_FUNCTIONS(MOER_MEMBER)
 #undef MOER_MEMBER
+  dnnl_cpu_isa_t isa = dnnl_cpu_isa_default;
   dnnl_engine_t engine = nullptr;
 };
+
+// Held while oneDNN compiles. It makes a fork wait, since the child would inherit oneDNN's own
+// locks. And it throws std::bad_alloc if address space is short: oneDNN does not check all that it
+// allocates, and would crash.
+class CompileGuard {
+ public:
+  CompileGuard();
+
+ private:
+  std::lock_guard<std::mutex> lock_;
+};
+
+// Throws std::bad_alloc unless the heap has the few small blocks that running a product takes.
+void require_heap_for_call();
 
 // Throws unless oneDNN succeeded.
 void check(dnnl_status_t status, const char* action);

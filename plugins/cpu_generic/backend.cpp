@@ -19,15 +19,11 @@ class Backend : public cpu_gate::Router, public cpu_dispatch::Dispatcher {
   }
 
   Backend(const kit::Device& device, const moer_routing& routing, moer_uses /*uses*/)
-      : Router(routing, isa_for(device)), Dispatcher(isa()) {}
+      : Router(routing, isa_for(device), device.exact_gate()), Dispatcher(isa()) {}
 
   [[nodiscard]] moer_backend_info describe() const noexcept {
     return {sizeof(moer_backend_info), simd::name_of(isa()), nullptr,
             MOER_INFO_HOST_MEMORY | MOER_INFO_BATCH_INVARIANT_GATE};
-  }
-
-  [[nodiscard]] std::unique_ptr<Gate> prepare_gate(const moer_gate_args& args) const {
-    return std::make_unique<Gate>(args, isa());
   }
 
  private:

@@ -1,196 +1,178 @@
-// cpu_amx where this CPU can run it, and its any-CPU twin everywhere.
-#include <dlfcn.h>
+// cpu_amx's results and choices, on this CPU and on AMX.
 #include <doctest/doctest.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
-#include "cpu_gate/checks.hpp"
-#include "support/paths.hpp"
-#include "support/process.hpp"
+#include <sstream>
+
+#include "cpu_amx/environment.hpp"
+#include "support/refusal.hpp"
 #include "support/skip.hpp"
 
 namespace moe_router::test {
 namespace {
 
-namespace fs = std::filesystem;
+using conformance::GateForm;
 
-bool contains(const std::string& text, std::string_view part) {
-  return text.find(part) != std::string::npos;
+void check_every_shape_of_product(const CpuPlugin& plugin) {
+  for (const int64_t experts : {8, 16, 32, 48, 60, 160})
+    plugin.route(gate_case({48, experts, 1000}));
+  for (const int64_t tokens : {1, 2, 3, 16, 17, 97, 255, 257}) {
+    plugin.route(gate_case({tokens, 128, 1024}));
+  }
+  plugin.route(gate_case({2, 256, 2048}));
+  plugin.route(gate_case({130, 125, 2001, MOER_BF16, MOER_BF16, 3}));
+  plugin.route(gate_case({120, 190, 1024, MOER_BF16, MOER_BF16, 1}), 4);
+  plugin.route(gate_case({70, 16, MOER_MAX_HIDDEN_SIZE}));
 }
-bool is_mapped(std::string_view name) { return contains(read_file("/proc/self/maps"), name); }
-bool cpu_has(const std::string& flag) { return contains(read_file("/proc/cpuinfo"), " " + flag); }
-int64_t thread_count() { return std::distance(fs::directory_iterator("/proc/self/task"), {}); }
 
-Subject real(const conformance::BackendOptions& options = {}) {
-  return Subject(shipped_plugin("cpu_amx"), options);
-}
-
-// Linux lists these flags only if it supports them. The plugin is never asked what the CPU has.
-bool has_avx512() { return cpu_has("avx512bw"); }
-bool has_amx() { return cpu_has("amx_bf16"); }
-
-// The real plugin if this CPU can run it.
-Subject best() { return has_avx512() ? real() : Subject(MOER_ANY_CPU_PLUGIN); }
-
-template <class Check>
-void on_each_plugin(const Check& check) {
-  std::vector<Subject> all{Subject(MOER_ANY_CPU_PLUGIN)};
-  if (has_avx512()) all.push_back(real());
-  if (has_amx()) all.push_back(real({{"max_isa", "avx512"}}));
-  for (const Subject& subject : all) {
-    INFO("isa: ", std::string(subject.info().isa));
-    check(subject);
+void check_results() {
+  for (const bool in_place : {false, true}) {
+    INFO("in place: ", in_place);
+    CpuPlugin plugin = cpu_amx();
+    plugin.in_place = in_place;
+    check_seeded_cases(plugin, 25);
+    check_every_mix_of_types(plugin);
+    check_every_way_to_share_the_work(plugin);
+    check_every_shape_of_product(plugin);
+    check_that_rows_stay_apart(plugin);
+    check_that_f32_is_not_narrowed(plugin);
+    check_the_gate_alone(plugin);
+    check_workspace_is_bounded(plugin);
   }
 }
 
-void route_through_onednn() { best().route(gate_case({64, 64, 64})); }
-
-// Runs one of the "child:" cases in a new process, and returns what it printed.
-std::string run_child(const std::string& name, const std::vector<std::string>& environment = {}) {
-  const Finished child = run(
-      {fs::read_symlink("/proc/self/exe"), "--no-skip", "--test-case=child: " + name}, environment);
-  REQUIRE_MESSAGE(child.exit_code == 0, child.out, child.err);
-  REQUIRE_MESSAGE(contains(child.out, " 1 passed"), child.out);
-  return child.out;
+uint64_t workspace_of(const CpuPlugin& plugin, const Case& test) {
+  const conformance::Target target = plugin.target(test);
+  return workspace_size(conformance::Call(test, target), target, test.tokens());
 }
 
-const std::string kVerbose = "ONEDNN_VERBOSE=1";
+// Whether oneDNN's log has a product of this shape by this kernel.
+bool ran(const std::string& log, const std::string& kernel, const std::string& shape) {
+  std::istringstream lines(log);
+  for (std::string line; std::getline(lines, line);) {
+    if (contains(line, "exec,cpu,matmul," + kernel + ",") && contains(line, shape)) return true;
+  }
+  return false;
+}
+
+void check_kernel(const std::string& log, const std::string& kernel) {
+  CHECK_MESSAGE(ran(log, kernel, "64x512:512x128"), log);
+  CHECK_MESSAGE(ran(log, kernel, "256x1024:1024x64"), log);
+}
 
 }  // namespace
 
-TEST_CASE("seeded cases with a gate agree with the reference") {
-  on_each_plugin([](const Subject& subject) { check_seeded_cases(subject, 25); });
+TEST_CASE("child: results" * doctest::skip()) {
+  check_results();
+  if (const auto* counts = emulator_counts()) CHECK(counts->tile_products > 0);
 }
-TEST_CASE("any types and strides go together") { on_each_plugin(check_every_mix_of_types); }
-TEST_CASE("threads may share rows, experts or both") {
-  on_each_plugin(check_every_way_to_share_the_work);
+TEST_CASE("on AMX, prepared and in place, it agrees with the reference") {
+  if (!can_run_amx()) return skip("cpu_amx on AMX", kNoAmx);
+  run_child("results", on_amx());
 }
-TEST_CASE("NaN and infinity stay in their own row") { on_each_plugin(check_that_rows_stay_apart); }
-TEST_CASE("the workspace never falls, and stops growing") {
-  on_each_plugin(check_workspace_is_bounded);
-}
-
-TEST_CASE("every panel width and row count is served") {
-  on_each_plugin([](const Subject& subject) {
-    subject.route(gate_case({200, 16, 96, MOER_F32, MOER_BF16}));
-    for (const int64_t experts : {8, 32, 48, 60, 160}) subject.route(gate_case({40, experts, 96}));
-    for (const int64_t tokens : {2, 3, 16, 17, 97, 255, 257})
-      subject.route(gate_case({tokens, 16, 96}));
-  });
+TEST_CASE("on AVX-512, prepared and in place, it agrees with the reference") {
+  if (!has_avx512()) return skip("cpu_amx on AVX-512", "this CPU lacks it");
+  check_results();
 }
 
-TEST_CASE("the longest rows are served in smaller blocks") {
-  best().route(gate_case({33, 1, MOER_MAX_HIDDEN_SIZE, MOER_F32, MOER_F32}));
+TEST_CASE("child: large products" * doctest::skip()) {
+  cpu_amx().route(gate_case({64, 128, 512}));
+  Case test = gate_case({256, 64, 2000});
+  test.gate_form = GateForm::kInPlace;
+  cpu_amx().route(test);
+}
+TEST_CASE("large bf16 products take oneDNN's AMX kernels, prepared and in place") {
+  if (!can_run_amx()) return skip("cpu_amx on AMX", kNoAmx);
+  check_kernel(run_child("large products", on_amx({kVerbose})), "brg:avx512_core_amx");
+}
+TEST_CASE("on AMD's CPUs they take its bf16 kernels") {
+  if (!has_fast_dot_products())
+    return skip("cpu_amx on AVX-512 bf16", "this is no AMD CPU with it");
+  check_kernel(run_child("large products", {kVerbose}), "brg:avx512_core_bf16");
 }
 
-TEST_CASE("child: f32" * doctest::skip()) { on_each_plugin(check_that_f32_is_not_narrowed); }
-TEST_CASE("f32 inputs keep all their bits, though the engine lets its own oneDNN narrow them") {
-  run_child("f32", {"ONEDNN_DEFAULT_FPMATH_MODE=BF16"});
-}
-
-TEST_CASE("a wrong or too low option is refused by name") {
-  CHECK(contains(real({{"max_isa", "sse4"}}).refusal(), "backend_options.max_isa is sse4"));
-  CHECK(contains(real({{"max_isa", "avx3"}}).refusal(), "max_isa is avx3, wanted"));
-  CHECK(contains(real({{"threads", "2"}}).refusal(), "backend_options.threads is unknown"));
-}
-
-TEST_CASE("by name it runs if the CPU has AVX-512, and otherwise says what is missing") {
-  if (!has_avx512()) {
-    CHECK(contains(real().refusal(), "needs AMX or AVX-512, and this CPU has only"));
-    CHECK_THROWS_WITH(real().route(gate_case({1, 1, 1})), real().refusal().c_str());
-    return;
+// Where oneDNN has nothing to gain, cpu_amx is cpu_generic: the same bits from the same workspace.
+TEST_CASE("child: as cpu_generic" * doctest::skip()) {
+  const CpuPlugin generic(shipped_plugin("cpu_generic"));
+  const auto check_same = [&](const CpuPlugin& plugin, const Case& test) {
+    CHECK((plugin.route(test) == generic.route(test)));
+    CHECK(workspace_of(plugin, test) == workspace_of(generic, test));
+  };
+  for (const GateForm form : {GateForm::kPrepared, GateForm::kInPlace}) {
+    const auto large = [form](int64_t experts, moer_dtype dtype) {
+      Case test = gate_case({128, experts, 2048, dtype, dtype});
+      test.gate_form = form;
+      return test;
+    };
+    check_same(cpu_amx(), large(64, MOER_F32));
+    check_same(cpu_amx(), large(64, MOER_F16));
+    check_same(cpu_amx(), large(8, MOER_BF16));
+    check_same(cpu_amx({{"max_isa", "avx512"}}), large(64, MOER_BF16));
+    Case exact = large(64, MOER_BF16);
+    exact.exact_gate = true;
+    check_same(cpu_amx(), exact);
   }
-  CHECK(real().refusal() == "");
-  CHECK(real().refusal(true).empty() == has_amx());
-  CHECK(std::string(real().info().isa) == (has_amx() ? "amx" : "avx512"));
-  CHECK((real().info().flags & MOER_INFO_BATCH_INVARIANT_GATE) == 0);
+}
+TEST_CASE("other types, few experts, max_isa and exact_gate take cpu_generic's kernel") {
+  if (!can_run_amx()) return skip("cpu_amx on AMX", kNoAmx);
+  run_child("as cpu_generic", on_amx());
 }
 
 TEST_CASE("child: auto" * doctest::skip()) {
-  const std::string held = real({{"max_isa", "avx512"}}).refusal(true);
-  CHECK(contains(held, "no AMX") != contains(held, "max_isa is avx512"));
-  if (!has_amx()) CHECK(contains(real().refusal(true), "AMX"));
+  CHECK(cpu_amx().declines(true) == "");
+  CHECK(std::string(cpu_amx().info().isa) == "amx");
+  CHECK((cpu_amx().info().flags & MOER_INFO_BATCH_INVARIANT_GATE) == 0);
+  check_holds(cpu_amx({{"max_isa", "avx512"}}).declines(true), "max_isa is avx512");
+}
+TEST_CASE("auto takes it on AMX") {
+  if (!can_run_amx()) return skip("cpu_amx on AMX", kNoAmx);
+  run_child("auto", on_amx());
+}
+
+TEST_CASE("without AMX it declines auto, and maps no oneDNN") {
+  if (has_amx()) return skip("cpu_amx without AMX", "this CPU has it");
+  check_holds(cpu_amx().declines(true), "this CPU has no AMX");
+  run_child("declined");
+}
+TEST_CASE("child: declined" * doctest::skip()) {
+  CHECK(cpu_amx().declines(true) != "");
   CHECK(!is_mapped("libmoednn"));
 }
-TEST_CASE("without AMX it declines auto, and maps no oneDNN") { run_child("auto"); }
 
-TEST_CASE("child: route" * doctest::skip()) {
-  route_through_onednn();
-  CHECK(is_mapped("libmoednn"));
-  for (const char* name : {"OpenCL", "libcuda", "libsycl", "libze_", "libgomp", "libiomp"}) {
-    CHECK_MESSAGE(!is_mapped(name), std::string(name));
+TEST_CASE("child: no use for oneDNN" * doctest::skip()) {
+  CpuPlugin without_gate = cpu_amx();
+  without_gate.named_uses = MOER_USE_PACKED;
+  CpuPlugin exact = cpu_amx();
+  exact.exact_gate = true;
+  for (const CpuPlugin& plugin : {without_gate, exact}) {
+    CHECK(plugin.declines(true) == "");
+    CHECK(std::string(plugin.info().isa) == "avx512");
   }
-  CHECK(thread_count() == 1);
+  CHECK((exact.info().flags & MOER_INFO_BATCH_INVARIANT_GATE) != 0);
+  CHECK(!is_mapped("libmoednn"));
+  CHECK(!was_granted_amx());
+
+  without_gate.named_uses = MOER_USE_HIDDEN_STATES;
+  CHECK(without_gate.declines(true) == "");
+  CHECK(was_granted_amx());
 }
-TEST_CASE("oneDNN multiplies, with no GPU library, no OpenMP and no thread") {
-  const std::string log = run_child("route", {kVerbose, "OMP_NUM_THREADS=4"});
-  CHECK_MESSAGE(contains(log, "exec,cpu,matmul,"), log);
-}
-TEST_CASE("oneDNN takes its AVX-512 kernels") {
-  if (!has_avx512()) return skip("cpu_amx on AVX-512", "this CPU lacks it");
-  const std::string log = run_child("route", {kVerbose});
-  CHECK_MESSAGE(contains(log, "matmul,brg:avx512_core"), log);
-}
-TEST_CASE("oneDNN takes its AMX kernels") {
-  if (!has_amx()) return skip("cpu_amx on AMX", "this CPU lacks it");
-  const std::string log = run_child("route", {kVerbose});
-  CHECK_MESSAGE(contains(log, "matmul,brg:avx512_core_amx"), log);
+TEST_CASE("without a gate in uses, or with exact_gate, it maps no oneDNN and asks for no AMX") {
+  if (!can_run_amx()) return skip("cpu_amx on AMX", kNoAmx);
+  run_child("no use for oneDNN", on_amx());
 }
 
-TEST_CASE("child: held" * doctest::skip()) {
-  real({{"max_isa", "avx512"}}).route(gate_case({64, 64, 64}));
-}
-TEST_CASE("max_isa keeps oneDNN off AMX") {
-  if (!has_amx()) return skip("max_isa below AMX", "this CPU has no AMX");
-  const std::string log = run_child("held", {kVerbose});
-  CHECK_MESSAGE(contains(log, "matmul,brg:avx512_core,"), log);
+TEST_CASE("a wrong or too low option is refused by name") {
+  check_holds(cpu_amx({{"max_isa", "sse4"}}).declines(), "backend_options.max_isa is sse4");
+  check_holds(cpu_amx({{"max_isa", "avx3"}}).declines(), "max_isa is avx3, wanted");
+  check_holds(cpu_amx({{"threads", "2"}}).declines(), "backend_options.threads is unknown");
 }
 
-TEST_CASE("child: decoy" * doctest::skip()) {
-  REQUIRE(dlopen(MOER_DECOY_ONEDNN, RTLD_NOW | RTLD_GLOBAL) != nullptr);
-  route_through_onednn();
-}
-TEST_CASE("child: plain" * doctest::skip()) {
-  REQUIRE(dlopen(MOER_PLAIN_ONEDNN, RTLD_NOW | RTLD_GLOBAL) != nullptr);
-  route_through_onednn();
-  CHECK(thread_count() == 1);
-}
-TEST_CASE("it works beside an engine's oneDNN and OpenMP, and never calls them") {
-  CHECK(contains(run_child("decoy", {kVerbose}), "exec,cpu,matmul,"));
-  run_child("plain", {"OMP_NUM_THREADS=4"});
-}
-
-TEST_CASE("an engine that loads oneDNN later is not handed ours") {
-  route_through_onednn();
-  CHECK(dlopen("libdnnl.so.3", RTLD_NOW | RTLD_NOLOAD) == nullptr);
-  CHECK(dlsym(RTLD_DEFAULT, "dnnl_engine_create") == nullptr);
-}
-
-TEST_CASE("a forked child uses its parent's gate, and prepares its own") {
-  const Case test = gate_case({64, 64, 64});
-  const conformance::Target target = best().target(test);
-  const conformance::Call used(test, target);
-  const conformance::Call unused(test, target);
-  target.route(used.args());
-  const pid_t child = fork();
-  if (child == 0) {
-    alarm(120);
-    target.route(unused.args());
-    const bool right = unused.judge().level == conformance::Level::kIdentical &&
-                       check(gate_case({40, 64, 128}), target).level == unused.judge().level;
-    _exit(right ? 0 : 1);
+TEST_CASE("by name it runs if the CPU has AVX-512, and otherwise says what is missing") {
+  if (has_avx512()) {
+    CHECK(std::string(cpu_amx().info().isa) == (has_amx() ? "amx" : "avx512"));
+  } else {
+    check_holds(cpu_amx().declines(), "needs AMX or AVX-512, and this CPU has only");
+    CHECK_THROWS_WITH(cpu_amx().route(gate_case({1, 1, 1})), cpu_amx().declines().c_str());
   }
-  int status = -1;
-  waitpid(child, &status, 0);
-  CHECK(status == 0);
-}
-
-TEST_CASE("a plugin without its oneDNN is refused with the missing path") {
-  const TempDir folder;
-  fs::copy_file(MOER_ANY_CPU_PLUGIN, folder.path() / "plugin.so");
-  const std::string refusal = Subject(folder.path() / "plugin.so").refusal();
-  CHECK_MESSAGE(contains(refusal, "cannot load oneDNN"), refusal);
-  CHECK(contains(refusal, "onednn/libmoer_onednn.so"));
 }
 
 }  // namespace moe_router::test

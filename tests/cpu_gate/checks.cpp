@@ -1,6 +1,5 @@
 #include "cpu_gate/checks.hpp"
 
-#include <dlfcn.h>
 #include <doctest/doctest.h>
 
 #include <cfenv>
@@ -48,12 +47,17 @@ void run_on_two_threads(void* pool, int64_t tasks, moer_task_fn run, void* conte
 
 // The options as a plugin takes them.
 struct DeviceArgs {
-  explicit DeviceArgs(const conformance::BackendOptions& options) {
-    for (const auto& option : options) {
+  explicit DeviceArgs(const CpuPlugin& plugin) {
+    for (const auto& option : plugin.options) {
       keys.push_back(option.first.c_str());
       values.push_back(option.second.c_str());
     }
-    args = {sizeof(args), -1, nullptr, std::ssize(keys), keys.data(), values.data(), 0, 0};
+    const uint64_t flags = (plugin.named_uses ? MOER_DEVICE_USES_NAMED : 0) |
+                           (plugin.exact_gate ? MOER_DEVICE_EXACT_GATE : 0);
+    args = {sizeof(args), -1,
+            nullptr,      std::ssize(keys),
+            keys.data(),  values.data(),
+            flags,        plugin.named_uses.value_or(0)};
   }
   std::vector<const char*> keys, values;
   moer_device_args args{};
@@ -65,35 +69,29 @@ std::filesystem::path shipped_plugin(const std::string& name) {
   return build_dir() / "lib/moe_router" / ("libmoe_router_" + name + ".so");
 }
 
-Subject::Subject(const std::filesystem::path& path, conformance::BackendOptions given)
-    : options(std::move(given)) {
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) throw std::runtime_error(dlerror());
-  plugin = reinterpret_cast<moer_get_plugin_fn>(dlsym(library, MOER_PLUGIN_SYMBOL))();
-}
-
-std::string Subject::refusal(bool automatic) const {
-  const DeviceArgs device(options);
+std::string CpuPlugin::declines(bool automatic) const {
+  const DeviceArgs device(*this);
   moer_probe_args args{sizeof(args), &device.args, automatic ? MOER_PROBE_AUTOMATIC : 0, 0, 0};
   std::array<char, 1024> message{};
   moer_error error{sizeof(error), message.data(), message.size()};
-  plugin->probe(&args, &error);
+  plugin.probe(&args, &error);
   return message.data();
 }
 
-moer_backend_info Subject::info() const {
-  const DeviceArgs device(options);
+moer_backend_info CpuPlugin::info() const {
+  const DeviceArgs device(*this);
   const moer_routing routing = gate_case({1, 1, 1}).routing;
-  moer_create_args args{sizeof(args), &device.args, &routing, kit::kAllUses, nullptr};
-  REQUIRE(plugin->create(&args, nullptr) == MOER_OK);
+  moer_create_args args{sizeof(args), &device.args, &routing, named_uses.value_or(kit::kAllUses),
+                        nullptr};
+  REQUIRE(plugin.create(&args, nullptr) == MOER_OK);
   auto info = kit::sized<moer_backend_info>();
-  plugin->describe(args.backend, &info);
-  plugin->destroy(args.backend);
+  plugin.describe(args.backend, &info);
+  plugin.destroy(args.backend);
   return info;
 }
 
-conformance::Target Subject::target(const Case& test, int workers) const {
-  conformance::Target target = conformance::plugin_target(*plugin, test, options);
+conformance::Target CpuPlugin::target(const Case& test, int workers) const {
+  conformance::Target target = Subject::target(test);
   if (workers == 1) return target;
   const auto pool = std::make_shared<moer_thread_pool>();
   *pool = {sizeof(*pool), pool.get(), run_on_two_threads, workers};
@@ -102,7 +100,14 @@ conformance::Target Subject::target(const Case& test, int workers) const {
   return target;
 }
 
-Tensor Subject::route(const Case& test, int workers) const {
+Case CpuPlugin::adapted(Case test) const {
+  if (in_place) test.gate_form = conformance::GateForm::kInPlace;
+  test.exact_gate = test.exact_gate || exact_gate;
+  return test;
+}
+
+Tensor CpuPlugin::route(const Case& given, int workers) const {
+  const Case test = adapted(given);
   const conformance::Target made = target(test, workers);
   const conformance::Call call(test, made);
   made.route(call.args());
@@ -125,27 +130,30 @@ Case gate_case(const Shape& shape) {
   return test;
 }
 
-void check_seeded_cases(const Subject& subject, int cases) {
+void check_seeded_cases(const CpuPlugin& plugin, int cases) {
+  const kit::Served served = conformance::probe_backend(plugin.plugin, {plugin.options});
+  const conformance::CaseOptions options{.uses = served.uses,
+                                         .always = MOER_USE_HIDDEN_STATES,
+                                         .max_logits = 20000,
+                                         .settings = served.settings};
   for (int seed = 0; seed < cases; ++seed) {
-    const conformance::CaseOptions options{
-        .uses = kit::kAllUses, .always = MOER_USE_HIDDEN_STATES, .max_logits = 20000};
-    subject.route(conformance::make_case(seed, options), 1 + seed % 3);
+    plugin.route(conformance::make_case(seed, options), 1 + seed % 3);
   }
 }
 
-void check_every_mix_of_types(const Subject& subject) {
+void check_every_mix_of_types(const CpuPlugin& plugin) {
   for (const moer_dtype hidden : kFloats) {
     for (const moer_dtype weight : kFloats) {
       Case test = gate_case({32, 16, 64, hidden, weight});
-      subject.route(test);
+      plugin.route(test);
       test = gate_case({35, 70, 77, hidden, weight, 3});
       test.gate_form = conformance::GateForm::kRefreshed;
-      subject.route(test);
+      plugin.route(test);
     }
   }
 }
 
-void check_every_way_to_share_the_work(const Subject& subject) {
+void check_every_way_to_share_the_work(const CpuPlugin& plugin) {
   const std::initializer_list<std::pair<Shape, int>> ways = {
       {{1, 200, 5500, MOER_BF16, MOER_BF16, 1}, 2},  // experts, with a short last panel
       {{32, 128, 512}, 2},                           // experts, with nothing to pad
@@ -155,16 +163,16 @@ void check_every_way_to_share_the_work(const Subject& subject) {
       {{131, 40, 420}, 2},  // rows
       {{600, 16, 224}, 2},  // rows, in several blocks for each worker
       {{600, 5, 33}, 1}};
-  for (const auto& [shape, workers] : ways) subject.route(gate_case(shape), workers);
+  for (const auto& [shape, workers] : ways) plugin.route(gate_case(shape), workers);
 }
 
-void check_that_rows_stay_apart(const Subject& subject) {
+void check_that_rows_stay_apart(const CpuPlugin& plugin) {
   for (const moer_dtype dtype : kFloats) {
-    Case test = gate_case({33, 20, 45, dtype, dtype});
-    const Tensor clean = subject.route(test);
+    Case test = plugin.adapted(gate_case({33, 60, 1021, dtype, dtype}));
+    const Tensor clean = plugin.route(test);
     test.in["hidden_states"].set_number(1, 0, std::numeric_limits<float>::quiet_NaN());
     test.in["hidden_states"].set_number(32, 0, std::numeric_limits<float>::infinity());
-    const conformance::Target target = subject.target(test);
+    const conformance::Target target = plugin.target(test);
     const conformance::Call call(test, target);
     target.route(call.args());
     const Tensor spoilt = call.outputs()["logits_out"];
@@ -176,7 +184,7 @@ void check_that_rows_stay_apart(const Subject& subject) {
   }
 }
 
-void check_that_f32_is_not_narrowed(const Subject& subject) {
+void check_that_f32_is_not_narrowed(const CpuPlugin& plugin) {
   constexpr float kNeedsF32 = 1 + 0x1p-20F;
   for (const auto& [hidden, weight] :
        {std::pair{MOER_F32, MOER_F32}, {MOER_BF16, MOER_F32}, {MOER_F32, MOER_BF16}}) {
@@ -187,20 +195,35 @@ void check_that_f32_is_not_narrowed(const Subject& subject) {
         test.in["gate_weight"].set_number(row, column, row == column ? kNeedsF32 : 0);
       }
     }
-    CHECK(subject.route(test).number(63, 63) == kNeedsF32);
+    CHECK(plugin.route(test).number(63, 63) == kNeedsF32);
   }
 }
 
-void check_workspace_is_bounded(const Subject& subject) {
-  const Case test = gate_case({1, 130, 700});
+void check_the_gate_alone(const CpuPlugin& plugin) {
+  for (const auto& [tokens, workers] : {std::pair{1, 1}, {9, 2}, {70, 1}, {140, 3}}) {
+    const Case routed = plugin.adapted(gate_case({tokens, 125, 1000, MOER_BF16, MOER_BF16, 1}));
+    const conformance::Target target = plugin.target(routed, workers);
+    const conformance::CallOf<moer_logits_args> call(conformance::logits_case(routed), target);
+    call.run();
+    CHECK(call.damage() == "");
+    CHECK((call.outputs()["logits_out"] == plugin.route(routed, workers)));
+  }
+}
+
+uint64_t workspace_size(const conformance::Call& call, const conformance::Target& target,
+                        int64_t tokens) {
+  moer_workspace_args args{sizeof(args),           tokens, call.args().gate, target.pool, 0, 0,
+                           call.args().gate_weight};
+  target.workspace(args);
+  return args.size;
+}
+
+void check_workspace_is_bounded(const CpuPlugin& plugin) {
+  const Case test = plugin.adapted(gate_case({1, 130, 700}));
   for (const int workers : {1, 2, 7, 500}) {
-    const conformance::Target target = subject.target(test, workers);
+    const conformance::Target target = plugin.target(test, workers);
     const conformance::Call call(test, target);
-    const auto size_for = [&](int64_t tokens) {
-      moer_workspace_args args{sizeof(args), tokens, call.args().gate, target.pool, 0, 0, nullptr};
-      target.workspace(args);
-      return args.size;
-    };
+    const auto size_for = [&](int64_t tokens) { return workspace_size(call, target, tokens); };
     for (int64_t tokens = 1; tokens < 10000; tokens += 1 + tokens / 100) {
       REQUIRE(size_for(tokens - 1) <= size_for(tokens));
     }

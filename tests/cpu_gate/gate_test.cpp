@@ -2,6 +2,7 @@
 #include <doctest/doctest.h>
 
 #include <cmath>
+#include <utility>
 
 #include "cpu_gate/checks.hpp"
 #include "reference/route.hpp"
@@ -26,42 +27,58 @@ std::vector<std::pair<std::string, bool>> instruction_sets() {
 #endif
 }
 
+// Prepared, and in place.
 template <class Check>
 void on_each_isa(const Check& check) {
   for (const auto& set : instruction_sets()) {
-    INFO("max_isa: ", set.first);
-    if (set.second) check(Subject(shipped_plugin("cpu_generic"), {{"max_isa", set.first}}));
+    if (!set.second) continue;
+    CpuPlugin plugin(shipped_plugin("cpu_generic"), {{"max_isa", set.first}});
+    for (const bool in_place : {false, true}) {
+      INFO("max_isa: ", set.first, ", in place: ", in_place);
+      plugin.in_place = in_place;
+      check(plugin);
+    }
   }
 }
 
-// The order of docs/gate.md.
-float ordered_sum(const Case& test, int64_t row, int64_t expert, bool fused) {
-  const conformance::Inputs& in = test.in;
-  float total = 0;
-  for (int64_t first = 0; first < in["gate_weight"].columns; first += 256) {
-    float sum = 0;
-    for (int64_t i = first; i < std::min(first + 256, in["gate_weight"].columns); ++i) {
-      const float hidden = in["hidden_states"].number(row, i);
-      const float weight = in["gate_weight"].number(expert, i);
-      sum = fused ? std::fma(hidden, weight, sum) : hidden * weight + sum;
+bool fuses(const CpuPlugin& plugin) {
+  const std::string& isa = plugin.options[0].second;
+  return isa != "scalar" && isa != "sse4";
+}
+
+// The documented order, with each product rounded before it is added.
+std::vector<float> unfused_logits(const conformance::GateInputs& in) {
+  std::vector<float> logits;
+  for (int64_t row = 0; row < in.hidden_states.rows; ++row) {
+    for (int64_t expert = 0; expert < in.weight.rows; ++expert) {
+      float total = 0, sum = 0;
+      for (int64_t i = 0; i < in.weight.columns; ++i) {
+        if (i % 256 == 0) total += std::exchange(sum, 0.0F);
+        sum += in.hidden_states.number(row, i) * in.weight.number(expert, i);
+      }
+      logits.push_back(total + sum + (in.bias ? in.bias.number(expert) : 0));
     }
-    total += sum;
   }
-  return in["gate_bias"] ? total + in["gate_bias"].number(expert) : total;
+  return logits;
+}
+
+CpuPlugin exact(CpuPlugin plugin) {
+  plugin.exact_gate = true;
+  return plugin;
 }
 
 }  // namespace
 
 TEST_CASE("the tests here run on every instruction set") {
   on_each_isa(
-      [](const Subject& subject) { CHECK(subject.info().isa == subject.options[0].second); });
+      [](const CpuPlugin& plugin) { CHECK(plugin.info().isa == plugin.options[0].second); });
   for (const auto& [isa, present] : instruction_sets()) {
     if (!present) skip("cpu_generic's gate on " + isa, "this CPU lacks it");
   }
 }
 
 TEST_CASE("seeded cases with a gate agree with the reference") {
-  on_each_isa([](const Subject& subject) { check_seeded_cases(subject, 40); });
+  on_each_isa([](const CpuPlugin& plugin) { check_seeded_cases(plugin, 30); });
 }
 TEST_CASE("any types and strides go together") { on_each_isa(check_every_mix_of_types); }
 TEST_CASE("threads may share rows, experts or both") {
@@ -69,6 +86,7 @@ TEST_CASE("threads may share rows, experts or both") {
 }
 TEST_CASE("NaN and infinity stay in their own row") { on_each_isa(check_that_rows_stay_apart); }
 TEST_CASE("f32 inputs keep all their bits") { on_each_isa(check_that_f32_is_not_narrowed); }
+TEST_CASE("the gate alone gives the logits that route does") { on_each_isa(check_the_gate_alone); }
 TEST_CASE("the workspace never falls, and stops growing") {
   on_each_isa(check_workspace_is_bounded);
 }
@@ -76,37 +94,85 @@ TEST_CASE("the workspace never falls, and stops growing") {
 TEST_CASE("every tile shape sums in the documented order") {
   std::vector<Shape> shapes;
   for (const moer_dtype dtype : {MOER_F32, MOER_BF16, MOER_F16}) {
-    for (const int64_t experts : {1, 8, 17, 56, 72})
+    for (const int64_t experts : {1, 8, 17, 56, 72}) {
       shapes.push_back({1, experts, 2819, dtype, dtype});
-    for (const int64_t tokens : {2, 11, 23, 59})
+    }
+    for (const int64_t tokens : {2, 3, 4, 7, 11, 16, 23, 59}) {
       shapes.push_back({tokens, 40, 301, dtype, dtype, 1});
-    shapes.push_back({3, 3, 2100, dtype, dtype});
+    }
+    // Longer than the hidden states that are staged at once.
+    shapes.push_back({3, 3, 8300, dtype, dtype});
+    shapes.push_back({13, 18, 2100, dtype, dtype});
   }
   for (const Shape& shape : shapes) {
     const Case test = gate_case(shape);
-    on_each_isa([&](const Subject& subject) {
-      // Products of 16-bit numbers are exact, so there it is all one whether they are fused.
-      const std::string& isa = subject.options[0].second;
-      const bool fused = shape.weight != MOER_F32 || (isa != "scalar" && isa != "sse4");
-      const Tensor logits = subject.route(test);
-      for (int64_t row = 0; row < shape.tokens; ++row) {
-        for (int64_t expert = 0; expert < shape.experts; ++expert) {
-          REQUIRE(logits.number(row, expert) == ordered_sum(test, row, expert, fused));
-        }
-      }
+    const std::vector<float> fused = conformance::exact_logits(test.in).numbers();
+    const std::vector<float> unfused = unfused_logits(test.in);
+    on_each_isa([&](const CpuPlugin& plugin) {
+      const std::vector<float>& wanted = fuses(plugin) ? fused : unfused;
+      REQUIRE_MESSAGE((plugin.route(test).numbers() == wanted), test.describe());
     });
+  }
+}
+
+TEST_CASE("with exact_gate, every instruction set and pair of types sums in that order") {
+  // The verdict of such a case requires the reference's bits.
+  on_each_isa([](const CpuPlugin& plugin) { check_every_mix_of_types(exact(plugin)); });
+}
+
+TEST_CASE("with exact_gate, a product of 16-bit numbers that overflows is still fused") {
+  Case test = gate_case({1, 1, 2});
+  test.in["hidden_states"].set_number(0, 0, -0x1.8p63F);
+  test.in["hidden_states"].set_number(0, 1, 0x1p64F);
+  for (const int column : {0, 1}) test.in["gate_weight"].set_number(0, column, 0x1p64F);
+  on_each_isa(
+      [&](const CpuPlugin& plugin) { CHECK(exact(plugin).route(test).number(0, 0) == 0x1p126F); });
+}
+
+TEST_CASE("with exact_gate, the logits are those that release 0.1.0 gave on AVX2") {
+  const std::vector<float> released{0x1.4dab80p+8F,  0x1.2ea350p+6F, -0x1.708114p+6F,
+                                    -0x1.46e23ep+7F, 0x1.da627ep+7F, 0x1.2ff12ap+7F,
+                                    -0x1.7d1088p+5F, -0x1.2d218ep+7F};
+  const auto value = [](int64_t index) { return static_cast<float>(index % 2003 - 1001) / 1001; };
+  Case test = gate_case({2, 4, 1001, MOER_F32, MOER_F32, 1});
+  for (int64_t i = 0; i < 1001; ++i) {
+    for (int row = 0; row < 2; ++row)
+      test.in["hidden_states"].set_number(row, i, value(row * 101 + i * 7919));
+    for (int row = 0; row < 4; ++row)
+      test.in["gate_weight"].set_number(row, i, value(row * 307 + i * 7919));
+  }
+  for (int64_t i = 0; i < 4; ++i) test.in["gate_bias"].set_number(i, 0, value(i * 7919));
+  on_each_isa(
+      [&](const CpuPlugin& plugin) { CHECK((exact(plugin).route(test).numbers() == released)); });
+}
+
+TEST_CASE("a weight in place is read at any alignment, and anew on each call") {
+  CpuPlugin plugin(shipped_plugin("cpu_generic"));
+  plugin.in_place = true;
+  for (const int64_t tokens : {1, 40}) {
+    Case test = plugin.adapted(gate_case({tokens, 20, 333}));
+    test.in["gate_weight"].edge = conformance::Edge::kElementAligned;
+    const conformance::Target target = plugin.target(test);
+    conformance::Call call(test, target);
+    call.run();
+    const float before = call.outputs()["logits_out"].number(0, 19);
+    test.in["gate_weight"].set_number(19, 332, 64);
+    call.reload(test);
+    call.run();
+    require_identical(call.judge(), test);
+    CHECK(call.outputs()["logits_out"].number(0, 19) != before);
   }
 }
 
 TEST_CASE("a row's logits depend on neither the batch nor the threads") {
   const Shape shape{66, 70, 600, MOER_F32, MOER_F32};
-  on_each_isa([&](const Subject& subject) {
-    CHECK((subject.info().flags & MOER_INFO_BATCH_INVARIANT_GATE) != 0);
-    const Tensor all = subject.route(gate_case(shape));
+  on_each_isa([&](const CpuPlugin& plugin) {
+    CHECK((plugin.info().flags & MOER_INFO_BATCH_INVARIANT_GATE) != 0);
+    const Tensor all = plugin.route(gate_case(shape));
     for (const auto& [tokens, workers] : {std::pair{1, 1}, {7, 1}, {50, 2}, {66, 2}}) {
       Shape fewer = shape;
       fewer.tokens = tokens;
-      const Tensor some = subject.route(gate_case(fewer), workers);
+      const Tensor some = plugin.route(gate_case(fewer), workers);
       CHECK(std::equal(some.bytes.begin(), some.bytes.end(), all.bytes.begin()));
     }
   });
@@ -120,8 +186,8 @@ TEST_CASE("the longest rows stay within the documented bound") {
     test.in["hidden_states"].set_number(0, i, 1);
   }
   const double exact = conformance::gate_row(test.in, 0)[0].value;
-  on_each_isa([&](const Subject& subject) {
-    CHECK(std::abs(subject.route(test).number(0, 0) - exact) <= (257 + 256) * 0x1p-24 * exact);
+  on_each_isa([&](const CpuPlugin& plugin) {
+    CHECK(std::abs(plugin.route(test).number(0, 0) - exact) <= (257 + 256) * 0x1p-24 * exact);
   });
 }
 
@@ -133,7 +199,7 @@ TEST_CASE("subnormal inputs count, whatever mode the pool's threads are in") {
       test.in["gate_weight"].set_number(expert, i, 0x1p30F);
   }
   on_each_isa(
-      [&](const Subject& subject) { CHECK(subject.route(test, 2).number(63, 0) == 0x1p-100F); });
+      [&](const CpuPlugin& plugin) { CHECK(plugin.route(test, 2).number(63, 0) == 0x1p-100F); });
 }
 
 }  // namespace moe_router::test

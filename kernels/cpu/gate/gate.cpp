@@ -3,57 +3,69 @@
 #include "moe_router/kit/float_mode.hpp"
 
 namespace moe_router::cpu_gate {
-
-MOER_DECLARE_PER_ISA(extern const Kernel kKernel)
-
 namespace {
 
 // Enough rows to amortize reading the weight, and few enough that their logits stay in L2.
 constexpr int64_t kBlockRows = 96;
 
-// Up to eight experts take AVX2: padding them to 16 lanes would double the bytes read.
-const Kernel& kernel_for(int64_t experts, simd::Isa isa) {
-  const Kernel& widest = *MOER_FOR_ISA(isa, kKernel);
-  const bool half_empty = isa == simd::Isa::kAvx512 && 2 * experts <= widest.lanes;
-  return half_empty ? kernel_for(experts, simd::Isa::kAvx2) : widest;
+void add_bias(const kit::View& bias, const Block& block) {
+  for (int64_t first = block.first_expert; first < block.end_expert; first += kMaxPanelWidth) {
+    const int64_t count = std::min(kMaxPanelWidth, block.end_expert - first);
+    float widened[kMaxPanelWidth];
+    for (int64_t i = 0; i < count; ++i) widened[i] = bias.number(first + i);
+    for (int64_t row = 0; row < block.rows; ++row) {
+      float* logits = block.logits + row * block.stride + first;
+      for (int64_t i = 0; i < count; ++i) logits[i] += widened[i];
+    }
+  }
 }
 
 }  // namespace
 
-Gate::Gate(const moer_gate_args& args, simd::Isa isa, int min_lanes)
-    : kernel_(kernel_for(args.gate_weight->shape[0], isa)),
-      weight_(*args.gate_weight, args.gate_weight->dtype, std::max(kernel_.lanes, min_lanes)) {
-  read_bias(args.gate_bias);
+Gate::BlockRows Gate::block_rows() const { return {kernel_.tile_rows, kBlockRows}; }
+
+void Gate::project(const Block& block) const noexcept {
+  const kit::StandardFloatMode float_mode;
+  multiply(block);
+  if (bias_) add_bias(bias_, block);
 }
 
-void Gate::refresh(const moer_gate_args& args) {
-  read_bias(args.gate_bias);
+PreparedGate::PreparedGate(const moer_gate_args& args, const Kernel& kernel)
+    : Gate(*args.gate_weight, kernel), weight_(*args.gate_weight, kernel.lanes) {
+  copy_bias(args.gate_bias);
+}
+
+void PreparedGate::refresh(const moer_gate_args& args) {
+  copy_bias(args.gate_bias);
   weight_.fill(*args.gate_weight);
 }
 
-void Gate::read_bias(const moer_tensor* bias) {
+void PreparedGate::copy_bias(const moer_tensor* bias) {
   const kit::View from = kit::view_of(bias);
-  bias_.resize(from ? panels().experts : 0);
-  for (int64_t expert = 0; expert < std::ssize(bias_); ++expert)
-    bias_[expert] = from.number(expert);
+  bias_values_.resize(from ? experts() : 0);
+  for (int64_t i = 0; i < std::ssize(bias_values_); ++i) bias_values_[i] = from.number(i);
+  bias_ = from ? kit::View{bias_values_.data(), 1, MOER_F32} : kit::View{};
 }
 
-Gate::BlockRows Gate::block_rows() const { return {kernel_.tile_rows, kBlockRows}; }
-
-void Gate::multiply(const Block& block, std::byte* /*scratch*/) const noexcept {
-  kernel_.multiply(panels(), block);
+int64_t PreparedGate::scratch_size(int64_t rows) const {
+  return kernel_scratch_size(rows, hidden_size(), /*in_place=*/false);
 }
 
-void Gate::project(const Block& block, std::byte* scratch) const noexcept {
-  const kit::StandardFloatMode float_mode;
-  multiply(block, scratch);
-  if (bias_.empty()) return;
-  const int64_t first = block.first_panel * panels().width;
-  const int64_t end = std::min(block.end_panel * panels().width, panels().experts);
-  for (int64_t row = 0; row < block.rows; ++row) {
-    float* logits = block.logits + row * panels().padded_experts;
-    for (int64_t expert = first; expert < end; ++expert) logits[expert] += bias_[expert];
-  }
+void PreparedGate::multiply(const Block& block) const noexcept {
+  kernel_.multiply_packed(panels(), block);
+}
+
+InPlaceGate::InPlaceGate(const moer_tensor& weight, const moer_tensor* bias, const Kernel& kernel)
+    : Gate(weight, kernel), weight_(kit::view_of(&weight)) {
+  bias_ = kit::view_of(bias);
+}
+
+int64_t InPlaceGate::scratch_size(int64_t rows) const {
+  return kernel_scratch_size(rows, hidden_size(), /*in_place=*/true);
+}
+
+void InPlaceGate::multiply(const Block& block) const noexcept {
+  kernel_.multiply_in_place(weight_, block);
 }
 
 }  // namespace moe_router::cpu_gate

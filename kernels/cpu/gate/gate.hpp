@@ -1,24 +1,25 @@
-// A prepared gate on a CPU: it turns a block of hidden states into logits.
+// Gates on a CPU: each turns a block of hidden states into logits.
 #pragma once
 
 #include <vector>
 
 #include "cpu/gate/kernel.hpp"
-#include "cpu/isa.hpp"
 
 namespace moe_router::cpu_gate {
 
-// A block that covers only some of the panels has at most this many rows.
+// A block that covers only some of the experts has at most this many rows.
 constexpr int64_t kMaxSplitRows = 64;
 
-// It multiplies with our kernel. A backend with a matrix library overrides the virtual functions.
+// A backend with a matrix library derives from one of the two gates below.
 class Gate {
  public:
-  // The experts are padded to a multiple of `min_lanes`, and of the instruction set's lanes.
-  Gate(const moer_gate_args& args, simd::Isa isa, int min_lanes = 1);
+  Gate(const Gate&) = delete;
+  Gate& operator=(const Gate&) = delete;
   virtual ~Gate() = default;
 
-  virtual void refresh(const moer_gate_args& args);
+  [[nodiscard]] int64_t experts() const { return experts_; }
+  [[nodiscard]] int64_t padded_experts() const { return round_up(experts_, kernel_.lanes); }
+  [[nodiscard]] int64_t hidden_size() const { return hidden_size_; }
 
   // A block is quickest at a multiple of `unit` rows, and has at most `most`, itself a multiple.
   struct BlockRows {
@@ -26,22 +27,54 @@ class Gate {
   };
   [[nodiscard]] virtual BlockRows block_rows() const;
   // Bytes that serve any block of up to `rows` rows; a multiple of kCacheLine.
-  [[nodiscard]] virtual int64_t scratch_size(int64_t /*rows*/) const { return 0; }
+  [[nodiscard]] virtual int64_t scratch_size(int64_t rows) const = 0;
 
   // Writes the block's logits, bias included.
-  void project(const Block& block, std::byte* scratch) const noexcept;
-
-  [[nodiscard]] const Panels& panels() const { return weight_.panels(); }
+  void project(const Block& block) const noexcept;
 
  protected:
-  virtual void multiply(const Block& block, std::byte* scratch) const noexcept;
+  Gate(const moer_tensor& weight, const Kernel& kernel)
+      : kernel_(kernel), experts_(weight.shape[0]), hidden_size_(weight.shape[1]) {}
 
- private:
-  void read_bias(const moer_tensor* bias);
+  virtual void multiply(const Block& block) const noexcept = 0;
 
   const Kernel& kernel_;
+  kit::View bias_;
+
+ private:
+  int64_t experts_, hidden_size_;
+};
+
+// It owns a packed copy of the weight.
+class PreparedGate : public Gate {
+ public:
+  PreparedGate(const moer_gate_args& args, const Kernel& kernel);
+
+  void refresh(const moer_gate_args& args);
+  [[nodiscard]] int64_t scratch_size(int64_t rows) const override;
+
+ protected:
+  void multiply(const Block& block) const noexcept override;
+  [[nodiscard]] const Panels& panels() const { return weight_.panels(); }
+
+ private:
+  void copy_bias(const moer_tensor* bias);
+
   PackedWeight weight_;
-  std::vector<float> bias_;  // empty if there is none
+  std::vector<float> bias_values_;
+};
+
+// It borrows the caller's tensors for one call.
+class InPlaceGate : public Gate {
+ public:
+  InPlaceGate(const moer_tensor& weight, const moer_tensor* bias, const Kernel& kernel);
+
+  [[nodiscard]] int64_t scratch_size(int64_t rows) const override;
+
+ protected:
+  void multiply(const Block& block) const noexcept override;
+
+  kit::View weight_;
 };
 
 }  // namespace moe_router::cpu_gate

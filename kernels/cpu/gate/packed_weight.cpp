@@ -29,15 +29,15 @@ void transpose(const Panels& to, Read read) {
 
 }  // namespace
 
-PackedWeight::PackedWeight(const moer_tensor& weight, moer_dtype dtype, int64_t lanes) {
-  panels_.dtype = dtype;
+PackedWeight::PackedWeight(const moer_tensor& weight, int64_t lanes) {
+  panels_.dtype = weight.dtype;
   panels_.experts = weight.shape[0];
   panels_.hidden_size = weight.shape[1];
   panels_.padded_experts = round_up(panels_.experts, lanes);
   panels_.columns = round_up(panels_.hidden_size, kColumnMultiple);
   panels_.width = std::min(kMaxPanelWidth, panels_.padded_experts);
   panels_.count = divide_up(panels_.experts, panels_.width);
-  panels_.bytes_each = panels_.columns * panels_.width * kit::size_of(dtype);
+  panels_.bytes_each = panels_.columns * panels_.width * kit::size_of(weight.dtype);
 
   const size_t size = panels_.count * panels_.bytes_each;
   memory_.reset(static_cast<std::byte*>(operator new (size, std::align_val_t{kCacheLine})));

@@ -34,17 +34,24 @@ struct Panels {
   moer_dtype dtype;
   int64_t experts;
   int64_t hidden_size;
-  int64_t padded_experts;  // a whole number of vectors; the row stride of logits
+  int64_t padded_experts;  // a whole number of vectors
   int64_t columns;         // hidden_size, padded
   int64_t width;           // experts in a panel
   int64_t count;
   int64_t bytes_each;
+
+  // Where an element lies, counted from `data`.
+  [[nodiscard]] int64_t index_of(int64_t expert, int64_t column) const {
+    const int64_t second = dtype == MOER_BF16 ? column % 2 : 0;
+    const int64_t lane = expert % kMaxPanelWidth * (dtype == MOER_BF16 ? 2 : 1);
+    return (expert / kMaxPanelWidth * columns + column - second) * width + lane + second;
+  }
 };
 
 class PackedWeight {
  public:
-  // `dtype` is the weight's own, or f32. `lanes` divides kMaxPanelWidth.
-  PackedWeight(const moer_tensor& weight, moer_dtype dtype, int64_t lanes);
+  // `lanes` divides kMaxPanelWidth.
+  PackedWeight(const moer_tensor& weight, int64_t lanes);
 
   // Takes new values for the same shape and type.
   void fill(const moer_tensor& weight);

@@ -1,4 +1,4 @@
-// All of a CPU backend but its choice of gate.
+// The routing of both CPU backends: the gate, selection, or one after the other.
 #pragma once
 
 #include "cpu/gate/gate.hpp"
@@ -7,33 +7,53 @@
 
 namespace moe_router::cpu_gate {
 
-constexpr kit::Served kServes{MOER_USE_HIDDEN_STATES | MOER_USE_LOGITS_OUT};
+// Whatever names one of these in `uses` may run a gate.
+constexpr moer_uses kGateUses =
+    MOER_USE_HIDDEN_STATES | MOER_USE_GATE_IN_PLACE | MOER_USE_GATE_LOGITS;
+
+constexpr kit::Served kServes{kGateUses | MOER_USE_LOGITS_OUT, MOER_SETTING_EXACT_GATE};
 
 class Router {
  public:
-  using Gate = cpu_gate::Gate;
+  using Gate = PreparedGate;
 
-  Router(const moer_routing& routing, simd::Isa isa)
-      : routing_(routing), isa_(isa), selector_(routing, isa) {}
+  Router(const moer_routing& routing, simd::Isa isa, bool exact_gate)
+      : routing_(routing),
+        isa_(isa),
+        selector_(routing, isa),
+        kernel_(choose_kernel(kit::logit_columns(routing), isa, exact_gate)) {}
 
   [[nodiscard]] kit::WorkspaceNeed workspace(const moer_workspace_args& args) const;
 
   void route(const moer_route_args& args) const {
-    if (args.gate != nullptr) return route_through_gate(args);
+    if (args.hidden_states != nullptr) return route_hidden_states(args);
     selector_.route(kit::batch_of(routing_, args), args.pool, args.workspace);
   }
 
-  static void refresh_gate(Gate& gate, const moer_gate_args& args) { gate.refresh(args); }
+  void logits(const moer_logits_args& args) const;
+
+  [[nodiscard]] std::unique_ptr<PreparedGate> prepare_gate(const moer_gate_args& args) const {
+    return std::make_unique<PreparedGate>(args, kernel_);
+  }
+  static void refresh_gate(PreparedGate& gate, const moer_gate_args& args) { gate.refresh(args); }
 
  protected:
   [[nodiscard]] simd::Isa isa() const { return isa_; }
+  [[nodiscard]] const Kernel& kernel() const { return kernel_; }
+
+  // The same operations, with `gate` in the place of the one that the call names.
+  [[nodiscard]] kit::WorkspaceNeed workspace(const moer_workspace_args& args,
+                                             const cpu_gate::Gate& gate) const;
+  void route(const moer_route_args& args, const cpu_gate::Gate& gate) const;
+  void logits(const moer_logits_args& args, const cpu_gate::Gate& gate) const;
 
  private:
-  void route_through_gate(const moer_route_args& args) const;
+  void route_hidden_states(const moer_route_args& args) const;
 
   moer_routing routing_;
   simd::Isa isa_;
   simd::Selector selector_;
+  const Kernel& kernel_;
 };
 
 }  // namespace moe_router::cpu_gate

@@ -1,0 +1,176 @@
+// Reads a weight in the caller's layout, and transposes it in registers so that a lane is an
+// expert.
+//
+// A square is kLanes experts by kLanes 32-bit words. A word is one column as f32, or two of bf16.
+#pragma once
+
+#include "cpu/gate/tile.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace moe_router::cpu_gate::MOER_ISA {
+
+using Square = Ints[kLanes];
+
+template <class Element>
+constexpr int kColumnsPerWord = std::is_same_v<Element, Bf16> ? 2 : 1;
+
+template <class Element>
+constexpr int kSquareColumns = kColumnsPerWord<Element>* kLanes;
+
+#if HWY_TARGET == HWY_SCALAR
+MOER_INLINE Ints load_words(const void* from) {
+  int32_t word = 0;
+  std::memcpy(&word, from, sizeof(word));
+  return hn::Set(kInts, word);
+}
+
+MOER_INLINE void store_words(Ints words, std::byte* to) {
+  std::memcpy(to, &words.raw, sizeof(Ints));
+}
+
+MOER_INLINE void transpose(Square& /*square*/) {}
+#else
+// As bytes, since a pair of bf16 may lie at any even address, and the words may be floats.
+constexpr hn::Repartition<uint8_t, decltype(kInts)> kBytes;
+
+MOER_INLINE Ints load_words(const void* from) {
+  return hn::BitCast(kInts, hn::LoadU(kBytes, static_cast<const uint8_t*>(from)));
+}
+
+MOER_INLINE void store_words(Ints words, std::byte* to) {
+  hn::Store(hn::BitCast(kBytes, words), kBytes, reinterpret_cast<uint8_t*>(to));
+}
+
+// The even or the odd 128-bit blocks of `a`, then those of `b`.
+template <bool kOdd>
+MOER_INLINE Ints every_other_block(Ints a, Ints b) {
+#if HWY_MAX_BYTES == 64
+  return Ints{_mm512_maskz_shuffle_i32x4(0xFFFF, a.raw, b.raw, kOdd ? 0xDD : 0x88)};
+#else
+  return kOdd ? hn::ConcatUpperUpper(kInts, b, a) : hn::ConcatLowerLower(kInts, b, a);
+#endif
+}
+
+MOER_INLINE void transpose(Square& square) {
+  // Two rounds of interleaving transpose 4 x 4 words within each 128-bit block.
+  MOER_UNROLL for (int first = 0; first < kLanes; first += 4) {
+    MOER_UNROLL for (int round = 0; round < 2; ++round) {
+      Ints* four = square + first;
+      const Ints a = four[0], b = four[1], c = four[2], d = four[3];
+      four[0] = hn::InterleaveLower(kInts, a, c);
+      four[1] = hn::InterleaveUpper(kInts, a, c);
+      four[2] = hn::InterleaveLower(kInts, b, d);
+      four[3] = hn::InterleaveUpper(kInts, b, d);
+    }
+  }
+  // Rounds of de-interleaving then transpose the blocks among every fourth vector.
+  constexpr int kBlocks = kLanes / 4;
+  MOER_UNROLL for (int first = 0; first < 4; ++first) {
+    MOER_UNROLL for (int round = 1; round < kBlocks; round *= 2) {
+      Ints old[kBlocks];
+      MOER_UNROLL for (int i = 0; i < kBlocks; ++i) old[i] = square[first + 4 * i];
+      MOER_UNROLL for (int i = 0; i < kBlocks / 2; ++i) {
+        square[first + 4 * i] = every_other_block<false>(old[2 * i], old[2 * i + 1]);
+        square[first + 4 * i + kLanes / 2] = every_other_block<true>(old[2 * i], old[2 * i + 1]);
+      }
+    }
+  }
+}
+#endif
+
+// kExperts neighbouring rows of the caller's weight. It never reads outside them.
+template <class Element, int kExperts = kLanes>
+class ExpertRows {
+ public:
+  // Experts past the block's end repeat its last one, and their sums are never used.
+  ExpertRows(const kit::View& weight, const Block& block, int64_t first_expert)
+      : columns_(block.hidden_size) {
+    for (int i = 0; i < kExperts; ++i) {
+      rows_[i] = weight.row<const Element>(std::min(first_expert + i, block.end_expert - 1));
+    }
+  }
+
+  // The transposed square at `column` of one vector of experts. Past the rows' end it holds zeros.
+  MOER_INLINE void load(int vector, int64_t column, Square& square) {
+    const Element* const* rows = rows_ + vector * kLanes;
+    if (HWY_UNLIKELY(column + kSquareColumns < Element >> columns_)) {
+      rows = copy_tail(rows, column);
+      column = 0;
+    }
+    MOER_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      if constexpr (std::is_same_v<Element, F16>) {
+        square[lane] = hn::BitCast(kInts, load_floats(rows[lane] + column));
+      } else {
+        square[lane] = load_words(rows[lane] + column);
+      }
+    }
+    transpose(square);
+  }
+
+ private:
+  HWY_NOINLINE const Element* const* copy_tail(const Element* const* rows, int64_t column) {
+    std::memset(tail_, 0, sizeof(tail_));
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (column < columns_) std::copy(rows[lane] + column, rows[lane] + columns_, tail_[lane]);
+      tail_rows_[lane] = tail_[lane];
+    }
+    return tail_rows_;
+  }
+
+  int64_t columns_;
+  const Element* rows_[kExperts];
+  const Element* tail_rows_[kLanes];
+  Element tail_[kLanes][kSquareColumns<Element>];
+};
+
+// For a loop that reads kExperts rows side by side from column `first` to `end`, and then the next
+// experts' rows. With kStagger, each row is prefetched a line further ahead than the one before.
+template <class Element, int kExperts, bool kStagger = false>
+MOER_INLINE void prefetch_rows(const kit::View& weight, int64_t expert, int64_t column,
+                               int64_t first, int64_t end) {
+  constexpr int64_t kLine = kCacheLine / sizeof(Element);
+  if (column % kLine != 0) return;
+  const int64_t ahead = column + (kStagger ? 4 : 8) * kLine;
+  const Element* line = ahead < end
+                            ? weight.row<const Element>(expert) + ahead
+                            : weight.row<const Element>(expert + kExperts) + ahead - (end - first);
+  const int64_t step = weight.stride + (kStagger ? kLine : 0);
+  MOER_UNROLL for (int row = 0; row < kExperts; ++row, line += step) {
+    __builtin_prefetch(line);
+    asm("" : "+r"(line));  // or GCC keeps every row's address, and spills them
+  }
+  // A line here and there of the next experts has their pages in the TLB when they are reached.
+  const int64_t later = expert + kExperts + column / kLine % kExperts;
+  __builtin_prefetch(weight.row<const Element>(later) + column, 0, 2);
+}
+
+// What a transposed panel holds.
+template <class Element>
+using Transposed = std::conditional_t<std::is_same_v<Element, Bf16>, Bf16, float>;
+
+// Writes `columns` of `vectors` vectors of experts into a panel that is `width` experts wide.
+template <class Element>
+HWY_NOINLINE void transpose_panel(const kit::View& weight, const Block& block, int64_t expert,
+                                  int64_t vectors, int64_t column, int64_t columns,
+                                  std::byte* panel, int64_t width) {
+  for (int64_t vector = 0; vector < vectors; ++vector) {
+    ExpertRows<Element> rows(weight, block, expert + vector * kLanes);
+    std::byte* to = panel + vector * sizeof(Ints);
+    for (int64_t done = 0; done < columns; done += kSquareColumns<Element>) {
+      // A caller that goes a chunk at a time has prefetched it.
+      if (columns > kChunk) {
+        prefetch_rows<Element, kLanes>(weight, expert + vector * kLanes, column + done, column,
+                                       column + columns);
+      }
+      Square square;
+      rows.load(0, column + done, square);
+      MOER_UNROLL for (const Ints& word : square) {
+        store_words(word, to);
+        to += width * sizeof(int32_t);
+      }
+    }
+  }
+}
+
+}  // namespace moe_router::cpu_gate::MOER_ISA
+HWY_AFTER_NAMESPACE();

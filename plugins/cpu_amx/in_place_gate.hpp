@@ -1,0 +1,31 @@
+// A bf16 gate read in place, whose larger blocks go through oneDNN.
+//
+// A call may bring any shape, and must compile nothing. So the weight is packed a slab at a time:
+// one panel of a fixed number of columns, whose products were compiled when the router was created.
+#pragma once
+
+#include "cpu/gate/gate.hpp"
+#include "cpu_amx/matmul.hpp"
+
+namespace moe_router::cpu_amx {
+
+Matmuls compile_slab_products(const MatrixUnit& unit);
+
+class InPlaceGate final : public cpu_gate::InPlaceGate {
+ public:
+  InPlaceGate(const moer_tensor& weight, const moer_tensor* bias, const cpu_gate::Kernel& kernel,
+              const Matmuls& slabs)
+      : cpu_gate::InPlaceGate(weight, bias, kernel), slabs_(slabs) {}
+
+  [[nodiscard]] BlockRows block_rows() const override { return {kRowUnit, kMaxRows}; }
+  [[nodiscard]] int64_t scratch_size(int64_t rows) const override;
+
+ private:
+  void multiply(const cpu_gate::Block& block) const noexcept override;
+  // False if the block is left to our own kernel.
+  [[nodiscard]] bool multiply_with_onednn(const cpu_gate::Block& block) const;
+
+  const Matmuls& slabs_;
+};
+
+}  // namespace moe_router::cpu_amx
