@@ -8,7 +8,7 @@
 namespace {
 
 constexpr const char* kConfig = R"(
-uses: [hidden_states, expert_load]
+uses: [gate_in_place, expert_load, plan, permute, combine]
 routing: {num_experts: 8, top_k: 2, scoring_func: softmax, renormalize: true}
 )";
 constexpr int64_t kHidden = 64;
@@ -34,7 +34,7 @@ void serve() {
   // A prompt, some decoding steps, an idle step, and another prompt.
   for (const int tokens : {200, 1, 1, 4, 0, 50}) {
     const std::vector<float> hidden = draw(random, tokens * kHidden, 1.0F);
-    std::vector<float> out = hidden;  // the residual connection
+    std::vector<float> out(hidden.size());
     layer.forward(hidden, out);
     const double norm = std::sqrt(std::inner_product(out.begin(), out.end(), out.begin(), 0.0));
     std::printf("%3d tokens, output norm %.2f\n", tokens, norm);

@@ -27,7 +27,7 @@ TEST_CASE("the serving loop sends each of its 256 tokens to two experts") {
   CHECK(std::accumulate(std::istream_iterator<int>(load), {}, 0) == 512);
 }
 
-TEST_CASE("the example's layer adds the weighted outputs of the picked experts") {
+TEST_CASE("the example's layer gives the weighted sum of the picked experts") {
   const Router router(Config().parse(
       "routing: {num_experts: 3, top_k: 2, scoring_func: softmax, renormalize: true}"));
   // The experts multiply by 1, 10 and 100. The logits are (1, 2, -3) and (-2, 0.5, 1.5).
@@ -35,7 +35,7 @@ TEST_CASE("the example's layer adds the weighted outputs of the picked experts")
       2, {1, 0, 0, 1, -1, -1}, {1, 0, 0, 1, 10, 0, 0, 10, 100, 0, 0, 100}};
   example::MoeLayer layer(router, weights, 4);
   const std::vector<float> hidden{1, 2, -2, 0.5F};
-  std::vector<float> out(4);
+  std::vector<float> out(4, NAN);
   layer.forward(hidden, out);
 
   const double best = 1 / (1 + std::exp(-1.0));
