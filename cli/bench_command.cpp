@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <charconv>
 
+#include "cases/typical.hpp"
 #include "config_options.hpp"
 #include "describe.hpp"
+#include "dispatch.hpp"
 #include "driver/rotation.hpp"
 #include "moe_router/kit/sizes.hpp"
 #include "progress.hpp"
@@ -17,10 +19,13 @@
 namespace moe_router::cli {
 namespace {
 
+constexpr std::array kStageParts{"plan", "permute", "combine", "stage"};
+
 struct Point {
   int64_t tokens;
   conformance::Timing timing;
   uint64_t workspace_size;
+  std::vector<conformance::Timing> stage;  // for each of kStageParts, with --stage
 
   [[nodiscard]] double nanoseconds_per_token() const {
     return timing.microseconds * 1e3 / static_cast<double>(tokens);
@@ -37,6 +42,12 @@ class Bench final : public Command {
                     }));
     own.push_back({"--seconds", "S", "How long to time each size (default 0.5)",
                    [this](const std::string& value) { take_seconds(value); }});
+    own.push_back(flag("--in-place", "With --hidden: read the gate's weight in place, not prepared",
+                       in_place_));
+    own.push_back(integer("--stage", "H",
+                          "Also time plan, permute and combine, on rows of this width",
+                          stage_width_, 1, MOER_MAX_HIDDEN_SIZE));
+    for (Option& option : plan_.options()) own.push_back(std::move(option));
     own.push_back(flag("--json", "Print JSON", json_));
     return config_.options(true, own);
   }
@@ -51,10 +62,15 @@ class Bench final : public Command {
   }
 
   int run() override {
+    if (plan_.any_given && stage_width_ == 0) {
+      throw WrongCall("--block-size, --plan-experts and --empty-slots go with --stage");
+    }
+    if (in_place_ && input_.hidden == 0) throw WrongCall("--in-place goes with --hidden");
     if (tokens_.empty()) tokens_ = {1, 64, 4096};
     Config config = config_.load();
     Case pool = make_pool(config);
-    default_uses(config, pool.uses());
+    constexpr moer_uses kDispatch = MOER_USE_PLAN | MOER_USE_PERMUTE | MOER_USE_COMBINE;
+    default_uses(config, pool.uses() | (stage_width_ != 0 ? kDispatch : 0));
     const Router router(config);
     const std::vector<Point> points = measure(router, std::move(pool));
     if (json_) {
@@ -62,6 +78,7 @@ class Bench final : public Command {
     } else {
       print_heading(router);
       print_table(points);
+      if (stage_width_ != 0) print_stage(points);
     }
     return kExitSuccess;
   }
@@ -71,6 +88,7 @@ class Bench final : public Command {
       rows_ = std::max(rows_, kit::round_up(conformance::kPoolRows, tokens));
     }
     Case pool = input_.make(config, rows_);
+    if (in_place_) pool.gate_form = conformance::GateForm::kInPlace;
     add_outputs(pool, {});
     rows_text_ = describe_rows(pool);
     return pool;
@@ -88,11 +106,38 @@ class Bench final : public Command {
                                   tokens_.size(), static_cast<int>(share * 10) * 10));
       };
       conformance::Rotation rotation(call.args(), tokens);
-      const auto route = calls_on(router, [&] { router.route(rotation.next()); });
-      points.push_back({tokens, time_in_turns({route}, schedule)[0],
-                        router.workspace(tokens, call.args().gate).size});
+      const std::vector<conformance::Timing> timings =
+          time_calls(router, target, rotation, schedule);
+      const uint64_t workspace_size =
+          router.workspace(tokens, call.args().gate, nullptr, call.args().gate_weight).size;
+      points.push_back({tokens, timings[0], workspace_size, {timings.begin() + 1, timings.end()}});
     }
     return points;
+  }
+
+  // Route, and with --stage each of kStageParts.
+  [[nodiscard]] std::vector<conformance::Timing> time_calls(
+      const Router& router, const conformance::Target& target, conformance::Rotation& rotation,
+      const conformance::Schedule& schedule) const {
+    const auto route = [&] { router.route(rotation.next()); };
+    if (stage_width_ == 0) return time_in_turns({calls_on(router, route)}, schedule);
+
+    const moer_route_args& routed = rotation.next();
+    router.route(routed);
+    conformance::Random random(0);
+    const Stage stage(target, router.routing(), routed, plan_.settings,
+                      normal(random, conformance::Tensor::matrix(
+                                         input_.type(), routed.ids->shape[0], stage_width_)));
+    const auto whole = [&] {
+      route();
+      stage.plan();
+      stage.permute();
+      stage.combine();
+    };
+    return time_in_turns({calls_on(router, route), calls_on(router, [&] { stage.plan(); }),
+                          calls_on(router, [&] { stage.permute(); }),
+                          calls_on(router, [&] { stage.combine(); }), calls_on(router, whole)},
+                         schedule);
   }
 
   void print_table(const std::vector<Point>& points) const {
@@ -103,6 +148,18 @@ class Bench final : public Command {
       fmt::print(kRow, point.tokens, rounded(point.timing.microseconds),
                  rounded(point.timing.fastest_microseconds), rounded(point.nanoseconds_per_token()),
                  point.workspace_size);
+    }
+  }
+
+  void print_stage(const std::vector<Point>& points) const {
+    constexpr std::string_view kRow = "{:>8}  {:>10}  {:>10}  {:>10}  {:>10}  {:>11}\n";
+    fmt::print("\nStage    {} rows of width {}, in blocks of {}; us per call\n\n",
+               kit::dtype_row(input_.type()).name, stage_width_, plan_.settings.block_size);
+    fmt::print(kRow, "tokens", "route", "plan", "permute", "combine", "whole stage");
+    for (const Point& point : points) {
+      const auto part = [&](size_t i) { return rounded(point.stage[i].microseconds); };
+      fmt::print(kRow, point.tokens, rounded(point.timing.microseconds), part(0), part(1), part(2),
+                 part(3));
     }
   }
 
@@ -122,6 +179,9 @@ class Bench final : public Command {
                       {"isa", backend.isa},
                       {"threads", or_null(backend.threads)},
                       {"device_name", backend.device_name}});
+      for (size_t i = 0; i < point.stage.size(); ++i) {
+        list.back()[std::string(kStageParts[i]) + "_microseconds"] = point.stage[i].microseconds;
+      }
     }
     fmt::print("{}\n", json_text(list));
   }
@@ -130,6 +190,9 @@ class Bench final : public Command {
   RandomInput input_;
   std::vector<int64_t> tokens_;
   double seconds_ = 0.5;
+  bool in_place_ = false;
+  int64_t stage_width_ = 0;
+  PlanOptions plan_;
   bool json_ = false;
   int64_t rows_ = 0;
   std::string rows_text_;

@@ -61,5 +61,6 @@ std::unique_ptr<Command> info_command();
 std::unique_ptr<Command> backends_command();
 std::unique_ptr<Command> bench_command();
 std::unique_ptr<Command> conformance_command();
+std::unique_ptr<Command> paths_command();
 
 }  // namespace moe_router::cli

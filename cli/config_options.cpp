@@ -18,7 +18,9 @@ std::string backend_as_yaml(const std::string& backend) {
 }  // namespace
 
 Options ConfigOptions::options(bool needs_routing, const Options& own) {
-  Options all{text("CONFIG", "PATH", "A YAML config, a config.json or a model's folder", path)};
+  Options all{text("CONFIG", "PATH",
+                   "A shipped config's name, a YAML config, a config.json or a model's folder",
+                   path)};
   all.front().required = needs_routing;
   all.insert(all.end(), own.begin(), own.end());
   if (needs_routing) {

@@ -21,13 +21,14 @@ Tensors read_missing(const Config& config, const Layer& layer, const Tensors& in
   if (with_gate && !layer.has("gate_weight") && !inputs.contains("gate_weight")) {
     refuse(layer, "has no gate_weight: " + joined(layer.notes(), "; "));
   }
-  const bool picks = !inputs.contains("forced_ids");
+  const bool forced = inputs.contains("forced_ids");
+  const bool picks = !forced || inputs.contains("forced_mask");
   const std::pair<std::string, bool> needs[] = {
       {"gate_weight", with_gate},
       {"gate_bias", with_gate},
       {"correction_bias", picks && config.routing().use_correction_bias != 0},
       {"expert_scale", true},
-      {"token_to_experts", picks},
+      {"token_to_experts", !forced},
   };
   std::vector<std::string> roles;
   for (const auto& [role, needed] : needs) {
@@ -52,6 +53,7 @@ void settle_token_ids(const Layer& layer, Tensors& inputs) {
   } else if (layer.model_has_hash_layers() && !inputs.contains("token_to_experts") &&
              inputs.erase("token_ids") != 0) {
     note(fmt::format("token_ids play no part in layer {} here", layer.number()));
+    if (!inputs.contains("forced_ids")) inputs.erase("forced_mask");
   }
 }
 

@@ -21,12 +21,14 @@ constexpr std::array kSubcommands{
     Subcommand{"route", route_command, "Route a safetensors file, or a random batch"},
     Subcommand{"info", info_command, "Show the resolved settings, and the chosen backend with why"},
     Subcommand{"backends", backends_command, "List the plugins that can be found"},
-    Subcommand{"bench", bench_command, "Time the C API's route call"},
+    Subcommand{"bench", bench_command, "Time the C API's route call, or the whole dispatch stage"},
     Subcommand{"conformance", conformance_command, "Test one backend against the reference"},
+    Subcommand{"paths", paths_command,
+               "Print where the headers and the CMake and pkg-config files are"},
 };
 
 constexpr const char* kFooter = R"(Examples:
-  moe-router route configs/models/deepseek-v3.yaml --random 4096
+  moe-router route deepseek-v3 --random 4096
   moe-router route router.yaml input.safetensors --output routes.safetensors
   moe-router info path/to/model --device cuda
 

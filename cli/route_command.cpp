@@ -1,9 +1,10 @@
 #include <fmt/format.h>
 
-#include "checkpoint/safetensors.hpp"
 #include "config_options.hpp"
 #include "describe.hpp"
+#include "dispatch.hpp"
 #include "layer_input.hpp"
+#include "output.hpp"
 #include "random_input.hpp"
 #include "show_routes.hpp"
 #include "suite/host_target.hpp"
@@ -20,7 +21,9 @@ class Route final : public Command {
     Options own{text("INPUT", "PATH", "A safetensors file with logits, or hidden_states and a gate",
                      input_),
                 text("-o,--output", "OUT",
-                     "Write ids, weights and the extras to this safetensors file", output_),
+                     "Write ids, weights and the extras to this safetensors file, or with - to "
+                     "standard output",
+                     output_),
                 list("--emit", "NAME,...", "Extra outputs: " + joined(extra_output_names()),
                      [this](const std::string& name) {
                        check_choice("--emit", name, extra_output_names());
@@ -31,6 +34,9 @@ class Route final : public Command {
                 integer("--random", "T", "Make an input of T tokens, in the place of INPUT",
                         random_tokens_, 0, kMaxRandomTokens)};
     for (Option& option : random_.options()) own.push_back(std::move(option));
+    own.push_back(
+        flag("--plan", "Also sort the slots by expert, and show or save that plan", plans_));
+    for (Option& option : plan_.options()) own.push_back(std::move(option));
     return config_.options(true, own);
   }
 
@@ -42,9 +48,13 @@ class Route final : public Command {
       throw WrongCall(
           "--hidden, --dtype and --seed go with --random; INPUT brings its own tensors");
     }
+    if (plan_.any_given && !plans_) {
+      throw WrongCall("--block-size, --plan-experts and --empty-slots go with --plan");
+    }
+    check_output(output_);
     for (const std::string& source : {input_, config_.path}) {
       std::error_code absent;
-      if (std::filesystem::equivalent(source, output_, absent)) {
+      if (output_ != "-" && std::filesystem::equivalent(source, output_, absent)) {
         throw WrongCall("--output would overwrite " + source);
       }
     }
@@ -61,30 +71,48 @@ class Route final : public Command {
     Config config = config_.load();
     Case batch = gather_inputs(config);
     add_outputs(batch, request_);
-    default_uses(config, batch.uses());
+    default_uses(config, batch.uses() | (plans_ ? MOER_USE_PLAN : 0));
     const Router router(config);
     const conformance::Target target = conformance::host_target(router);
     const conformance::Call call(std::move(batch), target);
     call.run();
+    conformance::Outputs routes = call.outputs();
+    conformance::Plan plan = plans_ ? plan_of(router, target, routes["ids"]) : conformance::Plan();
     if (output_.empty()) {
-      show(router, call);
+      show(router, call, routes, plan);
     } else {
-      checkpoint::write_safetensors(output_, for_file(call.outputs()));
+      Tensors tensors = for_file(std::move(routes));
+      tensors.merge(for_file(std::move(plan)));
+      write_output(output_, tensors);
     }
     return kExitSuccess;
   }
 
-  void show(const Router& router, const conformance::Call& call) const {
+  [[nodiscard]] conformance::Plan plan_of(const Router& router, const conformance::Target& target,
+                                          const conformance::Tensor& ids) const {
+    const conformance::PlanSettings& settings = plan_.settings;
+    // The host refuses a plan that is too large, before we make room for it.
+    std::ignore = router.plan_sizes(ids.rows * ids.columns, settings.block_size,
+                                    settings.num_experts, settings.empty_slots);
+    const conformance::CallOf call(conformance::plan_case(router.routing(), ids, settings), target);
+    call.run();
+    return call.outputs();
+  }
+
+  void show(const Router& router, const conformance::Call& call, const conformance::Outputs& routes,
+            const conformance::Plan& plan) const {
     const int64_t tokens = call.test().tokens();
     print_heading(router);
     fmt::print("Input    {} {}token{}, {}\n", tokens, is_random() ? "random " : "",
                tokens == 1 ? "" : "s", describe_rows(call.test()));
     if (tokens == 0) return;
-    show_routes(router.routing(), call.outputs());
+    show_routes(router.routing(), routes);
+    if (plans_) show_plan(plan_.settings.block_size, plan);
     const auto again = calls_on(router, [&] { router.route(call.args()); });
     const double microseconds = time_in_turns({again}, schedule_of(kTimingSeconds))[0].microseconds;
-    fmt::print("\nTime     {} ns per token, {} us per call (the median of this batch, repeated)\n",
-               rounded(microseconds * 1e3 / static_cast<double>(tokens)), rounded(microseconds));
+    fmt::print(
+        "\nTime     {} ns per token, {} us per route call (the median of this batch, repeated)\n",
+        rounded(microseconds * 1e3 / static_cast<double>(tokens)), rounded(microseconds));
   }
 
   ConfigOptions config_;
@@ -93,6 +121,8 @@ class Route final : public Command {
   OutputRequest request_;
   int64_t random_tokens_ = -1;
   RandomInput random_;
+  bool plans_ = false;
+  PlanOptions plan_;
 };
 
 }  // namespace

@@ -49,7 +49,7 @@ void show_start(std::string_view name, const Tensor& tensor) {
   }
 }
 
-// From the ids, since a backend need not serve expert_load.
+// From the ids, since a backend need not serve expert_load. Empty if they are too large to draw.
 std::vector<int64_t> count_load(const moer_routing& routing, const Tensor& ids,
                                 const Tensor& weights) {
   std::vector<int64_t> load(routing.num_physical_experts);
@@ -57,7 +57,11 @@ std::vector<int64_t> count_load(const moer_routing& routing, const Tensor& ids,
     for (int64_t pick = 0; pick < routing.top_k; ++pick) {
       const int64_t id = ids.integer(row, pick);
       const bool empty = id == routing.padding_id && weights.number(row, pick) == 0;
-      if (!empty) ++load.at(id);
+      if (empty) continue;
+      // An expert_map may give any id.
+      if (id >= MOER_MAX_PHYSICAL_EXPERTS) return {};
+      if (id >= std::ssize(load)) load.resize(id + 1);
+      ++load[id];
     }
   }
   return load;
@@ -95,7 +99,20 @@ void show_routes(const moer_routing& routing, const conformance::Outputs& output
   for (const auto& row : conformance::kRows<moer_route_args>) {
     if (outputs[row] && !row.required) show_start(file_name(row), outputs[row]);
   }
-  show_load(count_load(routing, ids, weights));
+  if (const std::vector<int64_t> load = count_load(routing, ids, weights); !load.empty())
+    show_load(load);
+}
+
+void show_plan(int64_t block_size, const conformance::Plan& plan) {
+  const Tensor& counts = plan["counts"];
+  int64_t taken = 0;
+  for (int64_t expert = 0; expert < counts.rows; ++expert) taken += counts.integer(expert);
+  const int64_t slots = plan["slot_rows"].rows * plan["slot_rows"].columns;
+  fmt::print("\nPlan     {} slots, {} of them empty, fill {} of {} rows in blocks of {}\n", slots,
+             slots - taken, plan["num_padded"].integer(0), plan["sorted_slots"].rows, block_size);
+  for (const auto& row : conformance::kRows<moer_plan_args>) {
+    if (plan[row]) show_start(row.name, plan[row]);
+  }
 }
 
 }  // namespace moe_router::cli

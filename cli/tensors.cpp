@@ -47,10 +47,6 @@ void check_rows_and_gate(const conformance::Inputs& in) {
 
 }  // namespace
 
-std::string_view file_name(const kit::TensorRow<moer_route_args>& row) {
-  return row.member == &moer_route_args::logits_out ? "logits" : row.name;
-}
-
 std::vector<std::string> extra_output_names() {
   std::vector<std::string> names;
   for (const auto& row : kRows) {
@@ -100,14 +96,6 @@ checkpoint::Tensor for_file(conformance::Tensor tensor) {
   shape.resize(tensor.rank);
   const auto bytes = std::as_bytes(std::span(tensor.bytes));
   return {tensor.dtype, shape, {bytes.begin(), bytes.end()}};
-}
-
-Tensors for_file(conformance::Outputs outputs) {
-  Tensors tensors;
-  for (const auto& row : kRows) {
-    if (outputs[row]) tensors.emplace(file_name(row), for_file(std::move(outputs[row])));
-  }
-  return tensors;
 }
 
 std::string describe_rows(const Case& call) {

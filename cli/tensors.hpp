@@ -25,9 +25,21 @@ Case case_of(const moer_routing& routing, Tensors inputs);
 void add_outputs(Case& call, const OutputRequest& request);
 
 // Under the names that files and --emit give them.
-std::string_view file_name(const kit::TensorRow<moer_route_args>& row);
+template <class Args>
+std::string_view file_name(const kit::TensorRow<Args>& row) {
+  return std::string_view(row.name) == "logits_out" ? "logits" : row.name;
+}
+
 checkpoint::Tensor for_file(conformance::Tensor tensor);
-Tensors for_file(conformance::Outputs outputs);
+
+template <class Args>
+Tensors for_file(conformance::Tensors<Args> outputs) {
+  Tensors tensors;
+  for (const auto& row : conformance::kRows<Args>) {
+    if (outputs[row]) tensors.emplace(file_name(row), for_file(std::move(outputs[row])));
+  }
+  return tensors;
+}
 
 // Such as "bf16 logits".
 std::string describe_rows(const Case& call);

@@ -18,6 +18,13 @@ File::File(const std::string& path, int flags, std::string name)
   if (descriptor_ < 0) fail();
 }
 
+File::File(int descriptor, std::string name)
+    : name_(std::move(name)),
+      for_writing_(true),
+      descriptor_(fcntl(descriptor, F_DUPFD_CLOEXEC, 0)) {
+  if (descriptor_ < 0) fail();
+}
+
 File::~File() { close(descriptor_); }
 
 uint64_t File::size() const {

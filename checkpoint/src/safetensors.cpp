@@ -60,31 +60,6 @@ uint64_t read_header_size(const File& file, uint64_t file_size) {
   return size;
 }
 
-void write_contents(const File& file, const Tensors& tensors) {
-  // Wider elements come first, so that each tensor is aligned for a reader that maps the file.
-  std::vector<const Tensors::value_type*> order;
-  order.reserve(tensors.size());
-  for (const auto& named : tensors) order.push_back(&named);
-  std::stable_sort(order.begin(), order.end(), [](auto* left, auto* right) {
-    return kit::size_of(left->second.dtype) > kit::size_of(right->second.dtype);
-  });
-  Json entries = Json::object();
-  uint64_t offset = 0;
-  for (const auto* named : order) {
-    const auto& [name, tensor] = *named;
-    entries[name] = {{"dtype", dtype_name(tensor.dtype)},
-                     {"shape", tensor.shape},
-                     {"data_offsets", {offset, offset + tensor.bytes.size()}}};
-    offset += tensor.bytes.size();
-  }
-  std::string header = json_text(entries);
-  header.append(-header.size() % kPrefixSize, ' ');
-  const uint64_t size = header.size();
-  file.write(std::as_bytes(std::span(&size, 1)));
-  file.write(std::as_bytes(std::span(header)));
-  for (const auto* named : order) file.write(named->second.bytes);
-}
-
 // Removes a file, unless it has been renamed by then.
 struct Scratch {
   fs::path path;
@@ -121,21 +96,48 @@ Tensor SafetensorsFile::read(const std::string& name) const {
   return tensor;
 }
 
-void write_safetensors(const fs::path& path, const Tensors& tensors) {
+void write_safetensors_to(const File& file, const Tensors& tensors) {
+  // Wider elements come first, so that each tensor is aligned for a reader that maps the file.
+  std::vector<const Tensors::value_type*> order;
+  order.reserve(tensors.size());
+  for (const auto& named : tensors) order.push_back(&named);
+  std::stable_sort(order.begin(), order.end(), [](auto* left, auto* right) {
+    return kit::size_of(left->second.dtype) > kit::size_of(right->second.dtype);
+  });
+  Json entries = Json::object();
+  uint64_t offset = 0;
+  for (const auto* named : order) {
+    const auto& [name, tensor] = *named;
+    entries[name] = {{"dtype", dtype_name(tensor.dtype)},
+                     {"shape", tensor.shape},
+                     {"data_offsets", {offset, offset + tensor.bytes.size()}}};
+    offset += tensor.bytes.size();
+  }
+  std::string header = json_text(entries);
+  header.append(-header.size() % kPrefixSize, ' ');
+  const uint64_t size = header.size();
+  file.write(std::as_bytes(std::span(&size, 1)));
+  file.write(std::as_bytes(std::span(header)));
+  for (const auto* named : order) file.write(named->second.bytes);
+}
+
+void write_safetensors(const fs::path& path, const Tensors& tensors,
+                       const std::function<void(const fs::path&)>& announce) {
   std::error_code failure;
   const fs::file_status old = fs::status(path, failure);
   const bool exists = fs::exists(old);
   // A rename would put a file in the place of /dev/null or a pipe.
   if (exists && !fs::is_regular_file(old))
-    return write_contents(File(path, O_WRONLY, path), tensors);
+    return write_safetensors_to(File(path, O_WRONLY, path), tensors);
 
   const fs::path target = exists ? fs::canonical(path) : path;
   const fs::path partial =
       target.parent_path() / fmt::format(".moe-router-{:08x}.partial", std::random_device()());
+  if (announce) announce(partial);
   const File file(partial, O_WRONLY | O_CREAT | O_EXCL, path);
   const Scratch scratch{partial};
   if (exists) fs::permissions(partial, old.permissions(), failure);  // some file systems have none
-  write_contents(file, tensors);
+  write_safetensors_to(file, tensors);
   file.flush_to_disk();
   fs::rename(partial, target, failure);
   if (failure) refuse_file(path, "cannot write it: " + failure.message());

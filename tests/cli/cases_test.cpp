@@ -105,11 +105,13 @@ void check_cases(const char* name, const Words& backend = {}) {
 
 TEST_CASE("the command meets the contract at its edges") { check_cases("edges.json"); }
 TEST_CASE("the command meets the contract's serving features") { check_cases("serving.json"); }
+TEST_CASE("the command takes the tensors of the later rules by name") { check_cases("rules.json"); }
 
 // The case files, `bench` and `conformance` on the backend that these options choose.
 void check_backend(const std::string& name, const Words& backend) {
   check_cases("edges.json", backend);
   check_cases("serving.json", backend);
+  check_cases("rules.json", backend);
   const auto json_answer = [&](Words words) {
     words.insert(words.end(), backend.begin(), backend.end());
     words.emplace_back("--json");
@@ -117,11 +119,12 @@ void check_backend(const std::string& name, const Words& backend) {
   };
 
   const Json points = json_answer({"bench", source_dir() / "configs/models/mixtral-8x7b.yaml",
-                                   "--tokens", "1,9", "--seconds", "0.01"});
+                                   "--tokens", "1,9", "--stage", "8", "--seconds", "0.01"});
   REQUIRE(points.size() == 2);
   for (const Json& point : points) {
     CHECK(point["backend"].get<std::string>() == name);
     CHECK(point["microseconds"].get<double>() > 0);
+    CHECK(point["stage_microseconds"].get<double>() > 0);
   }
 
   // A driver that compiles kernels on a busy machine can outlast the default timeout.

@@ -1,7 +1,13 @@
 // What the command prints, writes and returns.
+#include <fcntl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
 #include <nlohmann/json.hpp>
 #include <numeric>
 
+#include "moe_router/kit/settings.hpp"
 #include "run_command.hpp"
 #include "support/skip.hpp"
 
@@ -46,6 +52,12 @@ TEST_CASE("a wrong call exits 2 and names what is wrong") {
       {{"route", mixtral(), "in", "--dtype", "f32"}, "go with --random"},
       {{"route", mixtral(), "--random", "1e3"}, "--random is '1e3'"},
       {{"route", mixtral(), "--random", "1", "--emit", "packed,load"}, "--emit is 'load'"},
+      {{"route", mixtral(), "--random", "1", "--block-size", "4"}, "go with --plan"},
+      {{"route", mixtral(), "--random", "1", "--plan", "--block-size", "0"}, "--block-size is '0'"},
+      {{"route", mixtral(), "--random", "1", "--plan", "--empty-slots", "last"}, "drop, first"},
+      {{"bench", mixtral(), "--empty-slots", "first"}, "go with --stage"},
+      {{"bench", mixtral(), "--in-place"}, "goes with --hidden"},
+      {{"paths", "share"}, "include, lib, cmake, pkgconfig"},
       {{"bench", mixtral(), "--tokens", "1,,2"}, "--tokens is ''"},
       {{"bench", mixtral(), "--tokens", "0"}, "--tokens is '0'"},
       {{"bench", mixtral(), "--dtype", "f8"}, "bf16, f16, f32"},
@@ -65,7 +77,7 @@ TEST_CASE("info gives every routing key and the backend, after --with and --set"
   const Json info = Json::parse(answer(
       {"info", "--set", "routing.top_k=3", "--set", "backend_options.max_isa=scalar",
        model("kimi-k2"), "--with", source_dir() / "configs/devices/cpu_generic.yaml", "--json"}));
-  CHECK(info["routing"].size() == 16);
+  CHECK(info["routing"].size() == kit::kSettings.size());
   CHECK(info["routing"]["top_k"] == 3);
   CHECK(info["routing"]["routed_scaling_factor"] == 2.827);
   CHECK(info["backend"]["name"] == "cpu_generic");
@@ -161,7 +173,97 @@ TEST_CASE("a failed run leaves an existing output as it was") {
 TEST_CASE("route writes into a pipe rather than replace it") {
   const Finished done =
       in_shell(R"("$0" route "$1" --random 2 --output /dev/stdout | cat)", {mixtral()});
-  check_holds(done.out, R"("ids":{"dtype":"I32","shape":[2, 2])");
+  check_holds(done.out, R"("ids": {"dtype": "I32", "shape": [2, 2])");
+}
+
+TEST_CASE("--output - writes the file to standard output, after what is there") {
+  const TempDir folder;
+  const Finished done = in_shell(
+      R"(cd "$2" && echo before >log && "$0" route "$1" --random 9 -o - >>log && "$0" route "$1" --random 9 -o file)",
+      {mixtral(), folder.path()});
+  REQUIRE_MESSAGE(done.exit_code == 0, done.err);
+  CHECK(read_file(folder.path() / "log") == "before\n" + read_file(folder.path() / "file"));
+  CHECK_FALSE(fs::exists(folder.path() / "-"));
+  check_fails(in_shell(R"("$0" route "$1" --random 9 -o - >/dev/full)", {mixtral()}), 1,
+              "standard output: cannot write it");
+}
+
+TEST_CASE("a signal during the write leaves the old output, and no partial file") {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    TempDir folder;
+    const std::string out = folder.write("routes", "precious");
+    const std::string command = command_path();
+    const std::string config = mixtral();
+    const pid_t child = fork();
+    if (child == 0) {
+      // The kernel sends the signal as the command makes its first file in the folder.
+      const int watch = open(folder.path().c_str(), O_RDONLY);
+      if (fcntl(watch, F_SETSIG, signal) != 0 || fcntl(watch, F_NOTIFY, DN_CREATE) != 0) _exit(99);
+      std::signal(signal, SIG_DFL);
+      execl(command.c_str(), "moe-router", "route", config.c_str(), "--random", "9", "-o",
+            out.c_str(), nullptr);
+      _exit(1);
+    }
+    int status = 0;
+    waitpid(child, &status, 0);
+    if (WIFEXITED(status) && WEXITSTATUS(status) == 99) {
+      return skip("a signal during the write", "this kernel has no F_NOTIFY");
+    }
+    CHECK((WIFSIGNALED(status) && WTERMSIG(status) == signal));
+    CHECK(read_file(out) == "precious");
+    CHECK(std::distance(fs::directory_iterator(folder.path()), {}) == 1);
+  }
+}
+
+TEST_CASE("route saves or shows a plan of its ids") {
+  const TempDir folder;
+  checkpoint::Tensors inputs{{"logits", zeros(MOER_F16, {3, 8})},
+                             {"num_valid_tokens", zeros(MOER_I32, {})}};
+  inputs["num_valid_tokens"].bytes[0] = std::byte{2};
+  checkpoint::write_safetensors(folder.path() / "in", inputs);
+  Words words{"route",          mixtral(), folder.path() / "in", "--plan", "--block-size", "3",
+              "--plan-experts", "2",       "--empty-slots",      "first"};
+  check_holds(answer(words), "6 slots, 2 of them empty, fill 9 of 12 rows in blocks of 3");
+
+  words.insert(words.end(), {"-o", folder.path() / "out"});
+  answer(words);
+  const SafetensorsFile file(folder.path() / "out");
+  const auto saved = [&](const char* name) { return elements<int32_t>(file.read(name)); };
+  CHECK(file.entries().size() == 8);
+  CHECK(saved("ids") == std::vector{0, 1, 0, 1, -1, -1});
+  CHECK(saved("sorted_slots") == std::vector{4, 5, 6, 0, 2, 6, 1, 3, 6, 6, 6, 6});
+  CHECK(saved("block_experts") == std::vector{-1, 0, 1, -1});
+  CHECK(saved("offsets") == std::vector{3, 6, 9});
+  CHECK(file.read("slot_rows").shape == Shape{3, 2});
+}
+
+TEST_CASE("a gate has a row for each shared expert that weighs itself") {
+  const TempDir folder;
+  answer({"route", mixtral(), "--set",
+          "routing={num_fused_shared_experts: 2, shared_weight_func: sigmoid}", "--random", "5",
+          "--hidden", "7", "--emit", "logits", "-o", folder.path() / "out"});
+  CHECK(SafetensorsFile(folder.path() / "out").read("logits").shape == Shape{5, 10});
+}
+
+TEST_CASE("the command finds a shipped config by its name, from any folder") {
+  const Finished done = in_shell(R"(cd / && "$0" info deepseek-v3 --with cpu_generic --json)", {});
+  REQUIRE_MESSAGE(done.exit_code == 0, done.err);
+  CHECK(Json::parse(done.out)["routing"]["num_expert_group"] == 8);
+}
+
+TEST_CASE("paths refuses in a build tree, which has no such folders") {
+  check_fails(moe_router({"paths"}), 1, "was not installed with the development files");
+}
+
+TEST_CASE("bench --stage times each part of the stage, and the whole") {
+  Words words{"bench", mixtral(),  "--tokens", "5",          "--stage",   "24",  "--block-size",
+              "4",     "--hidden", "16",       "--in-place", "--seconds", "0.01"};
+  check_holds(answer(words), "whole stage");
+  words.emplace_back("--json");
+  const Json point = Json::parse(answer(words)).at(0);
+  for (const std::string part : {"plan", "permute", "combine", "stage"}) {
+    CHECK(point.at(part + "_microseconds") > 0);
+  }
 }
 
 TEST_CASE("bench reports each size, and no progress off a terminal") {

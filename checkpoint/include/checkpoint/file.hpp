@@ -11,6 +11,8 @@ class File {
  public:
   // `flags` are those of open(2), and `name` stands for `path` in messages.
   File(const std::string& path, int flags, std::string name);
+  // Writes to a descriptor that is open already, and leaves it open.
+  File(int descriptor, std::string name);
   ~File();
   File(const File&) = delete;
   File& operator=(const File&) = delete;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 
 #include "checkpoint/file.hpp"
 #include "checkpoint/header.hpp"
@@ -23,7 +24,10 @@ class SafetensorsFile {
   TensorEntries entries_;
 };
 
-// Replaces `path` in one step, so a failure leaves what was there.
-void write_safetensors(const std::filesystem::path& path, const Tensors& tensors);
+// Replaces `path` in one step, so a failure leaves what was there. `announce` learns the name of
+// the partial file before that is made.
+void write_safetensors(const std::filesystem::path& path, const Tensors& tensors,
+                       const std::function<void(const std::filesystem::path&)>& announce = {});
+void write_safetensors_to(const File& file, const Tensors& tensors);
 
 }  // namespace moe_router::checkpoint
