@@ -1,4 +1,4 @@
-# Backends that differ from the template by one edit, in build/tests/variants.
+# Backends that differ from the template or from cpu_generic by one edit, in build/tests/variants.
 set(template ${PROJECT_SOURCE_DIR}/plugin_api/template)
 
 # moer_add_variant(NAME FILE OLD NEW) builds the template with OLD replaced by NEW in FILE.
@@ -59,3 +59,12 @@ moer_add_variant(takes_any_field backend.c "[i] != 0) return 0;" "[i] != 0) brea
 set(refusal "routing.num_fused_shared_experts != 0")
 moer_add_variant(refuses_all backend.c "${refusal}" "1")
 moer_add_variant(one_model backend.c "${refusal}" "${refusal} || routing.num_experts != 256")
+
+foreach(fault hides_setting inexact_gate plan_ignores_map inexact_permute inexact_combine)
+  moer_add_plugin_library(variant_${fault} ${fault} ${PROJECT_BINARY_DIR}/tests/variants
+                          spoilt_plugin.c)
+  target_compile_definitions(variant_${fault} PRIVATE FAULT="${fault}"
+    REAL_PLUGIN="${MOER_PLUGIN_DIR}/libmoe_router_cpu_generic.so")
+  target_link_libraries(variant_${fault} PRIVATE ${CMAKE_DL_LIBS})
+  add_dependencies(moer_variants variant_${fault})
+endforeach()

@@ -78,6 +78,11 @@ TEST_CASE("each wrong backend is caught, and the printed command repeats its fai
       {"takes_any_use", "accepted uses 0x1, which probe does not declare"},
       {"takes_any_option", "accepted an unknown backend option"},
       {"takes_any_field", "accepted a longer moer_routing"},
+      {"hides_setting", "accepted scoring_func: sparsemixer, which probe does not declare"},
+      {"inexact_gate", "logits_out[0, 0]"},
+      {"plan_ignores_map", ", wanted "},
+      {"inexact_permute", "rows[0, 0]"},
+      {"inexact_combine", "output[0, 0]"},
   };
   for (const auto& fault : faults) {
     INFO(fault.first);
