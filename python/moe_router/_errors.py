@@ -24,8 +24,7 @@ def from_status(status: int, message: bytes) -> Exception:
     return _BY_STATUS.get(status, RouterError)(message.decode(errors="backslashreplace"))
 
 
-def no_gradient() -> UnsupportedError:
+def no_forward_mode() -> UnsupportedError:
     return UnsupportedError(
-        "moe_router has no gradient yet. Route under torch.no_grad(), or detach its inputs and "
-        "compute differentiable weights from the ids that it returns"
+        "moe_router has no gradient in forward mode (jvp, jacfwd, hessian); use reverse mode"
     )

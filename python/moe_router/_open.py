@@ -48,17 +48,23 @@ def open_router(settings: str, config: _native.Config, index: int | None = None)
     return _routers.setdefault(key, router)
 
 
+@functools.cache
+def router_of_graphs(settings: str, index: int | None) -> _native.Router:
+    """Kept for good, since a captured graph may run its kernels at any time."""
+    return open_router(settings, parse(settings), index)
+
+
 def _find_device(device: str, index: int | None) -> tuple[str, _native.Arrays | None]:
     kind, _, number = device.partition(":")
     if kind not in _TORCH_GPUS or not (
         sys.modules.get("torch") or importlib.util.find_spec("torch")
     ):
         return device, None
-    from moe_router import _torch_arrays
+    from moe_router._torch import arrays
 
-    gpu = _torch_arrays.find_gpu(kind, int(number) if number else index)
+    gpu = arrays.find_gpu(kind, int(number) if number else index)
     # Where torch lacks the device, the backend gives the reason.
-    return (device, None) if gpu is None else (str(gpu), _torch_arrays.on_gpu(gpu))
+    return (device, None) if gpu is None else (str(gpu), arrays.on_gpu(gpu))
 
 
 def _find_arrays(
@@ -66,12 +72,12 @@ def _find_arrays(
 ) -> _native.Arrays:
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch is not None and isinstance(array, torch.Tensor):
-        from moe_router import _torch_arrays
+        from moe_router._torch import arrays
 
         if on_device is not None:
             return on_device
         if host_memory:
-            return _torch_arrays.on_cpu()
+            return arrays.on_cpu()
         raise UnsupportedError(f"the router is on {device}, for which torch gives us no stream")
     if numpy is not None and isinstance(array, numpy.ndarray):
         if host_memory:

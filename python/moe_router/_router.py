@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from moe_router import _config, _open, _torch_loader
+from moe_router import _config, _emit, _open, _torch
 from moe_router._errors import InvalidArgumentError
 from moe_router._gate import Gate
 
@@ -55,59 +55,24 @@ class Router:
         self,
         logits: Array | None = None,
         *,
-        correction_bias: Array | None = None,
-        hidden_states: Array | None = None,
         gate: Gate | None = None,
-        gate_weight: Array | None = None,
-        gate_bias: Array | None = None,
-        expert_scale: Array | None = None,
-        forced_ids: Array | None = None,
-        token_ids: Array | None = None,
-        token_to_experts: Array | None = None,
-        logical_to_physical: Array | None = None,
-        replica_count: Array | None = None,
-        num_valid_tokens: Array | None = None,
-        padding_mask: Array | None = None,
-        expert_load: Array | None = None,
         emit: str | Sequence[str] = "",
         ids_dtype: object = None,
+        **tensors: Array | None,
     ) -> tuple[Array, ...]:
         """Returns (weights, ids), followed by the outputs that `emit` names, in its order.
 
-        The tensors are all NumPy arrays or all torch tensors, and so are the outputs.
+        `tensors` are the inputs of docs/routing.md by name, such as correction_bias or
+        padding_mask. They are all NumPy arrays or all torch tensors, and so are the outputs.
         `hidden_states` comes with a prepared `gate`, or with a `gate_weight` that each call
         prepares anew. `emit` may name logical_ids, packed, expert_load and logits. A tensor given
         as `expert_load` is added to. `ids_dtype` is int32 (the default) or int64.
         """
-        inputs = (
-            logits,
-            hidden_states,
-            gate_weight,
-            gate_bias,
-            correction_bias,
-            expert_scale,
-            forced_ids,
-            token_ids,
-            token_to_experts,
-            logical_to_physical,
-            replica_count,
-            num_valid_tokens,
-            padding_mask,
-            expert_load,
-        )
-        if not isinstance(emit, str):
-            emit = ",".join(emit)
-        i64_ids = ids_dtype is not None and _is_int64(ids_dtype)
-        if gate is not None and not isinstance(gate, Gate):
-            raise TypeError(f"gate is of type {type(gate).__name__}, wanted prepare_gate's result")
-        if not _torch_loader.is_compiling():
-            prepared = None if gate is None else gate._native
-            outputs = self._native.try_route(inputs, prepared, emit, i64_ids)
-            if outputs is not None:
-                return outputs
-        from moe_router import _torch_ops
-
-        return _torch_ops.route(self._settings, inputs, gate, emit, i64_ids)
+        tensors["logits"] = logits
+        plain = isinstance(emit, str) and not emit
+        outputs = _emit.WEIGHTS_AND_IDS if plain else _emit.outputs(emit, None)
+        options = {} if ids_dtype is None else {"i64_ids": _is_int64(ids_dtype)}
+        return self._call("route", tensors, options, outputs, gate)
 
     def prepare_gate(self, gate_weight: Array, gate_bias: Array | None = None) -> Gate:
         """Copies a gate into the backend's own layout, for route(hidden_states=..., gate=...).
@@ -115,6 +80,36 @@ class Router:
         Multiply it by the model's `info["model"]["gate_scale"]` first, if that is not 1.
         """
         return Gate(self, gate_weight, gate_bias)
+
+    def _call(
+        self,
+        operation: str,
+        inputs: dict[str, Any],
+        options: dict[str, int],
+        outputs: dict[str, Any],
+        gate: Gate | None = None,
+    ) -> tuple[Any, ...]:
+        """Goes straight to the binding, unless torch must see the call."""
+        if gate is not None:
+            self._check_gate(gate, inputs)
+        if not _torch.is_compiling():
+            copy = None if gate is None else gate._native
+            results = self._native.try_call(operation, inputs, options, outputs, copy)
+            if results is not None:
+                return results
+        from moe_router._torch import entry
+
+        if gate is not None:
+            inputs = {**inputs, "gate_weight": gate._weight, "gate_bias": gate._bias}
+        return entry.call(operation, self._settings, inputs, options, outputs)
+
+    def _check_gate(self, gate: object, inputs: dict[str, Any]) -> None:
+        if not isinstance(gate, Gate):
+            raise TypeError(f"gate is of type {type(gate).__name__}, wanted prepare_gate's result")
+        if inputs.get("gate_weight") is not None or inputs.get("gate_bias") is not None:
+            raise InvalidArgumentError("a prepared gate excludes gate_weight and gate_bias")
+        if gate._settings != self._settings:
+            raise InvalidArgumentError("gate: another router prepared it")
 
     def __reduce__(self) -> tuple[type[Router], tuple[dict[str, Any]]]:
         return type(self), (self.config,)
@@ -127,10 +122,10 @@ class Router:
         )
 
 
-def _is_int64(dtype: object) -> bool:
+def _is_int64(dtype: object) -> int:
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype)
     if name in ("torch.int64", "int64"):
-        return True
+        return 1
     if name in ("torch.int32", "int32"):
-        return False
+        return 0
     raise InvalidArgumentError(f"ids_dtype is {name}, wanted int32 or int64")

@@ -3,12 +3,14 @@
 
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 
+#include "moe_router/kit/dtypes.hpp"
 #include "moe_router/router.hpp"
 #include "openmp.hpp"
 
@@ -16,13 +18,34 @@ namespace moe_router::python {
 
 namespace nb = nanobind;
 
+inline constexpr size_t kMaxRank = 12;
+
+// Sizes or strides, without an allocation.
+class Extents {
+ public:
+  void push_back(int64_t value) { values_.at(rank_++) = value; }
+  [[nodiscard]] size_t size() const { return rank_; }
+  [[nodiscard]] const int64_t* begin() const { return values_.data(); }
+  [[nodiscard]] const int64_t* end() const { return values_.data() + rank_; }
+  int64_t operator[](size_t axis) const { return values_[axis]; }
+  bool operator==(const Extents& other) const { return std::ranges::equal(*this, other); }
+
+  [[nodiscard]] int64_t product() const;
+  [[nodiscard]] Extents contiguous_strides() const;
+  [[nodiscard]] nb::tuple tuple() const;
+  [[nodiscard]] std::string text() const;
+
+ private:
+  std::array<int64_t, kMaxRank + 1> values_{};  // an output may have one more than its input
+  size_t rank_ = 0;
+};
+
 struct Layout {
   void* data = nullptr;
   moer_dtype dtype = 0;  // 0 for a type that the ABI lacks
-  int rank = 0;          // shape and strides are left alone above 2
-  std::array<int64_t, 2> shape{1, 1};
-  std::array<int64_t, 2> strides{1, 1};  // in elements
-  bool native = true;                    // aligned, and in this CPU's byte order
+  Extents shape{};
+  Extents strides{};   // in elements
+  bool native = true;  // the memory holds the values: aligned, in this byte order, not negated
   bool writable = true;
 };
 
@@ -30,6 +53,9 @@ struct Allocation {
   nb::object array;
   void* data;
 };
+
+[[noreturn]] void refuse(const char* name, const std::string& reason);
+void check_rank(const char* name, size_t rank);
 
 // A tensor whose values are not simply in its memory: a meta, sparse or wrapped one.
 class OpaqueTensor : public Error {
@@ -50,45 +76,32 @@ class Arrays {
   [[nodiscard]] virtual Layout layout(nb::handle array, const char* name) const = 0;
   // A copy that the ABI can describe.
   [[nodiscard]] virtual nb::object compact(nb::handle array) const = 0;
-  [[nodiscard]] virtual Allocation empty(std::span<const int64_t> shape,
-                                         moer_dtype dtype) const = 0;
+  [[nodiscard]] virtual Allocation empty(const Extents& shape, moer_dtype dtype) const = 0;
 
   // Whether the library must see a call on these arrays, to trace or differentiate it.
-  [[nodiscard]] virtual bool watches(std::span<const nb::handle> /*arrays*/,
-                                     bool /*gate_requires_grad*/) const {
-    return false;
-  }
+  [[nodiscard]] virtual bool watches(std::span<const nb::handle> /*arrays*/) const { return false; }
+  // Tells the library that we wrote to these behind its back.
+  virtual void mark_written(std::span<const nb::handle> /*arrays*/) const {}
+  // Takes away a default device, which has no say in a call but slows every look at a tensor.
+  // Gives an invalid object if there is none.
+  [[nodiscard]] virtual nb::object pop_default_device() const { return {}; }
+  virtual void push_default_device(nb::handle /*popped*/) const noexcept {}
+
   // Absent on a CPU.
   [[nodiscard]] virtual std::optional<moer_stream> stream() const { return std::nullopt; }
-  // Absent where the library has no threads to lend.
-  [[nodiscard]] virtual std::optional<Team> team() const { return std::nullopt; }
+  // Whether the library has threads to lend, and how many.
+  [[nodiscard]] virtual bool has_threads() const { return false; }
+  [[nodiscard]] virtual Team team() const { return {nullptr, 1}; }
 };
 
 std::shared_ptr<Arrays> numpy_arrays();
 
-// `hooks` is a TorchHooks of _torch_arrays.py.
+// `hooks` is a TorchHooks of _torch/arrays.py.
 std::shared_ptr<Arrays> torch_arrays(nb::handle hooks);
 
-// The names that NumPy and torch share, indexed by moer_dtype.
-inline constexpr std::array kDtypeNames{"",      "float32", "bfloat16", "float16",
-                                        "int32", "int64",   "bool"};
+// Objects with a `dtype` and a `shape` and no memory, which stand for a tracer's tensors.
+const Arrays& traced_arrays();
 
-nb::tuple shape_tuple(std::span<const int64_t> sizes);
-
-// An array as the ABI sees it, which is a copy only if the ABI can't describe its layout.
-class Borrowed {
- public:
-  enum class Access { kRead, kAdd };
-
-  // Gives NULL for None. The result lives as long as this object and the array.
-  const moer_tensor* take(const Arrays& arrays, nb::handle array, const char* name,
-                          Access access = Access::kRead);
-  // Carries what a call added to a copy over to the array.
-  void write_back(nb::handle array) const;
-
- private:
-  moer_tensor tensor_;
-  nb::object copy_;
-};
+nb::object interned(const char* text);
 
 }  // namespace moe_router::python

@@ -27,7 +27,7 @@ moer_dtype dtype_of(const ArrayInterface& view, nb::handle array) {
     case 'b': return MOER_BOOL;
     case 'V': {
       const nb::str name(array.attr("dtype").attr("type").attr("__name__"));
-      return std::string_view(name.c_str()) == kDtypeNames[MOER_BF16] ? MOER_BF16 : 0;
+      return std::string_view(name.c_str()) == kit::dtype_row(MOER_BF16).python ? MOER_BF16 : 0;
     }
     default: return 0;
   }
@@ -35,27 +35,23 @@ moer_dtype dtype_of(const ArrayInterface& view, nb::handle array) {
 
 class NumpyArrays final : public Arrays {
  public:
-  NumpyArrays() {
-    for (const moer_dtype dtype : {MOER_F32, MOER_I32, MOER_I64}) {
-      dtypes_[dtype] = numpy_.attr("dtype")(kDtypeNames[dtype]);
-    }
-  }
-
   [[nodiscard]] const char* noun() const override { return "a NumPy array"; }
 
   [[nodiscard]] bool holds(nb::handle object) const override {
     return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type_.ptr())) != 0;
   }
 
-  [[nodiscard]] Layout layout(nb::handle array, const char* /*name*/) const override {
+  [[nodiscard]] Layout layout(nb::handle array, const char* name) const override {
     const auto capsule = nb::borrow<nb::capsule>(array.attr(interface_));
     const auto& view = *static_cast<const ArrayInterface*>(capsule.data());
-    Layout layout{.data = view.data, .dtype = dtype_of(view, array), .rank = view.rank};
-    if (layout.dtype == 0 || layout.rank > 2) return layout;
+    Layout layout{.data = view.data, .dtype = dtype_of(view, array)};
+    if (layout.dtype == 0) return layout;
+    check_rank(name, view.rank);
     for (int axis = 0; axis < view.rank; ++axis) {
-      layout.shape[axis] = view.shape[axis];
-      layout.strides[axis] = view.strides[axis] / view.item_size;
+      layout.shape.push_back(view.shape[axis]);
+      layout.strides.push_back(view.strides[axis] / view.item_size);
     }
+    if (!array.type().is(type_)) refuse_masked(array, name);
     // NumPy counts an array as aligned only if its strides are too.
     layout.native = (view.flags & kAligned) != 0 && (view.flags & kNotSwapped) != 0;
     layout.writable = (view.flags & kWritable) != 0;
@@ -66,18 +62,28 @@ class NumpyArrays final : public Arrays {
     return array.attr("astype")(array.attr("dtype").attr("newbyteorder")("="), "C");
   }
 
-  [[nodiscard]] Allocation empty(std::span<const int64_t> shape, moer_dtype dtype) const override {
-    nb::object array = empty_(shape_tuple(shape), dtypes_[dtype]);
-    void* data = layout(array, "an output").data;
-    return {std::move(array), data};
+  [[nodiscard]] Allocation empty(const Extents& shape, moer_dtype dtype) const override {
+    nb::object& type = dtypes_.at(dtype);
+    // NumPy knows bfloat16 only once ml_dtypes is imported, which the array that asks for it shows.
+    if (!type.is_valid()) type = numpy_.attr("dtype")(kit::dtype_row(dtype).python);
+    nb::object array = empty_(shape.tuple(), type);
+    const auto capsule = nb::borrow<nb::capsule>(array.attr(interface_));
+    return {std::move(array), static_cast<const ArrayInterface*>(capsule.data())->data};
   }
 
  private:
+  // What lies under a mask is not the array's value.
+  void refuse_masked(nb::handle array, const char* name) const {
+    if (nb::cast<bool>(numpy_.attr("ma").attr("is_masked")(array))) {
+      refuse(name, "has masked elements, wanted a plain array");
+    }
+  }
+
   nb::module_ numpy_ = nb::module_::import_("numpy");
   nb::object type_ = numpy_.attr("ndarray");
   nb::object empty_ = numpy_.attr("empty");
-  nb::object interface_ = nb::steal(PyUnicode_InternFromString("__array_struct__"));
-  std::array<nb::object, kDtypeNames.size()> dtypes_;
+  nb::object interface_ = interned("__array_struct__");
+  mutable std::array<nb::object, kit::kDtypes.size() + 1> dtypes_;
 };
 
 }  // namespace

@@ -1,11 +1,28 @@
 #include "openmp.hpp"
 
 #include <dlfcn.h>
+#include <pthread.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
+#include <fstream>
+#include <sstream>
+#include <string>
 
 namespace moe_router::python {
 namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// A team's barrier waits for every thread, and on a busy machine for one that is not even running:
+// a time slice of some milliseconds. A caller that has lost time so works alone for this many
+// times the loss, which holds the losses to a few percent.
+constexpr int kPauseFactor = 32;
+constexpr Clock::duration kLongestPause = std::chrono::seconds(1);
+constexpr Clock::duration kWakeUp = std::chrono::microseconds(200);
+thread_local Clock::time_point alone_until;
 
 struct Job {
   int64_t workers;
@@ -14,14 +31,23 @@ struct Job {
   void* task_context;
   std::atomic<int32_t> next_worker{0};
   std::atomic<int64_t> next_task{0};
+  std::atomic<Clock::rep> least_per_task{Clock::duration::max().count()};
 };
 
 void work(void* data) {
   Job& job = *static_cast<Job*>(data);
   const int32_t worker = job.next_worker++;
   if (worker >= job.workers) return;
-  for (int64_t task = job.next_task++; task < job.num_tasks; task = job.next_task++) {
+  const Clock::time_point start = Clock::now();
+  int64_t done = 0;
+  for (int64_t task = job.next_task++; task < job.num_tasks; task = job.next_task++, ++done) {
     job.run(job.task_context, task, worker);
+  }
+  if (done == 0) return;
+  // The fastest worker's pace is that of a thread that kept its core.
+  const Clock::rep per_task = (Clock::now() - start).count() / done;
+  Clock::rep least = job.least_per_task;
+  while (per_task < least && !job.least_per_task.compare_exchange_weak(least, per_task)) {
   }
 }
 
@@ -29,10 +55,30 @@ void parallel_for(void* context, int64_t num_tasks, moer_task_fn run, void* task
   const Team& team = *static_cast<const Team*>(context);
   Job job{team.workers, num_tasks, run, task_context};
   if (team.workers == 1 || num_tasks <= 1) return work(&job);
+  const Clock::time_point start = Clock::now();
   // The whole team, as torch asks for it: a smaller one makes libgomp end threads, and the ones
   // that it starts later have lost the engine's pinning.
   team.parallel(work, &job, 0, 0);
+  const Clock::time_point end = Clock::now();
+  const Clock::duration lost = end - start - Clock::duration(job.least_per_task * num_tasks);
+  if (lost > kWakeUp) alone_until = end + std::min(kPauseFactor * lost, kLongestPause);
 }
+
+// The kernel's own record, which also covers a fork from before this module was loaded.
+bool forked_without_exec() {
+  constexpr unsigned kForkNoExec = 0x40;  // PF_FORKNOEXEC
+  constexpr int kFieldsBeforeFlags = 6;   // after the command's name; see proc_pid_stat(5)
+  std::string stat;
+  std::getline(std::ifstream("/proc/self/stat"), stat, '\0');
+  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
+  for (int field = 0; field < kFieldsBeforeFlags; ++field) fields >> stat;
+  unsigned flags = 0;
+  fields >> flags;
+  return (flags & kForkNoExec) != 0;
+}
+
+bool forked = forked_without_exec();
+[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
 }  // namespace
 
@@ -48,8 +94,10 @@ OpenMpParallel find_openmp(const char* library) {
   return reinterpret_cast<OpenMpParallel>(global != nullptr ? global : own);
 }
 
+bool is_forked_thread() { return forked && gettid() == getpid(); }
+
 moer_thread_pool Team::pool() {
-  if (parallel == nullptr) workers = 1;
+  if (parallel == nullptr || (workers > 1 && Clock::now() < alone_until)) workers = 1;
   return {sizeof(moer_thread_pool), this, parallel_for, workers};
 }
 

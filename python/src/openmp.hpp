@@ -11,6 +11,10 @@ using OpenMpParallel = void (*)(void (*body)(void*), void* data, unsigned thread
 // The runtime that `library` uses, or NULL if it has none. Loads nothing.
 OpenMpParallel find_openmp(const char* library);
 
+// Whether this is the thread that a fork left in a child. If it had a team in the parent, libgomp
+// waits forever for the team's other threads, and nothing tells us whether it had one.
+bool is_forked_thread();
+
 // Up to `workers` threads of the calling thread's OpenMP team.
 struct Team {
   OpenMpParallel parallel;

@@ -1,58 +1,45 @@
 // torch tensors, through Python and DLPack alone, so that one build serves every torch release.
-#include <nanobind/ndarray.h>
+#include <dlpack/dlpack.h>
 
-#include <algorithm>
 #include <vector>
 
 #include "arrays.hpp"
+#include "gil.hpp"
+#include "moe_router/kit/floats.hpp"
 
 namespace moe_router::python {
 namespace {
 
-// DLPackExchangeAPI of DLPack 1, up to the one function that we call.
-struct ExchangeApi {
-  uint32_t major;
-  uint32_t minor;
-  const void* previous;
-  std::array<void (*)(), 3> owning_functions;
-  int (*borrow)(void* object, nb::dlpack::dltensor* out);  // may be NULL
-};
-
-const ExchangeApi* exchange_api(nb::handle capsule) {
+// NULL for a torch that has no such function.
+DLPackDLTensorFromPyObjectNoSync find_exchange(nb::handle capsule) {
   constexpr const char* kName = "dlpack_exchange_api";
   if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return nullptr;
-  const auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), kName));
-  return api->major == 1 && api->borrow != nullptr ? api : nullptr;
+  const auto* api = static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+  return api->header.version.major == DLPACK_MAJOR_VERSION ? api->dltensor_from_py_object_no_sync
+                                                           : nullptr;
 }
 
-moer_dtype dtype_of(nb::dlpack::dtype type) {
-  using Code = nb::dlpack::dtype_code;
+moer_dtype dtype_of(DLDataType type) {
   const int bits = type.bits;
-  switch (static_cast<Code>(type.code)) {
-    case Code::Float: return bits == 32 ? MOER_F32 : bits == 16 ? MOER_F16 : 0;
-    case Code::Bfloat: return MOER_BF16;
-    case Code::Int: return bits == 32 ? MOER_I32 : bits == 64 ? MOER_I64 : 0;
-    case Code::Bool: return MOER_BOOL;
+  switch (type.code) {
+    case kDLFloat: return bits == 32 ? MOER_F32 : bits == 16 ? MOER_F16 : 0;
+    case kDLBfloat: return MOER_BF16;
+    case kDLInt: return bits == 32 ? MOER_I32 : bits == 64 ? MOER_I64 : 0;
+    case kDLBool: return MOER_BOOL;
     default: return 0;
   }
 }
 
-nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
-
-bool is_true(nb::handle object) { return PyObject_IsTrue(object.ptr()) == 1; }
+bool is_true(nb::handle object) { return object.is(Py_True) || PyObject_IsTrue(object.ptr()) == 1; }
 
 class TorchArrays final : public Arrays {
  public:
   explicit TorchArrays(nb::handle hooks)
-      : device_(hooks.attr("device")),
-        empty_strided_(hooks.attr("empty_strided")),
-        current_stream_(hooks.attr("current_stream")),
-        exchange_(exchange_api(hooks.attr("exchange_api"))),
+      : hooks_(nb::borrow(hooks)),
+        exchange_(find_exchange(hooks.attr("exchange_api"))),
         parallel_(find_openmp(nb::str(hooks.attr("library")).c_str())) {
     for (const nb::handle probe : hooks.attr("watchers")) watchers_.push_back(nb::borrow(probe));
-    for (size_t dtype = 1; dtype < dtypes_.size(); ++dtype) {
-      dtypes_[dtype] = torch_.attr(kDtypeNames[dtype]);
-    }
+    for (const kit::DtypeRow& row : kit::kDtypes) dtypes_.at(row.dtype) = torch_.attr(row.python);
   }
 
   [[nodiscard]] const char* noun() const override { return "a torch tensor"; }
@@ -62,120 +49,150 @@ class TorchArrays final : public Arrays {
   }
 
   [[nodiscard]] Layout layout(nb::handle tensor, const char* name) const override {
-    const Layout layout = exchange_ != nullptr ? exchanged(tensor, name) : queried(tensor, name);
-    if (layout.rank > 2) return layout;
-    if (layout.data == nullptr && layout.shape[0] * layout.shape[1] != 0) throw OpaqueTensor(name);
-    // The imaginary part of a conjugate is negated only by a flag, and has a stride.
-    if (layout.rank > 0 && layout.strides[layout.rank - 1] != 1 &&
-        is_true(tensor.attr("is_neg")())) {
-      throw OpaqueTensor(name);
-    }
+    Layout layout = exchange_ != nullptr ? exchanged(tensor, name) : queried(tensor, name);
+    if (layout.dtype == 0 || layout.shape.product() == 0) return layout;
+    if (lacks_memory(tensor, layout)) throw OpaqueTensor(name);
+    // torch can negate a view by a flag alone.
+    if (layout.dtype != MOER_BOOL && is_true(is_neg_(tensor))) layout.native = false;
     return layout;
   }
 
   [[nodiscard]] nb::object compact(nb::handle tensor) const override {
-    return tensor.attr("contiguous")();
+    using namespace nb::literals;
+    return tensor.attr("detach")().attr("clone")("memory_format"_a =
+                                                     torch_.attr("contiguous_format"));
   }
 
-  [[nodiscard]] Allocation empty(std::span<const int64_t> shape, moer_dtype dtype) const override {
-    const std::array<int64_t, 2> strides{shape.back(), 1};
-    nb::object tensor = empty_strided_(
-        shape_tuple(shape), shape_tuple(std::span(strides).last(shape.size())), dtypes_[dtype]);
+  [[nodiscard]] Allocation empty(const Extents& shape, moer_dtype dtype) const override {
+    nb::object tensor =
+        empty_strided_(shape.tuple(), shape.contiguous_strides().tuple(), dtypes_.at(dtype));
     void* data = data_of(tensor, "an output");
     return {std::move(tensor), data};
   }
 
-  [[nodiscard]] bool watches(std::span<const nb::handle> arrays,
-                             bool gate_requires_grad) const override {
-    bool requires_grad = gate_requires_grad;
-    for (const nb::handle array : arrays) {
-      if (array.is_none() || !holds(array)) continue;
-      if (!array.type().is(tensor_) && !array.type().is(parameter_)) return true;
-      requires_grad = requires_grad || is_true(array.attr(requires_grad_));
+  [[nodiscard]] bool watches(std::span<const nb::handle> arrays) const override {
+    if (std::ranges::any_of(watchers_, [](nb::handle watching) { return is_true(watching()); }) ||
+        nb::cast<int>(forward_ad_.attr(current_level_)) >= 0) {
+      return true;
     }
-    if (requires_grad && is_true(is_grad_enabled_())) return true;
-    if (nb::cast<int>(forward_ad_.attr(current_level_)) >= 0) return true;
-    return std::any_of(watchers_.begin(), watchers_.end(),
-                       [](const nb::object& watching) { return is_true(watching()); });
+    const bool grad_enabled = is_true(is_grad_enabled_());
+    return std::ranges::any_of(arrays, [&](nb::handle array) {
+      if (!array.type().is(tensor_) && !array.type().is(parameter_)) return holds(array);
+      return grad_enabled && is_true(array.attr(requires_grad_));
+    });
+  }
+
+  void mark_written(std::span<const nb::handle> arrays) const override {
+    nb::tuple_builder tensors(arrays.size());
+    for (const nb::handle array : arrays) tensors.put(nb::borrow(array));
+    increment_version_(tensors.commit());
+  }
+
+  [[nodiscard]] nb::object pop_default_device() const override {
+    // The default device is always at the bottom of the stack of modes.
+    if (nb::cast<int>(count_modes_()) != 1) return {};
+    nb::object mode = pop_mode_();
+    if (mode.type().is(device_mode_)) return mode;
+    push_mode_(mode);
+    return {};
+  }
+
+  void push_default_device(nb::handle popped) const noexcept override {
+    Py_XDECREF(PyObject_CallFunctionObjArgs(push_mode_.ptr(), popped.ptr(), nullptr));
   }
 
   [[nodiscard]] std::optional<moer_stream> stream() const override {
     if (on_cpu()) return std::nullopt;
-    const nb::object stream = current_stream_();
+    const nb::object stream = parking_at_exit([&] { return current_stream_(); });
     return moer_stream{sizeof(moer_stream), nb::cast<moer_stream_kind>(stream[0]),
                        nb::cast<int32_t>(stream[1]), PyLong_AsVoidPtr(nb::object(stream[2]).ptr())};
   }
 
-  [[nodiscard]] std::optional<Team> team() const override {
-    if (!on_cpu()) return std::nullopt;
+  [[nodiscard]] bool has_threads() const override { return on_cpu(); }
+
+  [[nodiscard]] Team team() const override {
     // The call also sizes this thread's team, if torch has not done so yet.
-    return Team{parallel_, nb::cast<int64_t>(get_num_threads_())};
+    return {parallel_, nb::cast<int64_t>(get_num_threads_())};
   }
 
  private:
   [[nodiscard]] bool on_cpu() const { return current_stream_.is_none(); }
 
+  // A view of a storage that was freed, or never had memory, has its offset for an address.
+  [[nodiscard]] bool lacks_memory(nb::handle tensor, const Layout& layout) const {
+    constexpr uintptr_t kLargestOffset = uintptr_t{1} << 40;
+    const auto address = reinterpret_cast<uintptr_t>(layout.data);
+    if (address == 0) return true;
+    return address < kLargestOffset &&
+           address == nb::cast<uintptr_t>(storage_offset_(tensor)) * kit::size_of(layout.dtype);
+  }
+
   void check_device(nb::handle tensor, const char* name) const {
     const nb::object device = tensor.attr(device_name_);
     if (device.equal(device_)) return;
     if (is_true(tensor.attr("is_meta"))) throw OpaqueTensor(name);
-    throw Error(MOER_INVALID_ARGUMENT, std::string(name) + " is on " + nb::str(device).c_str() +
-                                           ", wanted the router's device, " +
-                                           nb::str(device_).c_str());
+    refuse(name, std::string("is on ") + nb::str(device).c_str() +
+                     ", wanted the router's device, " + nb::str(device_).c_str());
   }
 
   [[nodiscard]] void* data_of(nb::handle tensor, const char* name) const {
-    const nb::object address = nb::steal(PyObject_CallMethodNoArgs(tensor.ptr(), data_ptr_.ptr()));
-    if (!address.is_valid()) {
-      PyErr_Clear();
+    try {
+      return PyLong_AsVoidPtr(data_ptr_(tensor).ptr());
+    } catch (const nb::python_error&) {
       throw OpaqueTensor(name);
     }
-    return PyLong_AsVoidPtr(address.ptr());
   }
 
   [[nodiscard]] Layout exchanged(nb::handle tensor, const char* name) const {
-    nb::dlpack::dltensor view;
-    if (exchange_->borrow(tensor.ptr(), &view) != 0) {
+    DLTensor view;
+    if (exchange_(tensor.ptr(), &view) != 0) {
       PyErr_Clear();
       return queried(tensor, name);  // which can tell why
     }
     // DLPack numbers Intel's GPUs otherwise than torch does.
-    if (!on_cpu() || view.device.device_type != nb::device::cpu::value) check_device(tensor, name);
+    if (!on_cpu() || view.device.device_type != kDLCPU) check_device(tensor, name);
+    check_rank(name, view.ndim);
     Layout layout{.data = static_cast<char*>(view.data) + view.byte_offset,
-                  .dtype = dtype_of(view.dtype),
-                  .rank = view.ndim};
-    if (layout.rank <= 2) {
-      std::copy_n(view.shape, view.ndim, layout.shape.begin());
-      std::copy_n(view.strides, view.ndim, layout.strides.begin());
+                  .dtype = dtype_of(view.dtype)};
+    for (int axis = 0; axis < view.ndim; ++axis) {
+      layout.shape.push_back(view.shape[axis]);
+      layout.strides.push_back(view.strides[axis]);
     }
     return layout;
   }
 
   [[nodiscard]] Layout queried(nb::handle tensor, const char* name) const {
     check_device(tensor, name);
+    if (is_true(tensor.attr(is_nested_))) throw OpaqueTensor(name);
     Layout layout{.data = data_of(tensor, name)};
     const nb::object dtype = tensor.attr(dtype_name_);
-    for (size_t known = 1; known < dtypes_.size(); ++known) {
-      if (dtype.is(dtypes_[known])) layout.dtype = static_cast<moer_dtype>(known);
+    for (const kit::DtypeRow& row : kit::kDtypes) {
+      if (dtype.is(dtypes_.at(row.dtype))) layout.dtype = row.dtype;
     }
     const auto shape = nb::borrow<nb::tuple>(tensor.attr(shape_));
-    layout.rank = static_cast<int>(shape.size());
-    if (layout.rank > 2) return layout;
-    const auto strides = nb::borrow<nb::tuple>(tensor.attr(stride_)());
-    for (int axis = 0; axis < layout.rank; ++axis) {
-      layout.shape[axis] = nb::cast<int64_t>(shape[axis]);
-      layout.strides[axis] = nb::cast<int64_t>(strides[axis]);
+    check_rank(name, shape.size());
+    const auto strides = nb::borrow<nb::tuple>(stride_(tensor));
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      layout.shape.push_back(nb::cast<int64_t>(shape[axis]));
+      layout.strides.push_back(nb::cast<int64_t>(strides[axis]));
     }
     return layout;
   }
 
-  nb::object device_;
-  nb::object empty_strided_;
-  nb::object current_stream_;
-  const ExchangeApi* exchange_;
+  nb::object hooks_;
+  DLPackDLTensorFromPyObjectNoSync exchange_;
   OpenMpParallel parallel_;
   std::vector<nb::object> watchers_;
-  std::array<nb::object, kDtypeNames.size()> dtypes_;
+  std::array<nb::object, kit::kDtypes.size() + 1> dtypes_;
+
+  nb::object device_ = hooks_.attr("device");
+  nb::object empty_strided_ = hooks_.attr("empty_strided");
+  nb::object current_stream_ = hooks_.attr("current_stream");
+  nb::object increment_version_ = hooks_.attr("increment_version");
+  nb::object count_modes_ = hooks_.attr("count_modes");
+  nb::object pop_mode_ = hooks_.attr("pop_mode");
+  nb::object push_mode_ = hooks_.attr("push_mode");
+  nb::object device_mode_ = hooks_.attr("device_mode");
 
   nb::module_ torch_ = nb::module_::import_("torch");
   nb::module_ forward_ad_ = nb::module_::import_("torch.autograd.forward_ad");
@@ -183,14 +200,17 @@ class TorchArrays final : public Arrays {
   nb::object parameter_ = torch_.attr("nn").attr("Parameter");
   nb::object is_grad_enabled_ = torch_.attr("is_grad_enabled");
   nb::object get_num_threads_ = torch_.attr("get_num_threads");
+  nb::object data_ptr_ = tensor_.attr("data_ptr");
+  nb::object is_neg_ = tensor_.attr("is_neg");
+  nb::object storage_offset_ = tensor_.attr("storage_offset");
+  nb::object stride_ = tensor_.attr("stride");
 
   nb::object current_level_ = interned("_current_level");
-  nb::object data_ptr_ = interned("data_ptr");
   nb::object device_name_ = interned("device");
   nb::object dtype_name_ = interned("dtype");
+  nb::object is_nested_ = interned("is_nested");
   nb::object requires_grad_ = interned("requires_grad");
   nb::object shape_ = interned("shape");
-  nb::object stride_ = interned("stride");
 };
 
 }  // namespace

@@ -1,6 +1,5 @@
 """The torch operators: compiling, exporting, tracing, fake tensors and gradients."""
 
-import gc
 import json
 import pickle
 
@@ -11,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from moe_router import InvalidArgumentError, Router, UnsupportedError, _torch_gates, grouped_topk
+from moe_router import InvalidArgumentError, Router, UnsupportedError, grouped_topk
 from support import DEEPSEEK, SMALL, assert_same, randn, run_python
 
 HIDDEN = 24
@@ -126,28 +125,14 @@ def test_the_operators_pass_opcheck(tokens):
     )
 
 
-def test_the_operators_gate_follows_its_tensors_and_goes_with_them():
+def test_the_operators_gate_follows_its_tensors():
     router, hidden, weight, bias = Router(routing=SMALL), randn(3, 4), randn(8, 4), randn(8)
-    gc.collect()
-    cached = len(_torch_gates._gates)
-
-    def check(weight, bias):
-        tensors = {"hidden_states": hidden, "gate_weight": weight, "gate_bias": bias}
-        arguments = route_arguments(router, keep_gate=True, emit="logits", **tensors)
+    tensors = {"hidden_states": hidden, "gate_weight": weight, "gate_bias": bias}
+    arguments = route_arguments(router, keep_gate=True, emit="logits", **tensors)
+    for _ in range(2):
         logits = torch.ops.moe_router.route(*arguments)[2]
         torch.testing.assert_close(logits, hidden @ weight.T + bias)
-
-    check(weight, bias)
-    check(weight.neg_(), bias)
-    check(weight, bias.neg_())
-    check(weight, randn(8, seed=1))
-    with torch.inference_mode():
-        weight = weight.clone()
-        check(weight, bias)
-        check(weight.neg_(), bias)
-    assert len(_torch_gates._gates) == cached + 1
-    del weight
-    assert len(_torch_gates._gates) == cached
+        weight.data.neg_()  # which torch's version counter misses
 
 
 @pytest.mark.parametrize("pre_dispatch", [False, True])

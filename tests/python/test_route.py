@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from moe_router import InvalidArgumentError, Router, _torch_arrays, grouped_topk
+from moe_router import InvalidArgumentError, Router, grouped_topk
+from moe_router._torch import arrays
 from support import DEEPSEEK, MODELS, SMALL, assert_same, randn
 from torch_router import torch_router
 
@@ -17,7 +18,7 @@ from torch_router import torch_router
 def array(request, monkeypatch):
     """Gives a torch tensor's memory and layout to the library under test."""
     if "without" in request.param:
-        monkeypatch.setattr(_torch_arrays, "_exchange_api", lambda: None)
+        monkeypatch.setattr(arrays, "_exchange_api", lambda: None)
         monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
     # Routers remember how to read tensors, and equal ones are shared unless this differs.
     monkeypatch.setenv("MOE_ROUTER_PLUGIN_PATH", f"/nonexistent/{request.param_index}")
@@ -187,7 +188,6 @@ def test_a_gate_weight_is_read_at_each_call(array):
     [
         ({"logits": randn(2, 7)}, r"logits.*7.*8"),
         ({"logits": randn(8)}, "logits"),
-        ({"logits": randn(1, 2, 8)}, r"logits has shape \[1, 2, 8\]"),
         ({"logits": randn(2, 8).double()}, "logits has type (torch.)?float64"),
         ({"logits": randn(2, 8).int()}, "logits.*i32"),
         ({"logits": None}, "logits or hidden_states"),

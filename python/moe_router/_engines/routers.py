@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
-from moe_router import _config, _layer_log, _torch_loader
+from moe_router import _config, _layer_log, _torch
 from moe_router._engines import VARIABLE
 from moe_router._errors import InvalidArgumentError
 from moe_router._router import Router
@@ -62,7 +62,7 @@ class Routers:
         )
 
     def report_call_left(self, reason: str) -> None:
-        if not _torch_loader.is_compiling():
+        if not _torch.is_compiling():
             self._once(reason, lambda: self._logger.warning("moe-router left a call: %s", reason))
 
     def _once(self, key: object, say: Callable[[], None]) -> None:

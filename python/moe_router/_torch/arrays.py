@@ -1,4 +1,4 @@
-"""What the binding must know of the installed torch. Private names of torch are gathered here."""
+"""What the binding must know of the installed torch."""
 
 import dataclasses
 import re
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch.utils._device import DeviceContext
 
 from moe_router import _native
 from moe_router._errors import UnavailableError
@@ -26,6 +27,12 @@ class TorchHooks:
     # Without it the binding asks each tensor for its shape, strides, type and address.
     exchange_api: object
     library: str = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
+    increment_version: Callable[..., None] = torch._C._increment_version
+    # The stack of function modes, and the mode behind torch.set_default_device.
+    count_modes: Callable[[], int] = torch._C._len_torch_function_stack
+    pop_mode: Callable[[], object] = torch._C._pop_torch_function_stack
+    push_mode: Callable[[object], None] = torch._C._push_on_torch_function_stack
+    device_mode: type = DeviceContext
     # While one of them is true, something records or rewrites torch's calls.
     watchers: tuple[Callable[[], object], ...] = (
         torch._C._len_torch_dispatch_stack,

@@ -1,0 +1,71 @@
+"""The arguments of the operators, which carry every name as text."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from moe_router import _native
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """All of a call but its tensors."""
+
+    operation: str
+    settings: str
+    inputs: tuple[str, ...]
+    options: dict[str, int]
+    outputs: tuple[str, ...]
+
+    def name_inputs(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.inputs, tensors, strict=True))
+
+    def name_outputs(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.outputs, tensors, strict=True))
+
+    def is_counts(self, output: str) -> bool:
+        return _native.TENSORS[self.operation][output] == "counts"
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        inputs = self.name_inputs(tensors)
+        arguments = pack(self.operation, self.settings, inputs, self.options, self.outputs)
+        return list(torch.ops.moe_router.call.default(*arguments))
+
+
+def pack(
+    operation: str,
+    settings: str,
+    inputs: dict[str, Any],
+    options: dict[str, int],
+    outputs: Sequence[str],
+) -> tuple[Any, ...]:
+    """The arguments of torch.ops.moe_router.call. The compiler traces this function."""
+    return (
+        operation,
+        settings,
+        ",".join(list(inputs)),
+        list(inputs.values()),
+        ",".join(list(options)),
+        list(options.values()),
+        ",".join(outputs),
+    )
+
+
+def unpack(
+    operation: str,
+    settings: str,
+    input_names: str,
+    inputs: list[Any],
+    option_names: str,
+    options: list[int],
+    output_names: str,
+) -> tuple[Call, list[Any]]:
+    named_options = dict(zip(_split(option_names), options, strict=True))
+    call = Call(operation, settings, _split(input_names), named_options, _split(output_names))
+    return call, inputs
+
+
+def _split(names: str) -> tuple[str, ...]:
+    return tuple(names.split(",")) if names else ()

@@ -1,0 +1,80 @@
+"""Has Inductor's generated code call the binding, on buffers that Inductor allocates.
+
+torch's dispatcher would cost several times what routing one token does. Inductor's cache keeps
+generated code, so `bind` and the arguments of what it returns are as fixed as the schemas.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.utils import convert_shape_to_inductor
+from torch._inductor.virtualized import V
+
+from moe_router import _open
+from moe_router._torch.call import unpack
+
+_CALL = torch.ops.moe_router.call.default
+_CALL_OUT = torch.ops.moe_router.call_out.default
+
+
+def bind(settings: str, index: int | None) -> Callable[..., object]:
+    return _open.router_of_graphs(settings, index).call
+
+
+class _DirectCall(ir.FallbackKernel):
+    """To the scheduler this is call_out. Only the line that it generates differs."""
+
+    def codegen(self, wrapper: Any) -> None:
+        references = [tensor.codegen_reference() for tensor in self.inputs]  # type: ignore[union-attr]
+        arguments, _ = self.unflatten_args(references, self.constant_args)
+        (call, inputs), outputs = unpack(*arguments[:-1]), arguments[-1]
+        device = self.get_device()
+        bound = f"bind({call.settings!r}, {device and device.index})"
+        name = f"moe_router_{hashlib.sha256(bound.encode()).hexdigest()[:16]}"
+        wrapper.add_import_once(f"import {__name__}")
+        wrapper.add_import_once(f"{name} = {__name__}.{bound}")
+        wrapper.writeline(
+            f"{name}({call.operation!r}, {_dict_of(call.name_inputs(inputs))}, {call.options!r}, "
+            f"{_dict_of(call.name_outputs(outputs))})"
+        )
+
+
+def _dict_of(references: dict[str, str]) -> str:
+    return "{" + ", ".join(f"{name!r}: {code}" for name, code in references.items()) + "}"
+
+
+def _generates_python() -> bool:
+    return not (V.graph.cpp_wrapper or getattr(V.graph, "fx_wrapper", False))
+
+
+def _lower_call_out(*arguments: Any) -> None:
+    kernel = _DirectCall if _generates_python() else ir.FallbackKernel
+    kernel.create(_CALL_OUT, *arguments)
+
+
+def _lower_call(*arguments: Any) -> Sequence[Any]:
+    if not _generates_python():
+        return list(lowering.fallback_handler(_CALL, add_to_fallback_set=False)(*arguments))
+    call, _ = unpack(*arguments)
+    outputs = [
+        _allocate(example, zeroed=call.is_counts(name))
+        for name, example in call.name_outputs(V.graph.current_node.meta["val"]).items()
+    ]
+    _DirectCall.create(_CALL_OUT, *arguments, outputs)
+    return outputs
+
+
+def _allocate(example: torch.Tensor, zeroed: bool) -> Any:
+    shape = convert_shape_to_inductor(example.shape)
+    if not zeroed:
+        return lowering.empty_strided(shape, None, dtype=example.dtype, device=example.device)
+    zeros = lowering.full(shape, 0, dtype=example.dtype, device=example.device)
+    zeros.realize()
+    return zeros
+
+
+lowering.register_lowering(_CALL, type_promotion_kind=None)(_lower_call)
+lowering.register_lowering(_CALL_OUT, type_promotion_kind=None)(_lower_call_out)

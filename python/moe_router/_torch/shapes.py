@@ -1,0 +1,83 @@
+"""A call on fake or meta tensors: the checks of a real call, and the outputs' shapes."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx.experimental import symbolic_shapes
+
+from moe_router import _open
+from moe_router._errors import InvalidArgumentError
+from moe_router._torch.call import Call
+
+_config = functools.lru_cache(maxsize=64)(_open.parse)
+
+
+class _Traced(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int | None, ...]
+
+
+def check(call: Call, inputs: Sequence[torch.Tensor], buffers: Sequence[torch.Tensor] = ()) -> None:
+    """Symbolic sizes are checked by their example values, which adds no guard."""
+    given = call.name_inputs(inputs)
+    written = call.name_outputs(buffers) if buffers else {}
+    _check_devices(call, given | written)
+    traced = {
+        name: _Traced(tensor.dtype, tuple(map(_example, tensor.shape)))
+        for name, tensor in (given | written).items()
+    }
+    # A size that depends on the data has no example, and is checked when the graph runs.
+    if all(None not in tensor.shape for tensor in traced.values()):
+        _config(call.settings).check(
+            call.operation,
+            {name: traced[name] for name in call.inputs},
+            call.options,
+            {name: traced.get(name) if buffers else None for name in call.outputs},
+        )
+
+
+def outputs(call: Call, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    given = call.name_inputs(inputs)
+    rows = _config(call.settings).shapes(call.operation, call.options)
+    # What each letter stands for, from the first tensor that has it. T may be several dimensions.
+    sizes: dict[str | int, Sequence[Any]] = {}
+    for name, (_, dims) in rows.items():
+        if name in given:
+            shape = tuple(given[name].shape)
+            parts = (shape[:-1], shape[-1:]) if len(dims) == 2 else (shape,)
+            for dim, part in zip(dims, parts, strict=True):
+                if isinstance(dim, str):
+                    sizes.setdefault(dim, part)
+
+    def empty(dtype: str, dims: Sequence[str | int]) -> torch.Tensor:
+        shape = [size for dim in dims for size in sizes.get(dim, (dim,))]
+        return inputs[0].new_empty(shape, dtype=getattr(torch, dtype))
+
+    return [empty(*rows[name]) for name in call.outputs]
+
+
+def _example(size: int | torch.SymInt) -> int | None:
+    if isinstance(size, int):
+        return size
+    return None if symbolic_shapes.free_unbacked_symbols(size) else int(size.node.hint)
+
+
+def _check_devices(call: Call, tensors: Mapping[str, torch.Tensor]) -> None:
+    """One meta tensor among real ones would otherwise give outputs that nothing has written."""
+    real = {name: tensor.device for name, tensor in tensors.items() if tensor.device.type != "meta"}
+    if not real:
+        return
+    first, device = next(iter(real.items()))
+    for name, tensor in tensors.items():
+        if tensor.device != device:
+            raise InvalidArgumentError(
+                f"{name} is on {tensor.device}, wanted {device} like {first}"
+            )
+    # Only a backend's name may imply the device, and then the backend must be opened to tell.
+    config = json.loads(call.settings)
+    wanted = config.get("device", "cpu" if config.get("backend", "auto") == "auto" else None)
+    if wanted == "cpu" and device.type != "cpu":
+        raise InvalidArgumentError(f"{first} is on {device}, wanted the router's device, cpu")

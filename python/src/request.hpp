@@ -1,0 +1,42 @@
+// One call as Python states it: everything goes by its name in the contract.
+#pragma once
+
+#include <string_view>
+
+#include "arrays.hpp"
+
+namespace moe_router::python {
+
+// The native side of a moe_router.Gate.
+struct GateCopy {
+  const Arrays* arrays;  // the library of the two tensors, which need not be a call's
+  nb::object weight;
+  nb::object bias;
+  std::optional<Gate> prepared;
+  bool requires_grad = false;
+};
+
+struct Request {
+  std::string_view operation;
+  nb::handle inputs;   // a dict of arrays, with the counts to add to; None stands for an absent one
+  nb::handle options;  // a dict of integers
+  nb::handle outputs;  // a dict of the caller's buffers; None asks for a new array
+  const GateCopy* gate = nullptr;
+};
+
+inline std::string_view text_of(nb::handle name) {
+  Py_ssize_t size = 0;
+  const char* text = PyUnicode_AsUTF8AndSize(name.ptr(), &size);
+  if (text == nullptr) throw nb::python_error();
+  return {text, static_cast<size_t>(size)};
+}
+
+template <class Visit>
+void for_each_item(nb::handle dict, const Visit& visit) {
+  Py_ssize_t position = 0;
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  while (PyDict_Next(dict.ptr(), &position, &key, &value) != 0) visit(text_of(key), value);
+}
+
+}  // namespace moe_router::python
