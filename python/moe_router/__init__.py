@@ -13,11 +13,13 @@ from moe_router._errors import (
 )
 from moe_router._gate import Gate
 from moe_router._grouped_topk import grouped_topk
+from moe_router._plan import Plan
 from moe_router._router import Router
 
 __all__ = [
     "Gate",
     "InvalidArgumentError",
+    "Plan",
     "Router",
     "RouterError",
     "UnavailableError",

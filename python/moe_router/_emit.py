@@ -33,3 +33,20 @@ def outputs(emit: str | Sequence[str], out: Sequence[Any] | None) -> dict[str, A
     if len(out) != len(names):
         raise InvalidArgumentError(f"out has {len(out)} entries, wanted one each for {names}")
     return {name: out[at] for at, name in enumerate(names)}
+
+
+def options(ids_dtype: object, ids: Any) -> dict[str, int]:
+    """Route's options. `ids` is the caller's buffer, or None."""
+    of_buffer = _name_of(getattr(ids, "dtype", None))
+    if ids_dtype is None:
+        return {"i64_ids": 1} if of_buffer == "int64" else {}
+    name = _name_of(ids_dtype)
+    if name not in ("int32", "int64"):
+        raise InvalidArgumentError(f"ids_dtype is {name}, wanted int32 or int64")
+    if ids is not None and of_buffer != name:
+        raise InvalidArgumentError(f"ids_dtype is {name}, but the ids in out are {of_buffer}")
+    return {"i64_ids": 1} if name == "int64" else {}
+
+
+def _name_of(dtype: object) -> str:
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype).replace("torch.", "")

@@ -22,9 +22,3 @@ _BY_STATUS = {1: InvalidArgumentError, 2: UnsupportedError, 3: UnavailableError,
 
 def from_status(status: int, message: bytes) -> Exception:
     return _BY_STATUS.get(status, RouterError)(message.decode(errors="backslashreplace"))
-
-
-def no_forward_mode() -> UnsupportedError:
-    return UnsupportedError(
-        "moe_router has no gradient in forward mode (jvp, jacfwd, hessian); use reverse mode"
-    )

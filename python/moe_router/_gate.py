@@ -14,7 +14,8 @@ class _Router(Protocol):
 class Gate:
     """A gate's weight and bias as they were when prepared or last refreshed.
 
-    It keeps a plain copy of both beside the backend's, for graphs and pickles to carry.
+    It keeps one plain copy of each, which calls read in place and which graphs and pickles carry.
+    A backend that can't read a gate in place has a copy of its own as well.
     """
 
     def __init__(self, router: _Router, gate_weight: Any, gate_bias: Any = None) -> None:

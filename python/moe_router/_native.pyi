@@ -25,7 +25,13 @@ class Config:
         self, operation: str, options: dict[str, int], /
     ) -> dict[str, tuple[str, list[str | int]]]: ...
     def check(
-        self, operation: str, inputs: _Named, options: dict[str, int], outputs: _Named, /
+        self,
+        operation: str,
+        inputs: _Named,
+        options: dict[str, int],
+        outputs: _Named,
+        router: Router | None,
+        /,
     ) -> None: ...
 
 class Gate:
@@ -40,6 +46,7 @@ class Router:
         /,
     ) -> None: ...
     def describe(self) -> str: ...
+    def serves(self, use: str, /) -> bool: ...
     def borrow_threads(self, limit: int, /) -> None: ...
     def call(
         self, operation: str, inputs: _Named, options: dict[str, int], outputs: _Named, /

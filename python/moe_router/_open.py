@@ -13,7 +13,9 @@ from moe_router._errors import InvalidArgumentError, UnsupportedError
 
 _TORCH_GPUS = ("cuda", "xpu")
 
-_routers: weakref.WeakValueDictionary[object, _native.Router] = weakref.WeakValueDictionary()
+_routers: weakref.WeakValueDictionary[tuple[object, ...], _native.Router] = (
+    weakref.WeakValueDictionary()
+)
 
 
 def settings_of(resolved: dict[str, Any]) -> str:
@@ -52,6 +54,11 @@ def open_router(settings: str, config: _native.Config, index: int | None = None)
 def router_of_graphs(settings: str, index: int | None) -> _native.Router:
     """Kept for good, since a captured graph may run its kernels at any time."""
     return open_router(settings, parse(settings), index)
+
+
+def find_open(settings: str) -> _native.Router | None:
+    """A router with these settings, if one is open anyway."""
+    return next((router for key, router in list(_routers.items()) if key[0] == settings), None)
 
 
 def _find_device(device: str, index: int | None) -> tuple[str, _native.Arrays | None]:

@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from moe_router import _config, _emit, _open, _torch
 from moe_router._errors import InvalidArgumentError
 from moe_router._gate import Gate
+from moe_router._plan import Plan
 
 Array = TypeVar("Array")
+
+_WHOLE_PLAN: dict[str, Any] = dict.fromkeys(Plan._fields)
 
 if TYPE_CHECKING:
     from moe_router._config import ConfigSource
@@ -58,24 +61,111 @@ class Router:
         gate: Gate | None = None,
         emit: str | Sequence[str] = "",
         ids_dtype: object = None,
+        out: Sequence[Array | None] | None = None,
         **tensors: Array | None,
     ) -> tuple[Array, ...]:
         """Returns (weights, ids), followed by the outputs that `emit` names, in its order.
 
         `tensors` are the inputs of docs/routing.md by name, such as correction_bias or
         padding_mask. They are all NumPy arrays or all torch tensors, and so are the outputs.
-        `hidden_states` comes with a prepared `gate`, or with a `gate_weight` that each call
-        prepares anew. `emit` may name logical_ids, packed, expert_load and logits. A tensor given
-        as `expert_load` is added to. `ids_dtype` is int32 (the default) or int64.
+        `hidden_states` comes with a `gate_weight`, or with a prepared `gate`. `emit` may name
+        logical_ids, packed, expert_load, logits and dropped_weight. A tensor given as `expert_load`
+        is added to. `ids_dtype` is int32 (the default) or int64. `out` has a buffer, or None, for
+        each output.
         """
         tensors["logits"] = logits
-        plain = isinstance(emit, str) and not emit
-        outputs = _emit.WEIGHTS_AND_IDS if plain else _emit.outputs(emit, None)
-        options = {} if ids_dtype is None else {"i64_ids": _is_int64(ids_dtype)}
+        if out is None and isinstance(emit, str) and not emit:
+            outputs = _emit.WEIGHTS_AND_IDS
+        else:
+            outputs = _emit.outputs(emit, out)
+        options = {}
+        if ids_dtype is not None or out is not None:
+            options = _emit.options(ids_dtype, outputs["ids"])
         return self._call("route", tensors, options, outputs, gate)
 
+    def logits(
+        self,
+        hidden_states: Array,
+        gate: Gate | None = None,
+        *,
+        gate_weight: Array | None = None,
+        gate_bias: Array | None = None,
+    ) -> Array:
+        """The gate alone, in f32."""
+        inputs = {
+            "hidden_states": hidden_states,
+            "gate_weight": gate_weight,
+            "gate_bias": gate_bias,
+        }
+        logits: Array = self._call("logits", inputs, {}, {"logits_out": None}, gate)[0]
+        return logits
+
+    def plan(
+        self,
+        ids: Array,
+        block_size: int = 1,
+        num_experts: int | None = None,
+        expert_map: Array | None = None,
+        empty_slots: str = "drop",
+        *,
+        out: Plan | None = None,
+    ) -> Plan:
+        """Sorts the slots of `ids` by expert, and pads each expert's run to whole blocks.
+
+        `num_experts` is by default the physical and shared experts. Empty slots are left out, or
+        with "first" form a run before expert 0. With `out`, only the buffers that it has are
+        written, and it is returned.
+        """
+        inputs = {"ids": ids, "expert_map": expert_map}
+        options = {"block_size": block_size}
+        if num_experts is not None:
+            options["num_experts"] = num_experts
+        if empty_slots == "first":
+            options["empty_slots"] = 1
+        elif empty_slots != "drop":
+            raise InvalidArgumentError(f"empty_slots is {empty_slots!r}, wanted 'drop' or 'first'")
+        if out is None:
+            return Plan(*self._call("plan", inputs, options, _WHOLE_PLAN))
+        _check_plan("out", out)
+        buffers = {name: out[at] for at, name in enumerate(_WHOLE_PLAN) if out[at] is not None}
+        if not buffers:
+            raise InvalidArgumentError("out has no buffer, wanted at least one")
+        self._call("plan", inputs, options, buffers)
+        return out
+
+    def permute(self, hidden_states: Array, plan: Plan) -> Array:
+        """Copies each slot's token to the slot's row: [M, H], grouped by expert.
+
+        Padding is zeroed. Rows from `plan.num_padded` on are unspecified.
+        """
+        _check_plan("plan", plan)
+        inputs = {
+            "hidden_states": hidden_states,
+            "sorted_slots": plan.sorted_slots,
+            "slot_rows": plan.slot_rows,
+            "num_padded": plan.num_padded,
+        }
+        rows: Array = self._call("permute", inputs, {}, {"rows": None})[0]
+        return rows
+
+    def combine(self, expert_outputs: Array, weights: Array, plan: Plan) -> Array:
+        """Sums each token's rows by their weights: [T, H], in the type of `expert_outputs`."""
+        _check_plan("plan", plan)
+        inputs = {
+            "expert_outputs": expert_outputs,
+            "weights": weights,
+            "slot_rows": plan.slot_rows,
+            "offsets": plan.offsets,
+        }
+        output: Array = self._call("combine", inputs, {}, {"output": None})[0]
+        return output
+
+    def serves(self, *uses: str) -> bool:
+        """Whether calls may use all that these names of the config's `uses` list stand for."""
+        return all(self._native.serves(name) for name in uses)
+
     def prepare_gate(self, gate_weight: Array, gate_bias: Array | None = None) -> Gate:
-        """Copies a gate into the backend's own layout, for route(hidden_states=..., gate=...).
+        """Copies a gate, for route(hidden_states=..., gate=...).
 
         Multiply it by the model's `info["model"]["gate_scale"]` first, if that is not 1.
         """
@@ -122,10 +212,6 @@ class Router:
         )
 
 
-def _is_int64(dtype: object) -> int:
-    name = dtype.__name__ if isinstance(dtype, type) else str(dtype)
-    if name in ("torch.int64", "int64"):
-        return 1
-    if name in ("torch.int32", "int32"):
-        return 0
-    raise InvalidArgumentError(f"ids_dtype is {name}, wanted int32 or int64")
+def _check_plan(name: str, plan: object) -> None:
+    if not isinstance(plan, Plan):
+        raise TypeError(f"{name} is of type {type(plan).__name__}, wanted a moe_router.Plan")

@@ -4,6 +4,7 @@
 
 #include "call.hpp"
 #include "gate_lock.hpp"
+#include "moe_router/kit/served.hpp"
 
 namespace moe_router::python {
 namespace {
@@ -51,7 +52,7 @@ class GateTensors {
 
 // A CPU's workspace stays with its thread. A GPU's comes from the library's allocator, which
 // orders its reuse on the stream and knows of graph capture.
-void* find_workspace(const Arrays& arrays, const moer_workspace_args& wanted, bool on_device,
+void* find_workspace(const Arrays& arrays, const Workspace& wanted, bool on_device,
                      Borrowed& owner) {
   if (wanted.size == 0) return nullptr;
   size_t capacity = wanted.size + wanted.alignment;
@@ -66,6 +67,19 @@ void* find_workspace(const Arrays& arrays, const moer_workspace_args& wanted, bo
     memory = buffer.data();
   }
   return std::align(wanted.alignment, wanted.size, memory, capacity);
+}
+
+void check_alike(const moer_routing& routing, const GateTensors& given, const GateTensors& old) {
+  kit::Sizes sizes(routing);
+  sizes.fix(kit::Dim::kHidden, old.weight.shape[1]);
+  sizes.check("gate_weight", given.weight, kit::only(old.weight.dtype), kit::Dim::kLogits,
+              kit::Dim::kHidden);
+  if (old.bias == nullptr) {
+    if (given.bias != nullptr) refuse("gate_bias", "is given, but the gate was prepared without");
+    return;
+  }
+  if (given.bias == nullptr) refuse("gate_bias", "is None, but the gate was prepared with one");
+  sizes.check("gate_bias", *given.bias, kit::only(old.bias->dtype), kit::Dim::kLogits);
 }
 
 Router open(const Config& config, const Arrays* device) {
@@ -89,7 +103,7 @@ const Arrays& ArrayRouter::arrays_of(nb::handle array, const char* name) {
 
 nb::object ArrayRouter::call(const Request& request) {
   return with_operation(request.operation, [&]<class Args>(const Args& /*blank*/) {
-    Call<Args> call(request);
+    Call<Args> call(request, router_.routing());
     const auto [first, name] = call.first();
     const Arrays& arrays = arrays_of(first, name);
     const WithoutDefaultDevice undisturbed(arrays);
@@ -99,7 +113,7 @@ nb::object ArrayRouter::call(const Request& request) {
 
 nb::object ArrayRouter::try_call(const Request& request) {
   return with_operation(request.operation, [&]<class Args>(const Args& /*blank*/) -> nb::object {
-    Call<Args> call(request);
+    Call<Args> call(request, router_.routing());
     const auto [first, name] = call.first();
     const Arrays& arrays = arrays_of(first, name);
     const WithoutDefaultDevice undisturbed(arrays);
@@ -120,28 +134,35 @@ nb::object ArrayRouter::try_call(const Request& request) {
 
 template <class Args>
 nb::object ArrayRouter::run(const Arrays& arrays, Call<Args>& call) const {
-  Args& args = call.fill(arrays, router_.routing());
+  Args& args = call.fill(arrays);
   const auto stream = arrays.stream();
   args.stream = pointer(stream);
-  const double cost = Binding<Args>::cost(args, router_.routing());
+  const double cost = Binding<Args>::cost(call.sizes());
   std::optional<Team> team = team_for(arrays, cost);
   const auto pool = team ? std::optional(team->pool()) : std::nullopt;
   args.pool = pointer(pool);
-
-  std::optional<ReadingGate> reading;
-  if (args.hidden_states != nullptr && !stream) reading.emplace();
-  // Nothing tells us whether a weight has changed since the last call, so it is read again.
-  std::optional<Gate> copied;
-  if (call.gate_weight() != nullptr) {
-    args.gate = copied.emplace(router_, *call.gate_weight(), call.gate_bias(), args.stream).get();
-  } else if (call.gate() != nullptr) {
-    args.gate = call.gate()->prepared->get();
+  if constexpr (requires { Binding<Args>::check_values; }) {
+    if (!stream) Binding<Args>::check_values(args);
   }
 
-  const moer_workspace_args wanted = Binding<Args>::workspace(router_, args);
+  std::optional<ReadingGate> reading;
+  std::optional<Gate> copied;
+  if constexpr (HasGate<Args>) {
+    if (args.gate_weight != nullptr && !stream) reading.emplace();
+    if (args.gate_weight != nullptr && !reads_in_place()) {
+      const Gate* gate = call.gate() != nullptr ? pointer(call.gate()->prepared) : nullptr;
+      if (gate == nullptr)
+        gate = &copied.emplace(router_, *args.gate_weight, args.gate_bias, args.stream);
+      args.gate = gate->get();
+      args.gate_weight = args.gate_bias = nullptr;
+    }
+  }
   Borrowed workspace;
-  args.workspace = find_workspace(arrays, wanted, stream.has_value(), workspace);
-  args.workspace_size = wanted.size;
+  if constexpr (requires { args.workspace; }) {
+    const Workspace wanted = Binding<Args>::workspace(router_, args, call.sizes());
+    args.workspace = find_workspace(arrays, wanted, stream.has_value(), workspace);
+    args.workspace_size = wanted.size;
+  }
   {
     std::optional<GilReleased> unlocked;
     if (!stream && cost >= kWorthTheGil) unlocked.emplace();
@@ -149,6 +170,20 @@ nb::object ArrayRouter::run(const Arrays& arrays, Call<Args>& call) const {
     finish(args.stream);
   }
   return call.finish();
+}
+
+bool ArrayRouter::reads_in_place() const {
+  return (router_.serves() & MOER_USE_GATE_IN_PLACE) != 0;
+}
+
+bool ArrayRouter::serves(const std::string& name) const {
+  const moer_uses bits = kit::use_named(name);
+  if (bits == 0) {
+    std::string known;
+    for (const std::string& use : kit::names_of_uses(kit::kKnown.uses)) known += " " + use;
+    refuse("serves", "names '" + name + "', wanted any of" + known);
+  }
+  return moer_router_require(router_.get(), bits, nullptr) == MOER_OK;
 }
 
 // Absent where the host's own pool serves the call.
@@ -173,16 +208,21 @@ GateCopy ArrayRouter::prepare_gate(nb::handle weight, nb::handle bias) {
   GateCopy gate{&arrays, nb::borrow(weight), nb::borrow(bias),
                 Gate(router_, given.weight, given.bias, pointer(stream))};
   finish(pointer(stream));
+  // Preparing has checked the tensors, and has opened the backend's matrix library if it has one.
+  if (reads_in_place()) gate.prepared.reset();
   return gate;
 }
 
 void ArrayRouter::refresh_gate(GateCopy& gate, nb::handle weight, nb::handle bias,
                                const nb::callable& overwrite) {
   const GateTensors given(*gate.arrays, weight, bias);
-  const auto stream = gate.arrays->stream();
+  check_alike(router_.routing(), given, GateTensors(*gate.arrays, gate.weight, gate.bias));
   const WritingGate writing;
-  gate.prepared->refresh(given.weight, given.bias, pointer(stream));
-  finish(pointer(stream));
+  if (gate.prepared) {
+    const auto stream = gate.arrays->stream();
+    gate.prepared->refresh(given.weight, given.bias, pointer(stream));
+    finish(pointer(stream));
+  }
   parking_at_exit([&] { overwrite(); });
 }
 

@@ -29,6 +29,9 @@ class ArrayRouter {
   void refresh_gate(GateCopy& gate, nb::handle weight, nb::handle bias,
                     const nb::callable& overwrite);
 
+  // Whether calls may use what this name of the `uses:` list stands for.
+  [[nodiscard]] bool serves(const std::string& name) const;
+
   // For a router whose device is the CPU: calls then borrow up to this many of a library's threads.
   void borrow_threads(int64_t limit) { thread_limit_ = limit; }
 
@@ -39,6 +42,7 @@ class ArrayRouter {
   template <class Args>
   nb::object run(const Arrays& arrays, Call<Args>& call) const;
   [[nodiscard]] std::optional<Team> team_for(const Arrays& arrays, double cost) const;
+  [[nodiscard]] bool reads_in_place() const;
   void finish(const moer_stream* stream) const;
 
   Router router_;

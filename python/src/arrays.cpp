@@ -25,10 +25,16 @@ nb::tuple Extents::tuple() const {
   return sizes.commit();
 }
 
-std::string Extents::text() const { return nb::str(nb::list(nb::handle(tuple()))).c_str(); }
+std::string Extents::text() const { return str_of(nb::list(nb::handle(tuple()))); }
 
 void refuse(const char* name, const std::string& reason) {
   throw Error(MOER_INVALID_ARGUMENT, std::string(name) + " " + reason);
+}
+
+void refuse_type(const char* name, nb::handle found, const std::string& wanted) {
+  throw nb::type_error(
+      (std::string(name) + " is of type " + nb::inst_name(found).c_str() + ", wanted " + wanted)
+          .c_str());
 }
 
 void check_rank(const char* name, size_t rank) {
@@ -36,6 +42,8 @@ void check_rank(const char* name, size_t rank) {
   refuse(name,
          "has " + std::to_string(rank) + " dimensions, wanted at most " + std::to_string(kMaxRank));
 }
+
+std::string str_of(nb::handle object) { return nb::str(object).c_str(); }
 
 nb::object interned(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
 

@@ -55,6 +55,7 @@ struct Allocation {
 };
 
 [[noreturn]] void refuse(const char* name, const std::string& reason);
+[[noreturn]] void refuse_type(const char* name, nb::handle found, const std::string& wanted);
 void check_rank(const char* name, size_t rank);
 
 // A tensor whose values are not simply in its memory: a meta, sparse or wrapped one.
@@ -102,6 +103,8 @@ std::shared_ptr<Arrays> torch_arrays(nb::handle hooks);
 // Objects with a `dtype` and a `shape` and no memory, which stand for a tracer's tensors.
 const Arrays& traced_arrays();
 
+// As Python's str gives it.
+std::string str_of(nb::handle object);
 nb::object interned(const char* text);
 
 }  // namespace moe_router::python

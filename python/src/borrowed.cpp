@@ -44,8 +44,11 @@ size_t count_row_axes(const Layout& layout, const Wanted& wanted) {
 
 }  // namespace
 
-void TokenShape::meet(const char* name, const Extents& shape) {
-  if (first_.size() == 0) first_ = shape;
+void TokenShape::meet(const char* name, const Extents& shape, bool holds_values) {
+  if (chosen_.size() == 0 || (holds_values && !from_values_)) {
+    chosen_ = shape;
+    from_values_ = holds_values;
+  }
   if (shape.size() < 2) return;
   if (nested_in_ == nullptr) {
     nested_ = shape;
@@ -60,14 +63,11 @@ const moer_tensor* Borrowed::take(const Arrays& arrays, nb::handle array, const 
                                   TokenShape* tokens) {
   const char* name = wanted.name;
   if (!arrays.holds(array)) {
-    throw nb::type_error((std::string(name) + " is of type " + nb::inst_name(array).c_str() +
-                          ", wanted " + arrays.noun() + " like the first tensor")
-                             .c_str());
+    refuse_type(name, array, std::string(arrays.noun()) + " like the first tensor");
   }
   const Layout layout = arrays.layout(array, name);
   if (layout.dtype == 0) {
-    refuse(name, std::string("has type ") +
-                     nb::str(nb::handle(nb::object(array.attr("dtype")))).c_str() +
+    refuse(name, "has type " + str_of(array.attr("dtype")) +
                      ", wanted float32, bfloat16 or float16 for values, int32 or int64 for "
                      "indices, and bool for a mask");
   }
@@ -75,7 +75,8 @@ const moer_tensor* Borrowed::take(const Arrays& arrays, nb::handle array, const 
   if (wanted.per_token && tokens != nullptr) {
     Extents rows;
     for (size_t axis = 0; axis < row_axes; ++axis) rows.push_back(layout.shape[axis]);
-    tokens->meet(name, rows);
+    tokens->meet(name, rows,
+                 wanted.role == kit::Role::kInput && kit::holds(kit::kFloat, layout.dtype));
   }
   if (wanted.role != kit::Role::kInput && !layout.writable) refuse(name, "is read-only");
 

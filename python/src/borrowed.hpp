@@ -23,12 +23,13 @@ constexpr Wanted wanted_by(const kit::TensorRow<Args>& row) {
 class TokenShape {
  public:
   // A flat [T] agrees with any shape; the host compares the counts.
-  void meet(const char* name, const Extents& shape);
-  // That of the first tensor.
-  [[nodiscard]] const Extents& first() const { return first_; }
+  void meet(const char* name, const Extents& shape, bool holds_values);
+  // The outputs follow the first tensor of values, or else the first of indices.
+  [[nodiscard]] const Extents& of_outputs() const { return chosen_; }
 
  private:
-  Extents first_;
+  Extents chosen_;
+  bool from_values_ = false;
   Extents nested_;
   const char* nested_in_ = nullptr;
 };

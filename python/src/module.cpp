@@ -34,10 +34,13 @@ void bind_config(nb::module_& module) {
       .def("describe", &Config::describe)
       .def("list_backends", &Config::list_backends)
       .def("shapes", list_shapes)
-      .def("check", [](const Config& self, std::string_view operation, const nb::dict& inputs,
-                       const nb::dict& options, const nb::dict& outputs) {
-        check_traced(self, {operation, inputs, options, outputs});
-      });
+      .def(
+          "check",
+          [](const Config& self, std::string_view operation, const nb::dict& inputs,
+             const nb::dict& options, const nb::dict& outputs, const ArrayRouter* router) {
+            check_traced(self, {operation, inputs, options, outputs}, router);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
 }
 
 void bind_router(nb::module_& module) {
@@ -45,6 +48,7 @@ void bind_router(nb::module_& module) {
   nb::class_<GateCopy>(module, "Gate").def_rw("requires_grad", &GateCopy::requires_grad);
   nb::class_<ArrayRouter>(module, "Router", nb::is_weak_referenceable())
       .def(nb::init<const Config&, nb::callable, const Arrays*>(), nb::arg(), nb::arg(), any)
+      .def("serves", &ArrayRouter::serves)
       .def("borrow_threads", &ArrayRouter::borrow_threads)
       .def("describe", [](const ArrayRouter& self) { return self.router().describe(); })
       .def("call",

@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "borrowed.hpp"
 #include "moe_router/kit/check.hpp"
 #include "request.hpp"
 
@@ -11,64 +12,145 @@ namespace moe_router::python {
 
 // The integer arguments of all operations.
 struct Options {
-  int64_t i64_ids = 0;
+  std::optional<int64_t> i64_ids, block_size, num_experts, empty_slots;
 };
 
-inline Options parse_options(nb::handle dict) {
-  static constexpr std::array<std::pair<std::string_view, int64_t Options::*>, 1> kNames{{
-      {"i64_ids", &Options::i64_ids},
-  }};
-  Options options;
-  for_each_item(dict, [&](std::string_view name, nb::handle value) {
-    const auto* found = std::ranges::find(kNames, name, [](const auto& row) { return row.first; });
-    if (found == kNames.end()) {
-      throw Error(MOER_UNSUPPORTED, "this release has no option " + std::string(name));
-    }
-    options.*found->second = nb::cast<int64_t>(value);
-  });
-  return options;
-}
+Options parse_options(nb::handle dict);
 
+// What an operation's own part in filling its arguments has to go by.
+struct Filling {
+  const moer_routing& routing;
+  const Options& options;
+  kit::Sizes& sizes;         // as the inputs fix them
+  const moer_tensor* extra;  // the input that kExtraInput names
+};
+
+// Each operation has:
+//   kName, kRun  its name in Python, and its C function
+//   complete     sets the fields that are no tensors, and the outputs' sizes that no input shows
+//   cost         rough nanoseconds on one core, which decide whether the GIL is released and
+//                whether threads are worth waking
+//   workspace    if it takes one
 template <class Args>
 struct Binding;
 
-// Costs are rough nanoseconds on one core. They decide only whether the GIL is released and
-// whether threads are worth waking.
-inline double gate_cost(const moer_tensor* hidden_states, const moer_routing& routing) {
-  constexpr double kPerProduct = 0.025;
-  constexpr double kTokensPerWeightLoad = 4;
-  if (hidden_states == nullptr) return 0;
-  return kPerProduct * routing.num_experts * static_cast<double>(hidden_states->shape[1]) *
-         (static_cast<double>(hidden_states->shape[0]) + kTokensPerWeightLoad);
+struct Workspace {
+  uint64_t size;
+  uint64_t alignment;
+};
+
+inline double product(const kit::Sizes& sizes, kit::Dim one, kit::Dim other) {
+  return static_cast<double>(sizes[one]) * static_cast<double>(sizes[other]);
 }
 
-template <>
-struct Binding<moer_route_args> {
-  using Args = moer_route_args;
-  static constexpr std::string_view kName = "route";
-  static constexpr auto kRun = moer_route;
+struct GateBinding {
+  template <class Args>
+  static void complete(Args& /*args*/, const Filling& /*filling*/) {}
 
-  static double cost(const Args& args, const moer_routing& routing) {
-    constexpr double kPerLogit = 0.5;
-    return kPerLogit * routing.num_experts * static_cast<double>(args.ids->shape[0]) +
-           gate_cost(args.hidden_states, routing);
+  static double cost(const kit::Sizes& sizes) {
+    constexpr double kPerProduct = 0.025;
+    constexpr double kTokensPerWeightLoad = 4;
+    if (sizes[kit::Dim::kHidden] == kit::kAnySize) return 0;
+    return kPerProduct * product(sizes, kit::Dim::kLogits, kit::Dim::kHidden) *
+           (static_cast<double>(sizes[kit::Dim::kTokens]) + kTokensPerWeightLoad);
   }
-  static moer_workspace_args workspace(const Router& router, const Args& args) {
-    return router.workspace(args.ids->shape[0], args.gate, args.pool);
+
+  template <class Args>
+  static Workspace workspace(const Router& router, const Args& args, const kit::Sizes& sizes) {
+    const auto wanted =
+        router.workspace(sizes[kit::Dim::kTokens], args.gate, args.pool, args.gate_weight);
+    return {wanted.size, wanted.alignment};
   }
 };
 
-// The type of a new output.
+template <>
+struct Binding<moer_logits_args> : GateBinding {
+  static constexpr std::string_view kName = "logits";
+  static constexpr auto kRun = moer_logits;
+};
+
+template <>
+struct Binding<moer_route_args> : GateBinding {
+  static constexpr std::string_view kName = "route";
+  static constexpr auto kRun = moer_route;
+
+  static double cost(const kit::Sizes& sizes) {
+    constexpr double kPerLogit = 0.5;
+    return kPerLogit * product(sizes, kit::Dim::kTokens, kit::Dim::kExperts) +
+           GateBinding::cost(sizes);
+  }
+};
+
+template <>
+struct Binding<moer_plan_args> {
+  static constexpr std::string_view kName = "plan";
+  static constexpr auto kRun = moer_plan;
+
+  static void complete(moer_plan_args& args, const Filling& filling);
+
+  static double cost(const kit::Sizes& sizes) {
+    constexpr double kPerRow = 2;
+    return kPerRow * static_cast<double>(sizes[kit::Dim::kRows]);
+  }
+
+  static Workspace workspace(const Router& router, const moer_plan_args& args,
+                             const kit::Sizes& sizes) {
+    const auto wanted =
+        router.plan_sizes(sizes[kit::Dim::kTokens] * sizes[kit::Dim::kWidth], args.block_size,
+                          args.num_experts, args.empty_slots, args.pool);
+    return {wanted.workspace_size, wanted.workspace_alignment};
+  }
+};
+
+struct RowsBinding {
+  static double cost(const kit::Sizes& sizes) {
+    constexpr double kPerElement = 0.15;
+    return kPerElement * product(sizes, kit::Dim::kRows, kit::Dim::kColumns);
+  }
+};
+
+template <>
+struct Binding<moer_permute_args> : RowsBinding {
+  static constexpr std::string_view kName = "permute";
+  static constexpr auto kRun = moer_permute;
+  // C takes W as a number. The plan's slot_rows gives it, and shows whether T is the plan's.
+  static constexpr Wanted kExtraInput{.name = "slot_rows", .is_matrix = true, .per_token = true};
+
+  static void complete(moer_permute_args& args, const Filling& filling);
+};
+
+template <>
+struct Binding<moer_combine_args> : RowsBinding {
+  static constexpr std::string_view kName = "combine";
+  static constexpr auto kRun = moer_combine;
+
+  static void complete(moer_combine_args& /*args*/, const Filling& /*filling*/) {}
+  // C takes a missing row for an empty slot. Where the host can read the plan, that is refused.
+  static void check_values(const moer_combine_args& args);
+};
+
+template <class Args>
+concept HasGate = requires(Args args) {
+  args.gate_weight;
+};
+template <class Args>
+concept HasExtraInput = requires {
+  Binding<Args>::kExtraInput;
+};
+
+// The type of a new output, or 0 for that of the operation's first input.
 template <class Args>
 moer_dtype output_dtype(const kit::TensorRow<Args>& row, const Options& options) {
-  if (row.dtypes == kit::kIndex) return options.i64_ids != 0 ? MOER_I64 : MOER_I32;
+  if (row.dtypes == kit::kFloat) return 0;
+  if (row.dtypes == kit::kIndex) return options.i64_ids.value_or(0) != 0 ? MOER_I64 : MOER_I32;
   return std::countr_zero(row.dtypes);
 }
 
 // Calls visit(Args{}) for each operation, until one returns true.
 template <class Visit>
 bool any_operation(const Visit& visit) {
-  return visit(moer_route_args{});
+  return visit(moer_route_args{}) || visit(moer_plan_args{}) || visit(moer_permute_args{}) ||
+         visit(moer_combine_args{}) || visit(moer_logits_args{});
 }
 
 // Gives visit(Args{}) for the operation of this name.

@@ -131,8 +131,7 @@ class TorchArrays final : public Arrays {
     const nb::object device = tensor.attr(device_name_);
     if (device.equal(device_)) return;
     if (is_true(tensor.attr("is_meta"))) throw OpaqueTensor(name);
-    refuse(name, std::string("is on ") + nb::str(device).c_str() +
-                     ", wanted the router's device, " + nb::str(device_).c_str());
+    refuse(name, "is on " + str_of(device) + ", wanted the router's device, " + str_of(device_));
   }
 
   [[nodiscard]] void* data_of(nb::handle tensor, const char* name) const {

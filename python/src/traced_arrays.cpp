@@ -11,11 +11,11 @@ class TracedArrays final : public Arrays {
 
   [[nodiscard]] Layout layout(nb::handle array, const char* name) const override {
     Layout layout;
-    const std::string dtype = nb::str(nb::handle(nb::object(array.attr("dtype")))).c_str();
+    const std::string dtype = str_of(array.attr("dtype"));
     for (const kit::DtypeRow& row : kit::kDtypes) {
       if (dtype == std::string("torch.") + row.python) layout.dtype = row.dtype;
     }
-    const nb::tuple shape(array.attr("shape"));
+    const auto shape = nb::cast<nb::tuple>(array.attr("shape"));
     check_rank(name, shape.size());
     for (const nb::handle size : shape) layout.shape.push_back(nb::cast<int64_t>(size));
     layout.strides = layout.shape.contiguous_strides();

@@ -13,6 +13,7 @@ nb::dict list_tensors() {
                         : row.role == kit::Role::kCounts ? "counts"
                                                          : "output";
     }
+    if constexpr (HasExtraInput<Args>) roles[Binding<Args>::kExtraInput.name] = "input";
     operations[Binding<Args>::kName.data()] = roles;
     return false;
   });
@@ -23,35 +24,33 @@ nb::object list_shapes(const Config& config, std::string_view operation, const n
   const moer_routing routing = config.routing();
   const Options parsed = parse_options(options);
   return with_operation(operation, [&]<class Args>(const Args& /*blank*/) {
+    kit::Sizes sizes(routing);
+    if constexpr (std::is_same_v<Args, moer_plan_args>) {
+      sizes.fix(kit::Dim::kPlanExperts, parsed.num_experts.value_or(sizes[kit::Dim::kIds]));
+      sizes.fix(kit::Dim::kRunEdges, sizes[kit::Dim::kPlanExperts] + 1);
+    }
     nb::dict shapes;
     for (const auto& row : kit::Operation<Args>::kTensors) {
       nb::list shape;
       for (const kit::Dim dim : {row.rows, row.columns}) {
         if (dim == kit::Dim::kNone) continue;
-        const int64_t size = kit::extent(dim, routing);
+        const int64_t size = sizes[dim];
         shape.append(size == kit::kAnySize ? nb::cast(kit::letter(dim, routing)) : nb::cast(size));
       }
-      shapes[row.name] = nb::make_tuple(kit::dtype_row(output_dtype(row, parsed)).python, shape);
+      const moer_dtype dtype = output_dtype(row, parsed);
+      shapes[row.name] = nb::make_tuple(dtype == 0 ? "" : kit::dtype_row(dtype).python, shape);
     }
     return shapes;
   });
 }
 
-void check_traced(const Config& config, const Request& request) {
+void check_traced(const Config& config, const Request& request, const ArrayRouter* router) {
   const moer_routing routing = config.routing();
   with_operation(request.operation, [&]<class Args>(const Args& /*blank*/) {
-    Call<Args> call(request);
-    Args& args = call.fill(traced_arrays(), routing);
-    kit::Sizes gate(routing);
-    if (call.gate_weight() != nullptr) {
-      gate.check("gate_weight", *call.gate_weight(), kit::kFloat, kit::Dim::kLogits,
-                 kit::Dim::kHidden);
-      if (call.gate_bias() != nullptr) {
-        gate.check("gate_bias", *call.gate_bias(), kit::kFloat, kit::Dim::kLogits);
-      }
-      args.gate = reinterpret_cast<const moer_gate*>(&gate);  // only compared with NULL
-    }
-    kit::check_shapes(routing, args, gate[kit::Dim::kHidden]);
+    Call<Args> call(request, routing);
+    const moer_uses uses = kit::uses_of(call.fill(traced_arrays()));
+    // A backend that can't read a gate in place gets a copy.
+    if (router != nullptr) router->router().require(uses & ~MOER_USE_GATE_IN_PLACE);
     return nb::none();
   });
 }

@@ -1,3 +1,4 @@
+import ml_dtypes
 import pytest
 
 
@@ -9,3 +10,23 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(params=["numpy", "torch", "torch without DLPack's exchange"])
+def array(request, monkeypatch):
+    """Gives a torch tensor's memory and layout to the library under test."""
+    torch = pytest.importorskip("torch")
+    from moe_router._torch import arrays
+
+    if "without" in request.param:
+        monkeypatch.setattr(arrays, "_exchange_api", lambda: None)
+        monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
+    # Routers remember how to read tensors, and equal ones are shared unless this differs.
+    monkeypatch.setenv("MOE_ROUTER_PLUGIN_PATH", f"/nonexistent/{request.param}")
+
+    def as_numpy(tensor):
+        if tensor.dtype == torch.bfloat16:
+            return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return tensor.numpy()
+
+    return as_numpy if request.param == "numpy" else lambda tensor: tensor

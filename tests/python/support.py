@@ -1,5 +1,6 @@
 """Settings, inputs and child processes that the package's tests share."""
 
+import json
 import subprocess
 import sys
 import textwrap
@@ -21,6 +22,19 @@ def assert_same(found, wanted):
     """Two calls' outputs have the same types, shapes and values."""
     for one, other in zip(found, wanted, strict=True):
         torch.testing.assert_close(torch.as_tensor(one), torch.as_tensor(other), rtol=0, atol=0)
+
+
+def call_arguments(router, operation, inputs, outputs):
+    """Those of torch.ops.moe_router.call, without options."""
+    return (
+        operation,
+        json.dumps(router.config),
+        ",".join(inputs),
+        [*inputs.values()],
+        "",
+        [],
+        outputs,
+    )
 
 
 def run(*command, **options):

@@ -45,16 +45,25 @@ def exchange(tensor, sent, received):
 def parallel_layer(router, hidden):
     load = torch.zeros(PHYSICAL, dtype=torch.int32)
     weights, ids = route(router, hidden, expert_load=load, **placement())
-    order = ids.flatten().argsort(stable=True)
-    sent = load.view(RANKS, PER_RANK).sum(dim=1)
+    plan = router.plan(ids)
+    sent = plan.counts.view(RANKS, PER_RANK).sum(dim=1)
     received = exchange(sent, [1] * RANKS, [1] * RANKS).tolist()
-    rows = exchange(hidden[order // ids.shape[1]], sent.tolist(), received)
-    slots = exchange(ids.flatten()[order], sent.tolist(), received)
-    assert (slots // PER_RANK == dist.get_rank()).all()
-    returned = exchange(run_experts(rows, torch.tensor(HOSTED)[slots]), received, sent.tolist())
+    rows = exchange(router.permute(hidden, plan), sent.tolist(), received)
+    physical_ids = exchange(plan.block_experts, sent.tolist(), received)
+    returned = exchange(serve(router, rows, physical_ids), received, sent.tolist())
     dist.all_reduce(load)
-    picks = returned[order.argsort()].view(*ids.shape, HIDDEN)
-    return (picks * weights.unsqueeze(-1)).sum(dim=1), load
+    return router.combine(returned, weights, plan), load
+
+
+def serve(router, rows, physical_ids):
+    """Rows arrive rank by rank. A second plan groups them by this rank's own experts."""
+    first = dist.get_rank() * PER_RANK
+    ids, to_local = physical_ids.unsqueeze(1), torch.arange(PHYSICAL) - first
+    plan = router.plan(ids, block_size=4, num_experts=PER_RANK, expert_map=to_local)
+    assert plan.counts.sum() == len(rows), "a row came to the wrong rank"
+    logical_ids = torch.tensor(HOSTED)[first + plan.block_experts].repeat_interleave(4)
+    outputs = run_experts(router.permute(rows, plan), logical_ids)
+    return router.combine(outputs, torch.ones(len(rows), 1), plan)
 
 
 def run_rank(rank, router, folder):
@@ -82,7 +91,11 @@ def test_two_ranks_with_replicas_equal_one_process_even_when_one_is_idle(tmp_pat
 
     hidden = randn(TOKENS, HIDDEN)
     weights, ids = route(router, hidden)
-    wanted = (run_experts(hidden.unsqueeze(1), ids) * weights.unsqueeze(-1)).sum(dim=1)
+    plan = router.plan(ids)
+    outputs = run_experts(router.permute(hidden, plan), plan.block_experts)
+    wanted = router.combine(outputs, weights, plan)
+    plain = (run_experts(hidden.unsqueeze(1), ids) * weights.unsqueeze(-1)).sum(dim=1)
+    torch.testing.assert_close(wanted, plain)
     ranks = [torch.load(tmp_path / f"{rank}.pt") for rank in range(RANKS)]
     for (first, load), (second, _) in zip(*ranks, strict=True):
         assert torch.equal(torch.cat([first, second]), wanted)

@@ -1,4 +1,4 @@
-"""The torch operators: compiling, exporting, tracing, fake tensors and gradients."""
+"""The torch operators: compiling, exporting and tracing."""
 
 import json
 import pickle
@@ -6,8 +6,8 @@ import pickle
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
+from torch._inductor.utils import run_and_get_code
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from moe_router import InvalidArgumentError, Router, UnsupportedError, grouped_topk
@@ -55,6 +55,47 @@ def test_inductor_compiles_one_unbroken_graph_that_follows_a_refreshed_gate():
             module.gate.refresh(randn(8, HIDDEN, seed=tokens), randn(8))
     assert torch.equal(layer.load, eager.load)
     assert layer.load.sum() == 2 * (5 + 33)
+
+
+def test_inductor_calls_the_binding_itself_also_in_a_branch_and_on_rows_that_the_data_selects():
+    router = Router(routing=SMALL)
+
+    def model(logits, flag):
+        def counted(logits):
+            return router.route(logits, emit="expert_load")[2]
+
+        load = torch.cond(flag, counted, lambda logits: counted(-logits), (logits,))
+        return load, *router.route(logits[logits[:, 0] > 0])
+
+    inputs = randn(9, 8), torch.tensor(False)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        found, (code,) = run_and_get_code(torch.compile(model, fullgraph=True), *inputs)
+    logits = inputs[0]
+    wanted = router.route(-logits, emit="expert_load")[2], *router.route(logits[logits[:, 0] > 0])
+    assert_same(found, wanted)
+    assert code.count("('route', {'logits': ") == 3
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_compiled_route_writes_to_the_callers_buffers(whole):
+    router, logits = Router(routing=SMALL), randn(5, 8)
+    weights, ids, load = torch.zeros(5, 3), torch.zeros(5, 2).long(), torch.ones(8).int()
+
+    @torch.compile(fullgraph=True, backend="inductor" if whole else "aot_eager")
+    def route(logits, weights, ids, load):
+        return router.route(logits, expert_load=load, out=(weights[:, 1:] if whole else None, ids))
+
+    found, wanted = route(logits, weights, ids, load), router.route(logits, ids_dtype=torch.int64)
+    assert_same(found, wanted)
+    assert_same((weights[:, 1:] if whole else found[0], ids), wanted)
+    assert load.sum() == 8 + 10
+
+
+def test_rocm_is_told_that_amd_gpus_are_not_served(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    for settings in ({"device": "cuda"}, {"device": "cuda:1", "backend": "cuda"}):
+        with pytest.raises(UnsupportedError, match="AMD GPUs are not served"):
+            Router(routing=SMALL, **settings)
 
 
 def test_layers_and_batch_sizes_share_one_graph():
@@ -165,34 +206,8 @@ def test_a_subclass_sees_the_call():
 
 
 def test_a_wrong_expert_load_is_refused_on_the_operators_path_too():
-    with torch.device("cpu"), pytest.raises(InvalidArgumentError, match="expert_load"):
-        Router(routing=SMALL).route(randn(3, 8), expert_load=torch.zeros(8))
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-def test_forward_works_with_gradients_on_and_backward_is_an_error(compiled):
-    router, logits = Router(routing=SMALL), randn(3, 8).requires_grad_()
-    gate = router.prepare_gate(torch.nn.Parameter(randn(8, 8)))
-    for call in (
-        lambda: router.route(logits),
-        lambda: router.route(hidden_states=logits.detach(), gate=gate),
-        lambda: grouped_topk(logits, 2, 1, 2, True, 1.0, logits[0].detach(), 1),
-    ):
-        with torch.no_grad():
-            wanted = call()
-        routed = (torch.compile(call, fullgraph=True, backend="aot_eager") if compiled else call)()
-        assert_same(routed, wanted)
-        with pytest.raises(UnsupportedError, match="no gradient"):
-            (routed[0].sum() + logits.sum()).backward()
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_forward_mode_differentiation_is_an_error():
-    router, logits = Router(routing=SMALL), randn(3, 8)
-    with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="no gradient"):
-        router.route(forward_ad.make_dual(logits, logits))
-    with pytest.raises(UnsupportedError, match="no gradient"):
-        torch.func.jvp(lambda given: router.route(given)[0], (logits,), (logits,))
+    with pytest.raises(InvalidArgumentError, match="expert_load"):
+        Router(routing=SMALL).route(randn(3, 8).requires_grad_(), expert_load=torch.zeros(8))
 
 
 @pytest.mark.parametrize("kind", ["cuda", "xpu"])

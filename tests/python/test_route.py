@@ -1,34 +1,12 @@
 """Eager calls: every tensor, type and layout, from NumPy and from torch."""
 
-import copy
-import pickle
-
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 from moe_router import InvalidArgumentError, Router, grouped_topk
-from moe_router._torch import arrays
 from support import DEEPSEEK, MODELS, SMALL, assert_same, randn
 from torch_router import torch_router
-
-
-@pytest.fixture(params=["numpy", "torch", "torch without DLPack's exchange"])
-def array(request, monkeypatch):
-    """Gives a torch tensor's memory and layout to the library under test."""
-    if "without" in request.param:
-        monkeypatch.setattr(arrays, "_exchange_api", lambda: None)
-        monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
-    # Routers remember how to read tensors, and equal ones are shared unless this differs.
-    monkeypatch.setenv("MOE_ROUTER_PLUGIN_PATH", f"/nonexistent/{request.param_index}")
-
-    def as_numpy(tensor):
-        if tensor.dtype == torch.bfloat16:
-            return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-        return tensor.numpy()
-
-    return as_numpy if request.param == "numpy" else lambda tensor: tensor
 
 
 @pytest.mark.parametrize("config", sorted(MODELS.glob("*.yaml")), ids=lambda path: path.stem)
@@ -150,37 +128,41 @@ def test_expert_load_is_added_to_in_any_layout():
         router.route(logits, expert_load=np.broadcast_to(np.int32(0), 8))
 
 
-def test_a_prepared_gate_is_a_snapshot_until_it_is_refreshed(array):
-    router, hidden, weight, bias = Router(routing=SMALL), randn(5, 24), randn(8, 24), randn(8)
-    gate = router.prepare_gate(array(weight), array(bias))
+def test_route_writes_to_the_callers_buffers(array):
+    router, logits = Router(routing=SMALL), randn(2, 3, 8)
+    wanted = router.route(logits, emit="packed", ids_dtype=torch.int64)
+    weights, ids = torch.zeros(2, 3, 5), torch.zeros(2, 3, 2, dtype=torch.int64)
+    out = array(weights[..., 1:3]), array(ids), None
+    found = router.route(array(logits), emit="packed", out=out)
+    assert found[0] is out[0]
+    assert_same((weights[..., 1:3], ids, found[2]), wanted)
+    assert not weights[..., 3:].any()
+    for wrong, words in (
+        ((weights[..., :3], ids), r"weights: shape is \[6, 3\]"),
+        ((weights[..., :4:2], ids), "weights can't be written in place"),
+        ((logits[..., :2], ids), "overlap"),
+        ((ids,), "out has 1 entries"),
+    ):
+        with pytest.raises(InvalidArgumentError, match=words):
+            router.route(array(logits), out=[*map(array, wrong)])
+    with pytest.raises(InvalidArgumentError, match="ids_dtype is int32, but the ids in out"):
+        router.route(array(logits), out=out[:2], ids_dtype=np.int32)
 
-    def check(gate, wanted):
-        *routed, logits = router.route(hidden_states=array(hidden), gate=gate, emit="logits")
-        torch.testing.assert_close(torch.as_tensor(logits), wanted)
-        assert_same(routed, router.route(logits))
 
-    before = hidden @ weight.T + bias
-    weight.neg_()
-    check(gate, before)
-    twin = copy.deepcopy(gate)
-    gate.refresh(array(weight), array(bias))
-    check(gate, hidden @ weight.T + bias)
-    check(pickle.loads(pickle.dumps(gate)), hidden @ weight.T + bias)
-    with pytest.raises(InvalidArgumentError, match="gate_weight"):
-        twin.refresh(array(randn(8, 25)), array(bias))
-    check(twin, before)
-
-
-def test_a_gate_weight_is_read_at_each_call(array):
-    router = Router(routing=SMALL)
-    for width in (24, 5, 24):
-        hidden, weight = randn(5, width), randn(8, width, seed=1)
-        for _ in range(2):
-            *_, logits = router.route(
-                hidden_states=array(hidden), gate_weight=array(weight), emit="logits"
-            )
-            torch.testing.assert_close(torch.as_tensor(logits), hidden @ weight.T)
-            weight.data.mul_(-2)
+def test_the_later_rules_take_their_tensors_by_name(array):
+    router = Router(routing={**SMALL, "use_correction_bias": True, "scoring_func": "none"})
+    tensors = {
+        "logits": torch.ones(3, 8),
+        "correction_bias": torch.stack([torch.arange(8.0), -torch.arange(8.0)]),
+        "bias_index": torch.tensor([0, 1, 0]),
+        "forced_ids": torch.tensor([[2, 3]]).expand(3, 2),
+        "forced_mask": torch.tensor([False, False, True]),
+        "expert_map": torch.arange(8) - 1,
+    }
+    given = {name: array(tensor) for name, tensor in tensors.items()}
+    _, ids, dropped = router.route(emit="dropped_weight", **given)
+    assert ids.tolist() == [[6, 5], [-1, 0], [1, 2]]
+    assert dropped.tolist() == [0, 0.5, 0]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +176,7 @@ def test_a_gate_weight_is_read_at_each_call(array):
         ({"correction_bias": randn(8)}, "use_correction_bias"),
         ({"padding_mask": torch.zeros(2, dtype=torch.uint8)}, "padding_mask has type"),
         ({"gate_bias": randn(8)}, "gate_bias needs gate_weight"),
-        ({"gate_weight": randn(8, 4)}, "logits and gate"),
+        ({"gate_weight": randn(8, 4)}, "gate_weight needs hidden_states"),
         ({"emit": ["logical"]}, "'logical', wanted logical_ids"),
         ({"emit": ["packed", "packed"]}, "twice"),
         ({"emit": "expert_load", "expert_load": torch.zeros(8).int()}, "both"),
@@ -214,6 +196,9 @@ def test_what_is_no_tensor_of_the_calls_library_is_a_type_error():
         router.route([[0.0] * 8])
     with pytest.raises(TypeError, match=r"expert_scale is of type .*ndarray"):
         router.route(randn(2, 8), expert_scale=np.ones(8, np.float32))
+    for logits in (randn(2, 8), randn(2, 8).to("meta")):
+        with pytest.raises(TypeError, match="route has no input named 'bias'"):
+            router.route(logits, bias=None)
     with pytest.raises(TypeError, match="gate is of type Tensor"):
         router.route(hidden_states=randn(2, 4), gate=randn(8, 4))
     with pytest.raises(InvalidArgumentError, match="logits is not a dense tensor"):
@@ -226,5 +211,10 @@ def test_grouped_topk_takes_vllms_arguments(array):
     assert_same(grouped_topk(array(logits), 8, 4, 8, True, 2.5, array(bias), 1), wanted)
     weights, ids = grouped_topk(array(logits.sigmoid()), 8, 4, 8, True, 2.5, array(bias))
     torch.testing.assert_close((torch.as_tensor(weights), torch.as_tensor(ids)), wanted)
+    padding = logits[:, 0] > 0
+    assert_same(
+        grouped_topk(array(logits), 8, 4, 8, True, 2.5, array(bias), 1, array(padding)),
+        Router(DEEPSEEK).route(logits, correction_bias=bias, padding_mask=padding),
+    )
     with pytest.raises(InvalidArgumentError, match="scoring_func is 2"):
         grouped_topk(array(logits), 8, 4, 8, True, 2.5, array(bias), 2)

@@ -30,6 +30,10 @@ def test_a_pinned_caller_routes_on_torchs_threads_and_starts_none():
             process, own = time.process_time() - process, time.thread_time() - own
             return 1 - own / process, outputs
 
+        def shares_work(router):
+            # After a wait at the barrier, which a busy machine can cause, it works alone a while.
+            return any(others_share(router)[0] > 0.1 for _ in range(200))
+
         torch.set_num_threads(2)
         logits, bias = torch.randn(32768, 256).add_(1), torch.randn(256)  # starts torch's threads
         first, second = sorted(os.sched_getaffinity(0))[:2]
@@ -38,12 +42,17 @@ def test_a_pinned_caller_routes_on_torchs_threads_and_starts_none():
             os.sched_setaffinity(thread, {first if thread == os.getpid() else second})
 
         router = Router(sys.argv[1])
-        share, with_two = others_share(router)
-        assert share > 0.1, share
-        with torch.device("cpu"):  # through the operator
-            assert others_share(router)[0] > 0.1
+        assert shares_work(router)
+        with_two = others_share(router)[1]
+        logits.requires_grad_()  # through the operator
+        assert shares_work(router)
+        logits.requires_grad_(False)
         assert others_share(Router(sys.argv[1], threads=1))[0] < 0.05
         assert threads() == before
+        whole, logits = logits, logits[:256]
+        time.sleep(0.01)
+        assert max(others_share(router)[0] for _ in range(5)) < 0.05, "a short call woke the team"
+        logits = whole
         torch.set_num_threads(1)
         share, with_one = others_share(router)
         assert share < 0.05, share

@@ -9,7 +9,7 @@ import torch
 from torch.utils._device import DeviceContext
 
 from moe_router import _native
-from moe_router._errors import UnavailableError
+from moe_router._errors import UnavailableError, UnsupportedError
 
 _Empty = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
@@ -49,6 +49,11 @@ def on_cpu() -> _native.Arrays:
 
 
 def find_gpu(kind: str, index: int | None) -> torch.device | None:
+    if kind == "cuda" and torch.version.hip is not None:
+        raise UnsupportedError(
+            "AMD GPUs are not served: this torch is built for ROCm, and the cuda backend needs an "
+            "NVIDIA GPU"
+        )
     module = getattr(torch, kind)
     if not module.is_available() or (index is not None and index >= module.device_count()):
         return None

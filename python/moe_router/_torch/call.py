@@ -1,12 +1,14 @@
 """The arguments of the operators, which carry every name as text."""
 
 import dataclasses
+import functools
+import json
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from moe_router import _native
+from moe_router import _native, _open
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +29,10 @@ class Call:
 
     def is_counts(self, output: str) -> bool:
         return _native.TENSORS[self.operation][output] == "counts"
+
+    def allowing(self, *uses: str) -> "Call":
+        """The same call on a router whose `uses` also lists these."""
+        return dataclasses.replace(self, settings=_allowing(self.settings, uses))
 
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         inputs = self.name_inputs(tensors)
@@ -65,6 +71,14 @@ def unpack(
     named_options = dict(zip(_split(option_names), options, strict=True))
     call = Call(operation, settings, _split(input_names), named_options, _split(output_names))
     return call, inputs
+
+
+@functools.cache
+def _allowing(settings: str, uses: tuple[str, ...]) -> str:
+    config = json.loads(settings)
+    if "uses" not in config or set(uses) <= set(config["uses"]):
+        return settings
+    return _open.settings_of({**config, "uses": sorted({*config["uses"], *uses})})
 
 
 def _split(names: str) -> tuple[str, ...]:

@@ -6,8 +6,7 @@ import torch
 
 from moe_router import _native
 from moe_router._errors import InvalidArgumentError, UnsupportedError
-from moe_router._torch import gradients
-from moe_router._torch.call import pack, unpack
+from moe_router._torch.call import pack
 
 _ROLES = _native.TENSORS
 
@@ -23,10 +22,10 @@ def call(
     roles = _ROLES[operation]
     read, counts = {}, {}
     for name, tensor in inputs.items():
-        if name not in ("gate_weight", "gate_bias") and roles.get(name, "output") == "output":
+        if roles.get(name, "output") == "output":
             raise TypeError(f"{operation} has no input named '{name}'")
         if tensor is not None:
-            (counts if roles.get(name) == "counts" else read)[name] = _tensor(name, tensor)
+            (counts if roles[name] == "counts" else read)[name] = _tensor(name, tensor)
     buffers = {name: _tensor(name, given) for name, given in outputs.items() if given is not None}
     for name in counts:
         if name in outputs:
@@ -40,7 +39,7 @@ def call(
 
     # `call` changes no tensor, which suits autograd. What it returns is then copied or added.
     names = [*outputs, *counts]
-    made = _functional(pack(operation, settings, read, options, names))
+    made = torch.ops.moe_router.call.default(*pack(operation, settings, read, options, names))
     results = []
     for name, result in zip(names, made):  # noqa: B905, since torch 2.6 can't trace `strict`
         target = counts.get(name, buffers.get(name))
@@ -52,13 +51,6 @@ def call(
 
 def grouped_topk(*arguments: Any) -> tuple[Any, ...]:
     return tuple(torch.ops.moe_router.grouped_topk.default(*arguments))
-
-
-def _functional(arguments: tuple[Any, ...]) -> list[torch.Tensor]:
-    # torch.func differentiates only what it meets before the dispatcher.
-    if not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
-        return gradients.run(*unpack(*arguments))
-    return list(torch.ops.moe_router.call.default(*arguments))
 
 
 def _tensor(name: str, given: object) -> torch.Tensor:

@@ -1,47 +1,67 @@
-"""What backward does with a call."""
+"""Joins each operation's gradient to autograd."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd.forward_ad import _set_fwd_grad_enabled
+from torch.autograd.function import _SingleLevelFunction
 
-from moe_router._errors import UnsupportedError, no_forward_mode
 from moe_router._torch.call import Call
+from moe_router._torch.dispatch_gradients import Combine, Permute
+from moe_router._torch.route_gradients import Logits, Route
+from moe_router._torch.rule import Rule
+
+_RULES: dict[str, Rule] = {
+    "route": Route(),
+    "logits": Logits(),
+    "permute": Permute(),
+    "combine": Combine(),
+}
 
 
 def run(call: Call, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return list(_Differentiated.apply(call, *inputs))
+    """For the operator's autograd kernel, which torch.func enters once for each of its levels."""
+    rule = _RULES.get(call.operation)
+    if rule is None:
+        return call.run([tensor.detach() for tensor in inputs])
+    with enable_single_level_autograd_function():
+        outputs = _Differentiated.apply(rule.extend(call), *inputs)  # type: ignore[attr-defined]
+    return list(outputs[: len(call.outputs)])
 
 
-# The compiler traces backward even for a model that only runs forward, so the refusal is an
-# operator, which fails only when it runs.
-@torch.library.custom_op("moe_router::refuse_gradient", mutates_args=())
-def _refuse_gradient(gradient: torch.Tensor) -> torch.Tensor:
-    raise UnsupportedError(
-        "moe_router has no gradient yet. Route under torch.no_grad(), or detach its inputs and "
-        "compute differentiable weights from the ids that it returns"
-    )
-
-
-_refuse_gradient.register_fake(lambda gradient: gradient.new_empty(()))
-
-
-class _Differentiated(torch.autograd.Function):
-    generate_vmap_rule = True
+class _Differentiated(_SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        # A function's forward runs with autograd off, but torch.func's outer levels must see it.
+        nested = torch._C._are_functorch_transforms_active()
+        with (
+            torch.set_grad_enabled(nested),
+            _set_fwd_grad_enabled(nested),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            outputs = call.run(inputs)
+        given = call.name_inputs(inputs)
+        saved = _RULES[call.operation].save(call, given | call.name_outputs(outputs))
+        ctx.call, ctx.saved_names = call, tuple(saved)
+        ctx.kinds = {name: (tensor.shape, tensor.dtype) for name, tensor in given.items()}
+        ctx.save_for_backward(*saved.values())
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
 
     @staticmethod
-    def forward(call: Call, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(call.run(inputs))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.shapes = [tensor.shape if tensor.requires_grad else None for tensor in inputs[1:]]
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        refusal = _refuse_gradient(gradients[0])
-        return None, *(None if shape is None else refusal.expand(shape) for shape in ctx.shapes)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise no_forward_mode()
+    def backward(ctx: Any, *of_outputs: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        call = ctx.call
+        saved = dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+        incoming = {k: g for k, g in call.name_outputs(of_outputs).items() if g is not None}
+        wanted = {k for k, needed in call.name_inputs(ctx.needs_input_grad[1:]).items() if needed}
+        # The formulas are in f32, also if backward is called under autocast.
+        with torch._C._DisableAutocast():
+            found = (
+                _RULES[call.operation].backward(call, saved, incoming, wanted) if incoming else {}
+            )
+        return None, *(
+            found[name].reshape(shape).to(dtype) if name in wanted and name in found else None
+            for name, (shape, dtype) in ctx.kinds.items()
+        )

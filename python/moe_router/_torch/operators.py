@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 
 from moe_router import _imports, _open, _torch
-from moe_router._errors import InvalidArgumentError, UnsupportedError, no_forward_mode
+from moe_router._errors import InvalidArgumentError, UnsupportedError
 from moe_router._torch import gradients, released, shapes
 from moe_router._torch.call import Call, unpack
 
@@ -54,7 +54,9 @@ def _differentiated(tensors: Sequence[torch.Tensor]) -> bool:
     if forward_ad._current_level >= 0 and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
-        raise no_forward_mode()
+        raise UnsupportedError(
+            "moe_router has no gradient in forward mode (jvp, jacfwd, hessian); use reverse mode"
+        )
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 

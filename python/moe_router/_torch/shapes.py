@@ -36,27 +36,38 @@ def check(call: Call, inputs: Sequence[torch.Tensor], buffers: Sequence[torch.Te
             {name: traced[name] for name in call.inputs},
             call.options,
             {name: traced.get(name) if buffers else None for name in call.outputs},
+            _open.find_open(call.settings),
         )
 
 
 def outputs(call: Call, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     given = call.name_inputs(inputs)
     rows = _config(call.settings).shapes(call.operation, call.options)
-    # What each letter stands for, from the first tensor that has it. T may be several dimensions.
+    # What each letter stands for. T may be several dimensions, and tensors of values come first.
     sizes: dict[str | int, Sequence[Any]] = {}
-    for name, (_, dims) in rows.items():
-        if name in given:
-            shape = tuple(given[name].shape)
-            parts = (shape[:-1], shape[-1:]) if len(dims) == 2 else (shape,)
-            for dim, part in zip(dims, parts, strict=True):
-                if isinstance(dim, str):
-                    sizes.setdefault(dim, part)
+    named = [name for name in rows if name in given]
+    for name in sorted(named, key=lambda name: not given[name].is_floating_point()):
+        shape, dims = tuple(given[name].shape), rows[name][1]
+        parts = (shape[:-1], shape[-1:]) if len(dims) == 2 else (shape,)
+        for dim, part in zip(dims, parts, strict=True):
+            if isinstance(dim, str):
+                sizes.setdefault(dim, part)
+    if call.operation == "plan":
+        sizes |= _plan_sizes(given["ids"].numel(), int(rows["counts"][1][0]), call.options)
 
     def empty(dtype: str, dims: Sequence[str | int]) -> torch.Tensor:
         shape = [size for dim in dims for size in sizes.get(dim, (dim,))]
-        return inputs[0].new_empty(shape, dtype=getattr(torch, dtype))
+        return given[named[0]].new_empty(shape, dtype=getattr(torch, dtype) if dtype else None)
 
     return [empty(*rows[name]) for name in call.outputs]
+
+
+def _plan_sizes(slots: Any, experts: int, options: Mapping[str, int]) -> dict[str | int, list[Any]]:
+    """kit::plan_rows, for a number of slots that may be symbolic."""
+    block = options.get("block_size", 1)
+    runs = torch.sym_min(slots, experts + options.get("empty_slots", 0))
+    blocks = (slots + (runs + 1) * (block - 1)) // block
+    return {"M": [blocks * block], "M / B": [blocks]}
 
 
 def _example(size: int | torch.SymInt) -> int | None:

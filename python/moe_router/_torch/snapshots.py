@@ -1,6 +1,9 @@
 """A Gate's own copy of a torch tensor."""
 
 import torch
+from torch.utils.hooks import unserializable_hook
+
+from moe_router._errors import UnsupportedError
 
 
 def take(tensor: torch.Tensor) -> torch.Tensor:
@@ -8,8 +11,20 @@ def take(tensor: torch.Tensor) -> torch.Tensor:
     # it gets a version counter.
     with torch.inference_mode(False):
         copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-        return torch.nn.Parameter(copy, requires_grad=tensor.requires_grad)
+        copy = torch.nn.Parameter(copy, requires_grad=tensor.is_floating_point())
+        if copy.requires_grad:
+            copy.register_hook(_refuse_gradient)
+        return copy.requires_grad_(tensor.requires_grad)
 
 
 def overwrite(copy: torch.Tensor, tensor: torch.Tensor) -> None:
     copy.requires_grad_(tensor.requires_grad).detach().copy_(tensor.detach())
+
+
+@unserializable_hook  # type: ignore[untyped-decorator]
+def _refuse_gradient(_gradient: torch.Tensor) -> None:
+    """Otherwise the caller's weight would silently stop learning."""
+    raise UnsupportedError(
+        "a prepared gate is a copy, so no gradient reaches the tensors that it was prepared from. "
+        "Pass gate_weight= to train them, or prepare the gate from detached tensors"
+    )

@@ -1,0 +1,120 @@
+"""The gate: read in place, prepared, alone and exact, also on a backend of ABI 1.0."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+from moe_router import InvalidArgumentError, Router, UnsupportedError
+from support import ROOT, SMALL, assert_same, randn, run, run_python
+
+
+@pytest.fixture(scope="module")
+def older(tmp_path_factory):
+    """The settings of a router whose backend serves only what ABI 1.0 had."""
+    folder = tmp_path_factory.mktemp("older")
+    inner = Router(routing=SMALL, backend="cpu_generic").info["backend"]["path"]
+    source, include = Path(__file__).with_name("older_plugin.c"), ROOT / "plugin_api" / "include"
+    library = folder / "libmoe_router_older.so"
+    run(
+        "cc", "-shared", "-fPIC", f'-DINNER="{inner}"', "-I", include, source, "-o", library, "-ldl"
+    )
+    return {"routing": SMALL, "backend": "older", "plugin_dirs": [folder]}
+
+
+@pytest.fixture(params=["in place", "copied"])
+def router(request, array, older):
+    router = Router(older if request.param == "copied" else {"routing": SMALL})
+    assert router.serves("gate_in_place") == (request.param == "in place")
+    return router
+
+
+def test_a_prepared_gate_is_a_snapshot_until_it_is_refreshed(array, router):
+    hidden, weight, bias = randn(5, 24), randn(8, 24), randn(8)
+    gate = router.prepare_gate(array(weight), array(bias))
+
+    def check(gate, wanted):
+        *routed, logits = router.route(hidden_states=array(hidden), gate=gate, emit="logits")
+        torch.testing.assert_close(torch.as_tensor(logits), wanted)
+        assert_same(routed, router.route(logits))
+
+    before = hidden @ weight.T + bias
+    weight.neg_()
+    check(gate, before)
+    twin = copy.deepcopy(gate)
+    gate.refresh(array(weight), array(bias))
+    check(gate, hidden @ weight.T + bias)
+    check(pickle.loads(pickle.dumps(gate)), hidden @ weight.T + bias)
+    with pytest.raises(InvalidArgumentError, match="gate_weight"):
+        twin.refresh(array(randn(8, 25)), array(bias))
+    check(twin, before)
+
+
+def test_a_gate_weight_is_read_at_each_call(array, router):
+    for width in (24, 5, 24):
+        hidden, weight = randn(5, width), randn(8, width, seed=1)
+        for _ in range(2):
+            *_, logits = router.route(
+                hidden_states=array(hidden), gate_weight=array(weight), emit="logits"
+            )
+            torch.testing.assert_close(torch.as_tensor(logits), hidden @ weight.T)
+            weight.data.mul_(-2)
+
+
+def test_a_refresh_wants_the_types_and_the_bias_that_the_gate_had(array, router):
+    weight, bias = randn(8, 4), randn(8)
+    for prepared, refreshed, words in (
+        ((weight, bias), (weight,), "gate_bias is None"),
+        ((weight,), (weight, bias), "gate_bias is given"),
+        ((weight,), (weight.half(),), "gate_weight: type is f16, wanted f32"),
+        ((weight, bias), (weight, bias[:1]), r"gate_bias: shape is \[1\]"),
+    ):
+        with pytest.raises(InvalidArgumentError, match=words):
+            router.prepare_gate(*map(array, prepared)).refresh(*map(array, refreshed))
+
+
+def test_a_backend_that_lacks_an_operation_refuses_it_by_name(older):
+    router = Router(older)
+    assert router.serves("hidden_states", "packed")
+    assert not router.serves("packed", "plan")
+    for device in ("cpu", "meta"):
+        with pytest.raises(UnsupportedError, match="does not serve plan"):
+            router.plan(torch.eye(2, device=device).int())
+    with pytest.raises(InvalidArgumentError, match="serves names 'plans'"):
+        router.serves("plans")
+
+
+def test_the_exact_gate_alone_gives_routes_logits_for_a_row_in_any_batch(array):
+    router = Router(routing=SMALL, exact_gate=True)
+    hidden, weight, bias = randn(2, 20, 300).bfloat16(), randn(8, 300).bfloat16(), randn(8)
+    given = {"gate_weight": array(weight), "gate_bias": array(bias)}
+    logits = router.logits(array(hidden), **given)
+    torch.testing.assert_close(torch.as_tensor(logits), hidden.float() @ weight.float().T + bias)
+    assert_same(router.route(hidden_states=array(hidden), emit="logits", **given)[2:], [logits])
+    gate = router.prepare_gate(*given.values())
+    assert_same([router.logits(array(hidden[1, :1]), gate)], [logits[1, :1]])
+    assert pickle.loads(pickle.dumps(router)).info["exact_gate"]
+
+
+def test_sixty_layers_keep_no_copy_of_their_weights_and_prepared_gates_keep_one():
+    run_python(
+        """
+        import os
+        import numpy as np
+        from moe_router import Router
+
+        def megabytes():
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
+
+        weights, hidden = np.ones((60, 128, 2048), "f4"), np.ones((1, 2048), "f4")
+        Router("qwen3-30b-a3b").route(hidden_states=hidden, gate_weight=weights[0])
+        before, routers = megabytes(), [Router("qwen3-30b-a3b") for _ in weights]
+        for router, weight in zip(routers, weights):
+            router.route(hidden_states=hidden, gate_weight=weight)
+        assert megabytes() - before < 5, megabytes() - before
+        gates = [router.prepare_gate(weight) for router, weight in zip(routers, weights)]
+        assert megabytes() - before < weights.nbytes / 1e6 + 5, megabytes() - before
+        """
+    )
