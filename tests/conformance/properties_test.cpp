@@ -1,6 +1,5 @@
 // cpu_generic against the reference, by ==, on each instruction set and at 1 and 2 threads.
 // MOER_TEST_CASES and MOER_TEST_SEED choose the cases, and MOER_TEST_ISA one instruction set.
-#include <dlfcn.h>
 #include <doctest/doctest.h>
 #include <unistd.h>
 
@@ -10,16 +9,16 @@
 
 #include "cases/dispatch.hpp"
 #include "cases/generate.hpp"
-#include "driver/plugin_target.hpp"
 #include "suite/host_target.hpp"
 #include "support/cpu.hpp"
-#include "support/paths.hpp"
 #include "support/skip.hpp"
 
 using namespace moe_router;
 using namespace moe_router::conformance;
 
 namespace {
+
+constexpr CaseOptions kEverything{.uses = kit::kKnown.uses, .settings = kit::kKnown.settings};
 
 std::string from_environment(const char* name, const char* otherwise) {
   const char* value = std::getenv(name);
@@ -62,23 +61,17 @@ void report_crash(int signal) {
   std::raise(signal);
 }
 
-kit::Served served_by_cpu_generic() {
-  const auto path = test::build_dir() / "lib/moe_router/libmoe_router_cpu_generic.so";
-  void* library = dlopen(path.c_str(), RTLD_NOW);
-  REQUIRE(library != nullptr);
-  return probe_backend(*reinterpret_cast<moer_get_plugin_fn>(dlsym(library, MOER_PLUGIN_SYMBOL))(),
-                       {});
-}
-
 // Whether each instruction set gives the reference's bits, at 1 and 2 threads.
 template <class Args>
-bool is_identical_everywhere(const CaseOf<Args>& test, const std::vector<std::string>& sets) {
+bool is_identical_everywhere(const CaseOf<Args>& test, const std::vector<std::string>& sets,
+                             const char* word) {
   std::optional<Tensors<Args>> accepted;  // spares the reference all but one run
   for (const std::string& isa : sets) {
     for (const int threads : {1, 2}) {
       running = "MOER_TEST_SEED=" + std::to_string(test.seed) +
-                " MOER_TEST_CASES=1 MOER_TEST_ISA=" + isa + ", threads " + std::to_string(threads) +
-                "\n" + test.describe() + "\n";
+                " MOER_TEST_CASES=1 MOER_TEST_ISA=" + isa + " build/tests/test_properties -tc='*" +
+                word + "*'\n  at " + std::to_string(threads) + " threads\n" + test.describe() +
+                "\n";
       const Router router = router_for(test.routing, isa, threads, test.exact_gate);
       const Target target = host_target(router);
       const CallOf<Args> call(test, target);
@@ -95,8 +88,9 @@ bool is_identical_everywhere(const CaseOf<Args>& test, const std::vector<std::st
   return true;
 }
 
+// `word` picks the calling test out by its name.
 template <class Make>
-void check_seeds(int usual_count, const Make& make) {
+void check_seeds(const char* word, int usual_count, const Make& make) {
   const uint64_t first = std::stoull(from_environment("MOER_TEST_SEED", "1"));
   const uint64_t count =
       std::stoull(from_environment("MOER_TEST_CASES", std::to_string(usual_count).c_str()));
@@ -105,7 +99,7 @@ void check_seeds(int usual_count, const Make& make) {
   for (const int signal : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) std::signal(signal, report_crash);
   int failures = 0;
   for (uint64_t seed = first; seed < first + count && failures < 5; ++seed) {
-    failures += is_identical_everywhere(make(seed), sets) ? 0 : 1;
+    failures += is_identical_everywhere(make(seed), sets, word) ? 0 : 1;
   }
 }
 
@@ -119,29 +113,23 @@ TEST_CASE("cpu_generic takes each instruction set that it was built for") {
 }
 
 TEST_CASE("cpu_generic routes as the reference does, on each instruction set and thread count") {
-  const kit::Served served = served_by_cpu_generic();
-  check_seeds(600, [&](uint64_t seed) {
-    return make_case(seed, {.uses = served.uses, .settings = served.settings});
-  });
+  check_seeds("routes", 600, [](uint64_t seed) { return make_case(seed, kEverything); });
 }
 
 TEST_CASE("cpu_generic's gate alone is the reference's") {
-  const kit::Served served = served_by_cpu_generic();
-  check_seeds(100, [&](uint64_t seed) {
-    return make_logits_case(seed, {.uses = served.uses, .settings = served.settings});
-  });
+  check_seeds("gate alone", 100, [](uint64_t seed) { return make_logits_case(seed, kEverything); });
 }
 
 TEST_CASE("cpu_generic plans as the reference does") {
-  check_seeds(400, [](uint64_t seed) { return make_plan_case(seed); });
+  check_seeds("plans", 400, [](uint64_t seed) { return make_plan_case(seed); });
 }
 
 TEST_CASE("cpu_generic permutes as the reference does") {
-  check_seeds(200, [](uint64_t seed) { return make_permute_case(seed); });
+  check_seeds("permutes", 200, [](uint64_t seed) { return make_permute_case(seed); });
 }
 
 TEST_CASE("cpu_generic combines as the reference does") {
-  check_seeds(200, [](uint64_t seed) { return make_combine_case(seed); });
+  check_seeds("combines", 200, [](uint64_t seed) { return make_combine_case(seed); });
 }
 
 TEST_CASE("a plan with a wrong block size or a short buffer is refused, and nothing is written") {
