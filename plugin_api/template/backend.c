@@ -44,6 +44,9 @@ static moer_status too_new(moer_error* error, const char* name) {
 static moer_status check_device(const moer_device_args* given, moer_error* error) {
   moer_device_args device;
   if (!adopt(&device, sizeof device, given)) return too_new(error, "moer_device_args");
+  if ((device.flags & MOER_DEVICE_EXACT_GATE) != 0) {
+    return fail(error, MOER_UNSUPPORTED, "does not serve exact_gate: true", "");
+  }
   if (device.num_options == 0) return MOER_OK;
   return fail(error, MOER_INVALID_ARGUMENT,
               "this backend takes no options, but got backend_options.", device.option_keys[0]);
@@ -65,7 +68,11 @@ static moer_status create(moer_create_args* args, moer_error* error) {
   moer_create_args known;
   moer_routing routing;
   if (!adopt(&known, sizeof known, args)) return too_new(error, "moer_create_args");
-  if (!adopt(&routing, sizeof routing, known.routing)) return too_new(error, "moer_routing");
+  /* Only the fields that route_row honours, so that later headers make it accept no more. */
+  memset(&routing, 0, sizeof routing);
+  if (!adopt(&routing, offsetof(moer_routing, bias_target), known.routing)) {
+    return too_new(error, "moer_routing");
+  }
   const moer_status status = check_device(known.device, error);
   if (status != MOER_OK) return status;
 
@@ -73,7 +80,8 @@ static moer_status create(moer_create_args* args, moer_error* error) {
   if ((known.uses & ~SERVES) != 0) {
     return fail(error, MOER_UNSUPPORTED, "uses names a tensor that probe does not declare", "");
   }
-  if (routing.scoring_func > MOER_SCORING_NONE || routing.group_score > MOER_GROUP_SCORE_TOP2_SUM) {
+  if (routing.scoring_func > MOER_SCORING_NONE || routing.group_score > MOER_GROUP_SCORE_TOP2_SUM ||
+      routing.renormalize_epsilon == 0) {
     return too_new(error, "moer_routing");
   }
   if (routing.num_fused_shared_experts != 0) {

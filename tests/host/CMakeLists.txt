@@ -19,7 +19,7 @@ foreach(quirk OTHER_ABI NO_ENTRY UNDEFINED_SYMBOL NO_TABLE NO_ROUTE TINY_TABLE S
   moer_add_fake(${name} cpu ${quirk})
 endforeach()
 
-add_library(moer_host_fixture STATIC fixture.cpp)
+add_library(moer_host_fixture STATIC fixture.cpp stage.cpp)
 target_link_libraries(moer_host_fixture PUBLIC moer_test_main moe_router::host Threads::Threads)
 add_dependencies(moer_host_fixture moe_router_cpu_generic)
 
@@ -29,7 +29,7 @@ add_library(moer_pool_for_tests STATIC ${source}/pool.cpp ${source}/cores.cpp)
 target_include_directories(moer_pool_for_tests PUBLIC ${source})
 target_link_libraries(moer_pool_for_tests PUBLIC moe_router::plugin_api)
 
-moer_add_test(host SOURCES loading_test.cpp call_test.cpp pool_test.cpp process_test.cpp
+moer_add_test(host SOURCES loading_test.cpp call_test.cpp dispatch_test.cpp rules_test.cpp pool_test.cpp process_test.cpp
               LIBRARIES moer_host_fixture moer_pool_for_tests moer_harness ${CMAKE_DL_LIBS}
               DEPENDS moer_fakes)
 moer_add_test(host_allocation SOURCES allocation_test.cpp LIBRARIES moer_host_fixture)

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "host/fixture.hpp"
+#include "host/stage.hpp"
 
 namespace {
 
@@ -101,6 +102,17 @@ TEST_CASE("route allocates nothing") {
     }
     // The count does see into the host.
     CHECK(allocations_in([&] { (void)config_with().describe(); }) > 0);
+  }
+}
+
+TEST_CASE("plan, permute and combine allocate nothing") {
+  Batch(router_with("threads: 2"), kManyTokens).route();
+  for (const std::string threads : {"1", "2"}) {
+    const Router router = router_with("threads: " + threads);
+    for (const int tokens : {0, 1, 10 * kManyTokens}) {
+      const Stage stage(router, tokens, 16);
+      CHECK(allocations_in([&] { stage.run(); }) == 0);
+    }
   }
 }
 

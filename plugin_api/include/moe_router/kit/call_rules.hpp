@@ -112,7 +112,9 @@ MOER_CHECK void check_after_tensors(const moer_plan_args& args, const Sizes& siz
 }
 
 MOER_CHECK void check_after_tensors(const moer_permute_args& args, const Sizes& sizes) {
-  check_range("slots_per_token", args.slots_per_token, 0);
+  // A field left at 0 would make every row padding.
+  const bool has_rows = sizes[Dim::kTokens] > 0 && sizes[Dim::kRows] > 0;
+  check_range("slots_per_token", args.slots_per_token, has_rows ? 1 : 0);
   count_slots(sizes[Dim::kTokens], args.slots_per_token);
   const moer_dtype dtype = args.hidden_states->dtype;
   if (args.rows->dtype != dtype) refuse_dtype("rows", args.rows->dtype, only(dtype));
