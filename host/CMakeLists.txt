@@ -8,6 +8,8 @@ add_library(moer_host SHARED
   src/backend.cpp src/calls.cpp src/choose.cpp src/cores.cpp src/discovery.cpp src/gate.cpp src/list.cpp
   src/memory.cpp src/plugin.cpp src/pool.cpp src/regions.cpp src/router.cpp)
 add_library(moe_router::host ALIAS moer_host)
+# Joining neighbouring loads of fields that were just stored one by one stalls each call.
+set_source_files_properties(src/calls.cpp PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)
 target_include_directories(moer_host PRIVATE src PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

@@ -30,12 +30,12 @@ class MemoryCheck {
   MOER_INLINE void accept(const Row& row, const moer_tensor& tensor) {
     const Region region = region_of(row.name, tensor, row.dtypes);
     if (row.is_written()) return claim(region);
-    *next_++ = region;
+    add(region);
   }
 
   // Memory that the call writes, after all that it reads.
   MOER_INLINE void claim(const Region& region) {
-    *next_++ = region;
+    add(region);
     for (const Region* other = first_; other != next_ - 1; ++other) {
       if (region.begin < other->end && other->begin < region.end) {
         check_interleaved(next_[-1], *other);
@@ -44,6 +44,14 @@ class MemoryCheck {
   }
 
  private:
+  // Field by field: a copy of the whole would load 16 bytes that were just stored as 8, and stall.
+  MOER_INLINE void add(const Region& region) {
+    next_->begin = region.begin;
+    next_->end = region.end;
+    next_->tensor = region.tensor;
+    next_++->name = region.name;
+  }
+
   const Backend& backend_;
   Region* first_;
   Region* next_;

@@ -103,16 +103,19 @@ MOER_INLINE moer_status claim_workspace(const Backend& backend, const Args& args
   return MOER_OK;
 }
 
-// Checks `args`, makes them what the backend takes, and returns its status. It returns none, with
-// nothing changed, if a struct that they point to has another release's size.
+// No status of the API. A std::optional would come back through memory, and stall each call.
+constexpr moer_status kForeignStruct = INT32_MIN;
+
+// Checks `args`, makes them what the backend takes, and returns its status. It returns
+// kForeignStruct, with nothing changed, if a struct that they point to has another release's size.
 template <auto kSlot, class Args>
-std::optional<moer_status> run_native(const moer_router& router, Args& args, moer_error* error) {
+moer_status run_native(const moer_router& router, Args& args, moer_error* error) {
   constexpr bool kTakesGate = requires { args.gate; };
   const Backend& backend = *router.backend;
   backend.require(kit::Operation<Args>::kUse);
-  if (is_foreign(args.pool)) return std::nullopt;
+  if (is_foreign(args.pool)) return kForeignStruct;
   if (args.stream != nullptr) {
-    if (is_foreign(args.stream)) return std::nullopt;
+    if (is_foreign(args.stream)) return kForeignStruct;
     backend.require_streams();
   }
   kit::Sizes sizes(backend.routing());
@@ -122,7 +125,7 @@ std::optional<moer_status> run_native(const moer_router& router, Args& args, moe
   }
   Regions<Args> regions;
   MemoryCheck check(backend, regions.data());
-  if (!kit::check_call(backend.routing(), args, sizes, check)) return std::nullopt;
+  if (!kit::check_call(backend.routing(), args, sizes, check)) return kForeignStruct;
 
   args.pool = pool_for(router, args.pool);
   if constexpr (kTakesGate) args.gate = backends_own(backend, args.gate);
@@ -149,7 +152,8 @@ template <auto kSlot, class Args>
   adopt_into(stream, args.stream, "stream");
   moer_thread_pool pool;
   adopt_into(pool, args.pool, "pool");
-  return run_native<kSlot>(router, args, error).value_or(MOER_INTERNAL);
+  const moer_status status = run_native<kSlot>(router, args, error);
+  return status != kForeignStruct ? status : MOER_INTERNAL;
 }
 
 template <class Args>
@@ -183,8 +187,8 @@ MOER_INLINE moer_status run(const moer_router* router, const Args* given, moer_e
   return forwarded(error, [&] {
     const moer_router& checked = required(router, "router");
     Args args = own_copy(required(given, "args"));
-    const auto native = run_native<kSlot>(checked, args, error);
-    return native ? *native : run_foreign<kSlot>(checked, args, error);
+    const moer_status native = run_native<kSlot>(checked, args, error);
+    return native != kForeignStruct ? native : run_foreign<kSlot>(checked, args, error);
   });
 }
 
