@@ -16,4 +16,5 @@ unsigned __reduce_max_sync(unsigned mask, unsigned value);
 unsigned __reduce_min_sync(unsigned mask, unsigned value);
 unsigned __shfl_sync(unsigned mask, unsigned value, int lane);
 unsigned __shfl_xor_sync(unsigned mask, unsigned value, int bits);
+void __syncthreads();
 void __syncwarp();

@@ -7,7 +7,7 @@ namespace {
 
 constexpr uint64_t kWorkspaceAlignment = 256;
 
-int64_t padded(int64_t count) { return simt::round_up(count, kOperandAlignment / 2); }
+int64_t padded(int64_t count) { return kit::round_up(count, kOperandAlignment / 2); }
 
 // The rows of f32 that fit in `bytes`: a power of two, and no more than keep a large GPU busy.
 int64_t rows_within(uint64_t bytes, int64_t columns) {
@@ -16,12 +16,12 @@ int64_t rows_within(uint64_t bytes, int64_t columns) {
 }
 
 uint64_t f32_region(int64_t rows, int64_t columns) {
-  return simt::round_up(sizeof(float) * rows * columns, kWorkspaceAlignment);
+  return kit::round_up(sizeof(float) * rows * columns, kWorkspaceAlignment);
 }
 
 }  // namespace
 
-Gate::Gate(const Context& context, const moer_gate_args& args)
+Gate::Gate(const Context& context, const Queue& queue, const moer_gate_args& args)
     : dtype_(args.gate_weight->dtype),
       experts_(padded(args.gate_weight->shape[0])),
       width_(padded(args.gate_weight->shape[1])),
@@ -30,24 +30,22 @@ Gate::Gate(const Context& context, const moer_gate_args& args)
       weight_(context.buffer(experts_ * width_ * kit::size_of(dtype_))),
       bias_(args.gate_bias != nullptr ? context.buffer(experts_ * sizeof(float)) : nullptr) {
   if (dtype_ != MOER_F32) widened_.emplace(MOER_F32, experts_, width_, max_rows_);
-  refresh(args);
-  warm_up(context, stream_of(args.stream));
+  refresh(queue, args);
+  warm_up(context, queue.stream());
 }
 
-void Gate::refresh(const moer_gate_args& args) const {
-  cudaStream_t stream = stream_of(args.stream);
-  launch_repack(simt::repack_of(*args.gate_weight, {weight_.get(), width_, dtype_}, experts_),
-                stream);
-  if (bias_) {
-    launch_repack(simt::repack_of(*args.gate_bias, {bias_.get(), 1, MOER_F32}, experts_), stream);
-  }
+void Gate::refresh(const Queue& queue, const moer_gate_args& args) const {
+  simt::repack(queue, simt::matrix_of(*args.gate_weight),
+               {{weight_.get(), width_, dtype_}, experts_, width_});
+  if (!bias_) return;
+  simt::repack(queue, simt::matrix_of(*args.gate_bias), {{bias_.get(), 1, MOER_F32}, experts_, 1});
 }
 
 kit::WorkspaceNeed Gate::workspace(int64_t max_tokens) const {
   return {max_tokens == 0 ? 0 : regions(max_tokens).end, kWorkspaceAlignment};
 }
 
-void Gate::project(const moer_route_args& args, simt::Job& job, cudaStream_t stream) const {
+void Gate::project(const Queue& queue, const moer_route_args& args, simt::SelectJob& job) const {
   const moer_tensor& hidden = *args.hidden_states;
   const Regions at = regions(job.batch.tokens);
   auto* workspace = static_cast<char*>(args.workspace);
@@ -57,18 +55,19 @@ void Gate::project(const moer_route_args& args, simt::Job& job, cudaStream_t str
   const moer_dtype dtype = hidden.dtype == dtype_ ? dtype_ : MOER_F32;
   if (!reads_in_place(hidden)) {
     const kit::View copy{workspace + at.hidden, width_, dtype};
-    launch_repack({operands.hidden, job.rows, hidden.shape[1], copy, job.rows}, stream);
+    simt::repack(queue, {operands.hidden, job.rows, hidden.shape[1]}, {copy, job.rows, width_});
     operands.hidden = copy;
   }
   if (dtype != dtype_) {
     const kit::View copy{workspace + at.weight, width_, dtype};
     if (job.first_row == 0) {
-      launch_repack({{weight_.get(), width_, dtype_}, experts_, width_, copy, experts_}, stream);
+      simt::repack(queue, {{weight_.get(), width_, dtype_}, experts_, width_},
+                   {copy, experts_, width_});
     }
     operands.weight = copy.data;
   }
   if (job.rows == 1) operands.hidden.stride = width_;  // a lone row may come with any stride
-  (dtype == dtype_ ? own_type_ : *widened_).run(operands, stream);
+  (dtype == dtype_ ? own_type_ : *widened_).run(operands, queue.stream());
 
   job.batch.logits = {operands.logits, experts_, MOER_F32};
   job.gate_bias = static_cast<const float*>(bias_.get());

@@ -3,8 +3,9 @@
 
 #include <optional>
 
-#include "launch.hpp"
+#include "gpu/select/selector.hpp"
 #include "matmul.hpp"
+#include "queue.hpp"
 
 namespace moe_router::cuda {
 
@@ -12,17 +13,19 @@ namespace moe_router::cuda {
 // they are, and otherwise both sides are widened to f32 in the workspace.
 class Gate {
  public:
-  // Runs each product once, so that what can fail fails here and its kernels are loaded.
-  Gate(const Context& context, const moer_gate_args& args);
+  static constexpr kit::Served kServes{MOER_USE_HIDDEN_STATES};
 
-  void refresh(const moer_gate_args& args) const;
+  // Runs each product once, so that what can fail fails here and its kernels are loaded.
+  Gate(const Context& context, const Queue& queue, const moer_gate_args& args);
+
+  void refresh(const Queue& queue, const moer_gate_args& args) const;
 
   [[nodiscard]] kit::WorkspaceNeed workspace(int64_t max_tokens) const;
 
   [[nodiscard]] int64_t rows_per_job() const { return max_rows_; }
 
   // Queues the product for the job's rows, and points the job at its result.
-  void project(const moer_route_args& args, simt::Job& job, cudaStream_t stream) const;
+  void project(const Queue& queue, const moer_route_args& args, simt::SelectJob& job) const;
 
  private:
   // Offsets in a workspace, which starts with cuBLASLt's scratch.

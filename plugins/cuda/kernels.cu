@@ -1,15 +1,19 @@
-#include "gpu/route.hpp"
+#include <array>
+
+#include "gpu/kernels.hpp"
 #include "kernels.hpp"
 
 namespace moe_router::cuda {
-namespace {
 
-extern __shared__ uint4 block_scratch[];
-static_assert(sizeof(uint4) == simt::kScratchAlignment);
+extern __shared__ uint4 shared_memory[];
+static_assert(alignof(uint4) == simt::kSharedAlignment);
 
-struct Warp {
+class Block {
+ public:
   static constexpr int kWidth = kWarpWidth;
-  static constexpr unsigned kAll = 0xFFFFFFFFU;
+
+  // The shuffle tells the compiler that all lanes have the same warp, and so branch alike on it.
+  MOER_DEVICE Block() : warp_(static_cast<int>(__shfl_sync(kAll, threadIdx.y, 0))) {}
 
   // `a / b` compiles to these steps and a branch for extreme exponents, and that branch keeps a
   // lane's divisions from overlapping.
@@ -23,63 +27,58 @@ struct Warp {
     return fmaf(inverse, fmaf(-b, estimate, a), estimate);
   }
 
-  uint32_t* own_scratch;
+  static MOER_DEVICE void add_one(int32_t* count) { atomicAdd(count, 1); }
 
   MOER_DEVICE int lane() const {
     __builtin_assume(threadIdx.x < kWidth);
     return static_cast<int>(threadIdx.x);
   }
-  MOER_DEVICE uint32_t* scratch() const { return own_scratch; }
-  static MOER_DEVICE void add_one(int32_t* count) { atomicAdd(count, 1); }
-
-  MOER_DEVICE uint32_t exchange(uint32_t value, int bits) const {
+  MOER_DEVICE uint32_t shuffle_xor(uint32_t value, int bits) const {
     return __shfl_xor_sync(kAll, value, bits);
   }
   MOER_DEVICE uint32_t ballot(bool vote) const { return __ballot_sync(kAll, vote); }
   MOER_DEVICE uint32_t max(uint32_t value) const { return __reduce_max_sync(kAll, value); }
   MOER_DEVICE uint32_t min(uint32_t value) const { return __reduce_min_sync(kAll, value); }
   MOER_DEVICE uint32_t sum(uint32_t value) const { return __reduce_add_sync(kAll, value); }
-  MOER_DEVICE void sync() const { __syncwarp(); }
+  MOER_DEVICE void sync_warp() const { __syncwarp(); }
+
+  MOER_DEVICE int index() const { return static_cast<int>(blockIdx.x); }
+  MOER_DEVICE int blocks() const { return static_cast<int>(gridDim.x); }
+  MOER_DEVICE int warp() const { return warp_; }
+  MOER_DEVICE int warps() const { return static_cast<int>(blockDim.y); }
+  MOER_DEVICE uint32_t* shared() const { return reinterpret_cast<uint32_t*>(shared_memory); }
+  MOER_DEVICE void sync_block() const { __syncthreads(); }
+
+ private:
+  static constexpr unsigned kAll = 0xFFFFFFFFU;
+
+  int warp_;
 };
 
-// A programmatic launch may start before the stream's earlier kernel ends, so no memory is touched
-// before the wait. Such a launch after this one does the same. Otherwise both do nothing.
-MOER_DEVICE void follow_earlier_kernel() {
+namespace {
+
+template <class Kernel>
+__global__ void __launch_bounds__(simt::kMaxThreads)
+    run(const __grid_constant__ typename Kernel::Job job) {
+  // A programmatic launch may start before the stream's earlier kernel ends, so no memory is
+  // touched before this wait. In an ordinary launch it does nothing.
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  Kernel::run(Block(), job);
 }
 
-template <class Kernel>
-__global__ void __launch_bounds__(simt::kMaxWarpsPerBlock* kWarpWidth)
-    route(const __grid_constant__ simt::Job job) {
-  follow_earlier_kernel();
-  // The shuffle tells the compiler that all lanes have the same row, and so take the same branches.
-  const unsigned warp = __shfl_sync(Warp::kAll, threadIdx.y, 0);
-  const int64_t row = int64_t{blockIdx.x} * blockDim.y + warp;
-  if (row >= job.rows) return;
-  uint4* scratch = block_scratch + warp * (static_cast<unsigned>(job.plan.scratch_words) / 4);
-  simt::route_row<Kernel>(Warp{reinterpret_cast<uint32_t*>(scratch)}, job, row);
-}
-
-__global__ void repack(const __grid_constant__ simt::Repack job) {
-  for (int i = 0; i < kRepackColumnsPerThread; ++i) {
-    const int64_t column = (blockIdx.x * kRepackColumnsPerThread + i) * blockDim.x + threadIdx.x;
-    if (column < job.to.stride) job.copy(blockIdx.y, column);
-  }
+template <class... Kernels>
+std::array<const void*, sizeof...(Kernels)> handles_of(simt::KernelList<Kernels...> /*list*/) {
+  return {reinterpret_cast<const void*>(&run<Kernels>)...};
 }
 
 }  // namespace
 
-const void* route_kernel(const simt::Plan& plan, simt::Kind kind) {
-  const void* found = nullptr;
-  simt::with_kernel(plan, kind, [&](auto kernel) {
-    found = reinterpret_cast<const void*>(&route<decltype(kernel)>);
-  });
-  return found;
+const void* kernel_handle(int index) {
+  static const auto handles = handles_of(simt::AllKernels{});
+  return handles[index];
 }
-
-const void* repack_kernel() { return reinterpret_cast<const void*>(&repack); }
 
 }  // namespace moe_router::cuda

@@ -15,20 +15,26 @@ class Backend {
  public:
   static constexpr const char* kName = "cuda";
   static constexpr const char* kDevice = "cuda";
+  static constexpr kit::Served kServes = simt::kSelectServes | cuda::Gate::kServes;
   using Gate = cuda::Gate;
 
   static moer_uses probe(const kit::Device& device, bool /*automatic*/) {
     find_gpu(device);
-    return kit::kAllUses;
+    return kServes.uses;
   }
 
   Backend(const kit::Device& device, const moer_routing& routing, moer_uses /*uses*/)
-      : routing_(routing),
-        plan_(simt::plan_for(routing, kWarpWidth)),
+      : selector_(std::type_identity<Queue>{}, routing),
         gpu_(find_gpu(device)),
         isa_("sm_" + std::to_string(gpu_.architecture)),
-        context_(gpu_),
-        launch_(gpu_, context_, plan_, routing, !device.flag(kSerialLaunch)) {}
+        context_(gpu_) {
+    const Context::Scope scope(context_);
+    const bool serial = device.flag(kSerialLaunch);
+    programmatic_ = allows_programmatic_launch(gpu_) && !serial;
+    const Queue queue = queue_for(nullptr);
+    selector_.load(queue);
+    queue.load<simt::Repack>();
+  }
 
   [[nodiscard]] moer_backend_info describe() const noexcept {
     return {sizeof(moer_backend_info), isa_.c_str(), gpu_.name.c_str(), 0};
@@ -40,24 +46,21 @@ class Backend {
   }
 
   void route(const moer_route_args& args) const {
-    cudaStream_t stream = stream_of(args.stream);
+    const Queue queue = queue_for(args.stream);
     const Gate* gate = kit::gate_of<Gate>(args.gate);
     const Context::Scope scope(context_);
-    const int64_t max_rows = gate != nullptr ? gate->rows_per_job() : kMaxRowsPerLaunch;
-    simt::for_each_job(plan_, routing_, args, max_rows, [&](simt::Job& job) {
-      if (gate != nullptr) gate->project(args, job, stream);
-      launch_(job, stream);
-    });
+    selector_.route(queue, args, gate != nullptr ? gate->rows_per_job() : INT64_MAX,
+                    [&](simt::SelectJob& job) { gate->project(queue, args, job); });
   }
 
   [[nodiscard]] std::unique_ptr<Gate> prepare_gate(const moer_gate_args& args) const {
     const Context::Scope scope(context_);
-    return std::make_unique<Gate>(context_, args);
+    return std::make_unique<Gate>(context_, queue_for(args.stream), args);
   }
 
   void refresh_gate(const Gate& gate, const moer_gate_args& args) const {
     const Context::Scope scope(context_);
-    gate.refresh(args);
+    gate.refresh(queue_for(args.stream), args);
   }
 
   [[nodiscard]] void* allocate(uint64_t size) const { return context_.allocate(size); }
@@ -78,12 +81,15 @@ class Backend {
   }
 
  private:
-  moer_routing routing_;
-  simt::Plan plan_;
+  [[nodiscard]] Queue queue_for(const moer_stream* stream) const {
+    return {stream_of(stream), programmatic_};
+  }
+
+  simt::Selector selector_;
   Gpu gpu_;
   std::string isa_;
   Context context_;
-  RouteLauncher launch_;
+  bool programmatic_ = false;
 };
 
 }  // namespace

@@ -2,9 +2,8 @@
 // neither the batch nor the row.
 #pragma once
 
-#include "gpu/job.hpp"
-#include "gpu/repack.hpp"
-#include "gpu/warp.hpp"
+#include "gpu/gate/repack.hpp"
+#include "gpu/select/selector.hpp"
 #include "memory.hpp"
 
 namespace moe_router::xpu {
@@ -52,23 +51,26 @@ struct ProjectKernel {
 
 class Gate {
  public:
+  static constexpr kit::Served kServes{MOER_USE_HIDDEN_STATES};
+
   // `own_queue` is the router's. Making one row there compiles the kernel now.
-  Gate(Memory& memory, sycl::queue& own_queue, sycl::queue& queue, const moer_gate_args& args)
+  Gate(Memory& memory, sycl::queue& own_queue, const moer_gate_args& args)
       : dtype_(args.gate_weight->dtype),
-        experts_(simt::round_up(args.gate_weight->shape[0], ProjectKernel::kTile)),
+        experts_(kit::round_up(args.gate_weight->shape[0], ProjectKernel::kTile)),
         hidden_size_(args.gate_weight->shape[1]),
         weight_(memory.buffer(experts_ * hidden_size_ * kit::size_of(dtype_))),
         bias_(args.gate_bias != nullptr ? memory.buffer(experts_ * sizeof(float)) : nullptr) {
     const std::shared_ptr<void> logits = memory.buffer(experts_ * sizeof(float));
     multiply(own_queue, weight(), 1, {logits.get(), experts_, MOER_F32});
     own_queue.wait_and_throw();
-    refresh(queue, args);
   }
 
-  void refresh(sycl::queue& queue, const moer_gate_args& args) const {
-    repack(queue, simt::repack_of(*args.gate_weight, weight(), experts_));
-    if (bias_)
-      repack(queue, simt::repack_of(*args.gate_bias, {bias_.get(), 1, MOER_F32}, experts_));
+  template <simt::QueueLike Queue>
+  void refresh(const Queue& queue, const moer_gate_args& args) const {
+    simt::repack(queue, simt::matrix_of(*args.gate_weight), {weight(), experts_, hidden_size_});
+    if (!bias_) return;
+    simt::repack(queue, simt::matrix_of(*args.gate_bias),
+                 {{bias_.get(), 1, MOER_F32}, experts_, 1});
   }
 
   // 16 MiB of logits.
@@ -79,7 +81,7 @@ class Gate {
   }
 
   // Queues the product for the job's rows, and points the job at its result.
-  void project(sycl::queue& queue, const moer_route_args& args, simt::Job& job) const {
+  void project(sycl::queue& queue, const moer_route_args& args, simt::SelectJob& job) const {
     job.batch.logits = {args.workspace, experts_, MOER_F32};
     job.gate_bias = static_cast<const float*>(bias_.get());
     multiply(queue, simt::rows_from(kit::view_of(args.hidden_states), job.first_row), job.rows,
@@ -89,18 +91,10 @@ class Gate {
  private:
   [[nodiscard]] kit::View weight() const { return {weight_.get(), hidden_size_, dtype_}; }
 
-  static void repack(sycl::queue& queue, const simt::Repack& job) {
-    submit(queue, [&](sycl::handler& handler) {
-      handler.parallel_for(sycl::range<2>(job.to_rows, job.to.stride), [=](sycl::id<2> at) {
-        job.copy(static_cast<int64_t>(at[0]), static_cast<int64_t>(at[1]));
-      });
-    });
-  }
-
   void multiply(sycl::queue& queue, const kit::View& hidden, int64_t rows,
                 const kit::View& logits) const {
     using Kernel = ProjectKernel;
-    const sycl::range<2> items(simt::divide_up(rows, Kernel::kTile),
+    const sycl::range<2> items(kit::divide_up(rows, Kernel::kTile),
                                experts_ / Kernel::kTile * Kernel::kItems);
     submit(queue, [&](sycl::handler& handler) {
       const sycl::local_accessor<float> partials(Kernel::kSums * Kernel::kItems, handler);

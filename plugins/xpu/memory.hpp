@@ -5,22 +5,36 @@
 #include <chrono>
 #include <mutex>
 #include <thread>
-#include <unordered_set>
 #include <utility>
 
-#include "device.hpp"
+#include "seen_queues.hpp"
 
 namespace moe_router::xpu {
 
 class Memory {
  public:
-  explicit Memory(const sycl::queue& own_queue) : own_queue_(own_queue), queues_{own_queue} {}
+  explicit Memory(const sycl::queue& own_queue)
+      : own_queue_(own_queue),
+        followers_(own_queue.get_context(), own_queue.get_device(),
+                   sycl::property::queue::in_order()) {
+    queues_.add(own_queue_);
+    queues_.add(followers_);
+  }
   ~Memory() { free(nullptr); }
 
-  // Keeps a copy, since the caller's may go while its work is still queued.
-  void watch(const sycl::queue& queue) {
-    const std::lock_guard lock(mutex_);
-    queues_.insert(queue);
+  // Runs `submit`, which puts work on `queue`, so that a later free waits for that work. It takes
+  // no lock and allocates nothing.
+  template <class Submit>
+  void watching(sycl::queue& queue, Submit submit) {
+    const bool seen = queues_.holds(queue) || queues_.add(queue);
+    submit();
+    // Where the table is full, a barrier on a queue that is in it stands for the work.
+    if (seen || is_recording(queue)) return;
+    const sycl::event end = queue.ext_oneapi_submit_barrier();
+    followers_.submit([&](sycl::handler& handler) {
+      handler.depends_on(end);  // as the barrier's own argument, it would make this thread wait
+      handler.ext_oneapi_barrier();
+    });
   }
 
   // Aligned as the ABI promises.
@@ -41,7 +55,8 @@ class Memory {
       std::unique_lock lock(mutex_);
       if (memory != nullptr) unfreed_.push_back(memory);
       if (unfreed_.empty()) return;
-      std::vector<sycl::queue> queues(queues_.begin(), queues_.end());
+      std::vector<sycl::queue> queues;
+      queues_.each([&](const sycl::queue& queue) { queues.push_back(queue); });
       if (std::ranges::any_of(queues, is_recording)) return;
       const std::vector<void*> blocks = std::exchange(unfreed_, {});
       lock.unlock();
@@ -71,8 +86,9 @@ class Memory {
   }
 
   sycl::queue own_queue_;
-  std::mutex mutex_;  // never held while waiting, so that `route` never waits
-  std::unordered_set<sycl::queue> queues_;
+  sycl::queue followers_;
+  SeenQueues queues_;
+  std::mutex mutex_;  // for unfreed_
   std::vector<void*> unfreed_;
 };
 

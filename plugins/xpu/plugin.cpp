@@ -1,7 +1,7 @@
 // The xpu backend. It is one translation unit because SYCL's header is slow to compile.
 #include "arithmetic.hpp"
 #include "gate.hpp"
-#include "route.hpp"
+#include "queue.hpp"
 
 namespace moe_router::xpu {
 namespace {
@@ -20,32 +20,37 @@ sycl::queue own_queue(const kit::Device& wanted) {
   });
 }
 
+// Rows that fit the registers of 16 lanes take those.
+int preferred_width(const moer_routing& routing) {
+  const simt::Selector narrow(std::type_identity<Queue<16>>{}, routing);
+  return narrow.layout().keys_per_lane == simt::kGeneral ? 32 : 16;
+}
+
 class Backend {
  public:
   static constexpr const char* kName = "xpu";
   static constexpr const char* kDevice = "xpu";
+  static constexpr kit::Served kServes = simt::kSelectServes | xpu::Gate::kServes;
   using Gate = xpu::Gate;
 
   static moer_uses probe(const kit::Device& wanted, bool /*automatic*/) {
     checked(MOER_UNAVAILABLE, "looking for a device",
             [&] { return sub_group_size(wanted, find_device(wanted), 16); });
-    return kit::kAllUses;
+    return kServes.uses;
   }
 
   Backend(const kit::Device& wanted, const moer_routing& routing, moer_uses /*uses*/)
       : queue_(own_queue(wanted)),
         memory_(queue_),
-        routing_(routing),
         width_(sub_group_size(wanted, queue_.get_device(), preferred_width(routing))),
-        plan_(plan_for(routing, width_)),
+        selector_(width_ == 16 ? simt::Selector(std::type_identity<Queue<16>>{}, routing)
+                               : simt::Selector(std::type_identity<Queue<32>>{}, routing)),
         device_name_(name_of(queue_.get_device())) {
-    checked(MOER_UNAVAILABLE, "compiling the kernel", [&] {
-      simt::Job nothing{};
-      nothing.plan = plan_;
-      launch(queue_, nothing);
+    on_queue(nullptr, MOER_UNAVAILABLE, "compiling the kernels", [&](const auto& queue) {
+      selector_.load(queue);
       require_exact_arithmetic(memory_, queue_);
     });
-    if (const sycl::queue* callers = queue_of(wanted.stream())) memory_.watch(*callers);
+    if (sycl::queue* callers = queue_of(wanted.stream())) memory_.watching(*callers, [] {});
   }
 
   [[nodiscard]] moer_backend_info describe() const noexcept {
@@ -59,26 +64,23 @@ class Backend {
   }
 
   void route(const moer_route_args& args) const {
-    sycl::queue& queue = queue_for(args.stream);
     const Gate* gate = kit::gate_of<Gate>(args.gate);
-    const int64_t max_rows = gate != nullptr ? gate->rows_per_job() : kMaxRowsPerLaunch;
-    checked(MOER_DEVICE_ERROR, "routing", [&] {
-      simt::for_each_job(plan_, routing_, args, max_rows, [&](simt::Job& job) {
-        if (gate != nullptr) gate->project(queue, args, job);
-        launch(queue, job);
-      });
+    on_queue(args.stream, MOER_DEVICE_ERROR, "routing", [&](const auto& queue) {
+      selector_.route(queue, args, gate != nullptr ? gate->rows_per_job() : INT64_MAX,
+                      [&](simt::SelectJob& job) { gate->project(queue.handle(), args, job); });
     });
   }
 
   [[nodiscard]] std::unique_ptr<Gate> prepare_gate(const moer_gate_args& args) const {
-    return checked(MOER_DEVICE_ERROR, "preparing a gate", [&] {
-      return std::make_unique<Gate>(memory_, queue_, queue_for(args.stream), args);
-    });
+    auto gate = checked(MOER_DEVICE_ERROR, "preparing a gate",
+                        [&] { return std::make_unique<Gate>(memory_, queue_, args); });
+    refresh_gate(*gate, args);
+    return gate;
   }
 
   void refresh_gate(const Gate& gate, const moer_gate_args& args) const {
-    checked(MOER_DEVICE_ERROR, "refreshing a gate",
-            [&] { gate.refresh(queue_for(args.stream), args); });
+    on_queue(args.stream, MOER_DEVICE_ERROR, "copying a gate",
+             [&](const auto& queue) { gate.refresh(queue, args); });
   }
 
   [[nodiscard]] void* allocate(uint64_t size) const {
@@ -89,9 +91,9 @@ class Backend {
 
   void copy(void* to, const void* from, uint64_t size, moer_copy_direction /*direction*/,
             const moer_stream* stream) const {
-    checked(MOER_DEVICE_ERROR, "copying", [&] {
+    on_queue(stream, MOER_DEVICE_ERROR, "copying", [&](const auto& queue) {
       if (size == 0) return;
-      submit(queue_for(stream), [&](sycl::handler& handler) { handler.memcpy(to, from, size); });
+      submit(queue.handle(), [&](sycl::handler& handler) { handler.memcpy(to, from, size); });
     });
     synchronize(stream);
   }
@@ -110,19 +112,24 @@ class Backend {
       throw Error(MOER_INVALID_ARGUMENT,
                   "the queue has another device or context than the router was created with");
     }
-    memory_.watch(*callers);
     return *callers;
   }
 
-  void launch(sycl::queue& queue, const simt::Job& job) const {
-    (width_ == 16 ? launch_route<16> : launch_route<32>)(queue, job);
+  // Calls submit(Queue<width>), and gives what SYCL throws this status.
+  template <class Submit>
+  void on_queue(const moer_stream* stream, moer_status status, const char* doing,
+                Submit submit) const {
+    sycl::queue& queue = queue_for(stream);
+    checked(status, doing, [&] {
+      memory_.watching(queue,
+                       [&] { width_ == 16 ? submit(Queue<16>(queue)) : submit(Queue<32>(queue)); });
+    });
   }
 
   mutable sycl::queue queue_;  // safe to share between threads
   mutable Memory memory_;
-  moer_routing routing_;
   int width_;
-  simt::Plan plan_;
+  simt::Selector selector_;
   std::string device_name_;
 };
 

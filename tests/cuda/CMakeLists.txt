@@ -13,7 +13,7 @@ set(folder ${CMAKE_CURRENT_BINARY_DIR}/simulated)
 add_library(moer_simulated_cuda SHARED
   simulated/cublas_lt.cpp simulated/kernels.cpp simulated/runtime.cpp)
 target_link_libraries(moer_simulated_cuda PUBLIC CUDA::toolkit PRIVATE moer_stand_in)
-target_include_directories(moer_simulated_cuda PRIVATE ${PROJECT_SOURCE_DIR})
+target_include_directories(moer_simulated_cuda PRIVATE ${PROJECT_SOURCE_DIR}/plugins)
 target_compile_options(moer_simulated_cuda PRIVATE -O1)
 set_target_properties(moer_simulated_cuda PROPERTIES CXX_VISIBILITY_PRESET default
                       LIBRARY_OUTPUT_DIRECTORY ${folder})
@@ -45,7 +45,8 @@ set_tests_properties(cuda_simulated_check cuda_simulated_time PROPERTIES
                      ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${folder})
 
 if(TARGET moe_router_cuda)
-  moer_add_test(cuda SOURCES cuda_test.cpp LIBRARIES moer_simt_cases DEPENDS gpu_check moer_cli)
+  moer_add_test(cuda SOURCES cuda_test.cpp LIBRARIES moer_simt_cases CUDA::toolkit
+                DEPENDS gpu_check moer_cli)
 else()
   moer_add_skipped_test(cuda "the cuda plugin" "MOER_CUDA is OFF")
 endif()

@@ -1,7 +1,9 @@
 // The real plugin, with or without a GPU.
+#include <cuda.h>
+#include <dlfcn.h>
 #include <doctest/doctest.h>
 
-#include "gpu/cases.hpp"
+#include "gpu/checks.hpp"
 #include "support/paths.hpp"
 #include "support/process.hpp"
 #include "support/skip.hpp"
@@ -10,6 +12,21 @@ namespace moe_router::test {
 namespace {
 
 std::string plugin_path() { return build_dir() / "lib/moe_router/libmoe_router_cuda.so"; }
+
+// Asks the driver itself, so that a fault in the plugin can't pass for a missing GPU.
+std::string why_no_gpu() {
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (driver == nullptr) return "there is no NVIDIA driver";
+  const auto init = reinterpret_cast<decltype(&cuInit)>(dlsym(driver, "cuInit"));
+  const auto attribute =
+      reinterpret_cast<decltype(&cuDeviceGetAttribute)>(dlsym(driver, "cuDeviceGetAttribute"));
+  int major = 0;
+  if (init(0) != CUDA_SUCCESS ||
+      attribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 0) != CUDA_SUCCESS) {
+    return "the NVIDIA driver offers no GPU";
+  }
+  return major >= 8 ? "" : "the GPU is older than sm_80";
+}
 
 TEST_CASE("the plugin loads without the driver and without cuBLASLt") {
   CHECK(std::string(open_plugin(plugin_path()).device) == "cuda");
@@ -31,8 +48,9 @@ TEST_CASE("without a GPU, info exits 1 and names the driver or the device") {
 }
 
 TEST_CASE("on a GPU the plugin passes gpu-check's checks") {
-  const std::string refusal = Subject{open_plugin(plugin_path())}.refusal();
-  if (!refusal.empty()) return skip("the cuda plugin on a GPU", refusal);
+  if (const std::string reason = why_no_gpu(); !reason.empty()) {
+    return skip("the cuda plugin on a GPU", reason);
+  }
   const Finished checks = run({build_dir() / "tests/gpu_check", plugin_path(), "check", "--brief"});
   CHECK_MESSAGE(checks.exit_code == 0, checks.out, checks.err);
 }

@@ -3,7 +3,7 @@
 
 #include <thread>
 
-#include "gpu/cases.hpp"
+#include "gpu/checks.hpp"
 #include "gpu_check/outcome.hpp"
 #include "gpu_check/stream.hpp"
 #include "moe_router/kit/structs.hpp"
@@ -74,8 +74,8 @@ TEST_CASE("no rows launch nothing, even without the host") {
 TEST_CASE("the workspace stops growing, and a larger batch is routed in parts") {
   const Case test =
       gate_case(1, settings(MOER_MAX_EXPERTS, 1, MOER_SCORING_SOFTMAX), {1, 8, MOER_F16, MOER_F16});
-  CHECK(cuda().workspace_size(test, 1) < cuda().workspace_size(test, 100));
-  CHECK(cuda().workspace_size(test, 20000) == cuda().workspace_size(test, INT64_MAX));
+  CHECK(workspace_size(cuda(), test, 1) < workspace_size(cuda(), test, 100));
+  CHECK(workspace_size(cuda(), test, 20000) == workspace_size(cuda(), test, INT64_MAX));
   Case large = gate_case(1, settings(8, 1, MOER_SCORING_SOFTMAX), {16390, 8, MOER_F16, MOER_F16});
   CHECK(rise(counts().products, cuda(), large) == 2);
 }

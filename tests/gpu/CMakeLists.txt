@@ -1,7 +1,7 @@
 include(Cases.cmake)
 
 find_package(Boost REQUIRED COMPONENTS context)
-add_library(moer_stand_in STATIC lanes.cpp stand_in.cpp)
+add_library(moer_stand_in STATIC stand_in.cpp threads.cpp)
 target_include_directories(moer_stand_in PUBLIC ..)
 target_link_libraries(moer_stand_in PUBLIC moer_simt PRIVATE Boost::context)
 # ThreadSanitizer cannot follow the fibers, which all share one thread.

@@ -1,28 +1,56 @@
 #include "gpu/stand_in.hpp"
 
-#include "gpu/route.hpp"
+#include <array>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
 #include "moe_router/kit/float_mode.hpp"
 
 namespace moe_router::test {
 namespace {
 
+template <int kWidth, class Kernel>
+void run_kernel(const StandInBlock<kWidth>& block, const void* job) {
+  Kernel::run(block, *static_cast<const typename Kernel::Job*>(job));
+}
+
+template <int kWidth, class... Kernels>
+constexpr auto table_of(simt::KernelList<Kernels...> /*list*/) {
+  return std::array{&run_kernel<kWidth, Kernels>...};
+}
+
+// Fibers are slow to make, so a thread keeps its own.
+thread_local Threads threads;
+thread_local bool backwards = false;
+
 template <int kWidth>
-void run_rows(const simt::Job& job, simt::Kind kind) {
-  void (*route_row)(const StandInWarp<kWidth>&, const simt::Job&, int64_t) = nullptr;
-  simt::with_kernel(job.plan, kind, [&](auto kernel) {
-    route_row = simt::route_row<decltype(kernel), StandInWarp<kWidth>>;
-  });
-  Lanes lanes(kWidth, job.plan.scratch_words);
-  for (int64_t row = 0; row < job.rows; ++row) {
-    lanes.run([&](int lane) { route_row({lanes, lane}, job, row); });
+void run_blocks(int kernel, const simt::Grid& grid, const void* job) {
+  static constexpr auto kKernels = table_of<kWidth>(simt::AllKernels{});
+  static_assert(__STDCPP_DEFAULT_NEW_ALIGNMENT__ >= simt::kSharedAlignment);
+  std::vector<uint32_t> shared(grid.shared_words);
+  backwards = !backwards;
+  for (int64_t done = 0; done < grid.blocks; ++done) {
+    const auto block = static_cast<int>(backwards ? grid.blocks - 1 - done : done);
+    std::ranges::fill(shared, backwards == (done % 2 == 0) ? 0xFFC0DE01U : 0x00000003U);
+    threads.run(grid.threads, kWidth, [&](int thread) {
+      kKernels.at(kernel)({threads, grid, shared.data(), block, thread}, job);
+    });
   }
 }
 
 }  // namespace
 
-void run_on_stand_in(int width, const simt::Job& job, simt::Kind kind) {
+void run_on_stand_in(int width, int kernel, const simt::Grid& grid, const void* job) {
+  if (grid.blocks < 1 || grid.blocks > simt::kPortableMaxBlocks || grid.threads < 1 ||
+      grid.threads > simt::kMaxThreads || grid.threads % width != 0 ||
+      grid.shared_words > simt::kMaxSharedWords) {
+    throw std::logic_error("no device takes " + std::to_string(grid.blocks) + " blocks of " +
+                           std::to_string(grid.threads) + " threads and " +
+                           std::to_string(grid.shared_words) + " shared words");
+  }
   const kit::StandardFloatMode mode;
-  (width == 16 ? run_rows<16> : run_rows<32>)(job, kind);
+  (width == 16 ? run_blocks<16> : run_blocks<32>)(kernel, grid, job);
 }
 
 }  // namespace moe_router::test

@@ -1,55 +1,25 @@
-// A warp on a CPU, so that the kernel's own source runs in every test run. Each lane is a fiber
-// that runs until its next shuffle, vote or sync.
+// The stand-in for a GPU, on which the kernels' own source runs in every test run.
 #pragma once
 
 #include <algorithm>
-#include <experimental/source_location>
-#include <functional>
-#include <memory>
-#include <source_location>
-#include <span>
+#include <cmath>
 
-#include "gpu/job.hpp"
+#include "gpu/kernels.hpp"
+#include "gpu/threads.hpp"
 
 namespace moe_router::test {
 
-class Lanes {
- public:
-#if defined(__cpp_lib_source_location)
-  using Site = std::source_location;
-#else  // clang 14
-  using Site = std::experimental::source_location;
-#endif
-
-  Lanes(int width, int scratch_words);
-  ~Lanes();
-
-  // Runs body(lane) in every lane. Throws if the lanes do not all meet at the same places.
-  // Scratch starts as junk, and the lanes' order turns round from one run to the next, so that a
-  // missing sync changes the answer.
-  void run(const std::function<void(int lane)>& body);
-
-  // Waits for the other lanes to come to `site`, and gives the values that all have brought.
-  std::span<const uint32_t> meet(int lane, uint32_t value, const Site& site);
-
-  [[nodiscard]] uint32_t* scratch() const;
-
- private:
-  class State;
-  std::unique_ptr<State> state_;
-};
-
-// The interface that gpu/warp.hpp describes.
+// A simt::BlockLike.
 template <int kLanes>
-class StandInWarp {
- public:
+struct StandInBlock {
   static constexpr int kWidth = kLanes;
-  using Site = Lanes::Site;
+  using Site = Threads::Site;
 
-  StandInWarp(Lanes& lanes, int lane) : lanes_(lanes), lane_(lane) {}
+  Threads& threads;
+  simt::Grid grid;
+  uint32_t* shared_memory;
+  int block, thread;
 
-  [[nodiscard]] int lane() const { return lane_; }
-  [[nodiscard]] uint32_t* scratch() const { return lanes_.scratch(); }
   static void add_one(int32_t* count) { __atomic_fetch_add(count, 1, __ATOMIC_RELAXED); }
   // NaN for operands that a GPU need not get right.
   static float quotient(float a, float b) {
@@ -59,31 +29,52 @@ class StandInWarp {
     return fit(a, b) || fit(b, a) ? a / b : NAN;
   }
 
-  uint32_t exchange(uint32_t value, int bits, Site site = Site::current()) const {
-    return lanes_.meet(lane_, value, site)[lane_ ^ bits];
+  [[nodiscard]] int lane() const { return thread % kWidth; }
+  uint32_t shuffle_xor(uint32_t value, int bits, Site site = Site::current()) const {
+    return threads.meet_warp(thread, value, site)[lane() ^ bits];
   }
   uint32_t ballot(bool vote, Site site = Site::current()) const {
-    return sum(vote ? 1U << lane_ : 0U, site);
+    return sum(vote ? 1U << lane() : 0U, site);
   }
   uint32_t max(uint32_t value, Site site = Site::current()) const {
-    return std::ranges::max(lanes_.meet(lane_, value, site));
+    return std::ranges::max(threads.meet_warp(thread, value, site));
   }
   uint32_t min(uint32_t value, Site site = Site::current()) const {
-    return std::ranges::min(lanes_.meet(lane_, value, site));
+    return std::ranges::min(threads.meet_warp(thread, value, site));
   }
   uint32_t sum(uint32_t value, Site site = Site::current()) const {
     uint32_t total = 0;
-    for (const uint32_t each : lanes_.meet(lane_, value, site)) total += each;
+    for (const uint32_t each : threads.meet_warp(thread, value, site)) total += each;
     return total;
   }
-  void sync(Site site = Site::current()) const { lanes_.meet(lane_, 0, site); }
+  void sync_warp(Site site = Site::current()) const { threads.meet_warp(thread, 0, site); }
 
- private:
-  Lanes& lanes_;
-  int lane_;
+  [[nodiscard]] int index() const { return block; }
+  [[nodiscard]] int blocks() const { return static_cast<int>(grid.blocks); }
+  [[nodiscard]] int warp() const { return thread / kWidth; }
+  [[nodiscard]] int warps() const { return grid.threads / kWidth; }
+  [[nodiscard]] uint32_t* shared() const { return shared_memory; }
+  void sync_block(Site site = Site::current()) const { threads.meet_block(thread, site); }
 };
 
-// Runs the kernel of this kind on each of the job's rows. `width` is 16 or 32.
-void run_on_stand_in(int width, const simt::Job& job, simt::Kind kind);
+// Runs a kernel of simt::AllKernels, in warps of 16 or 32. Shared memory starts as junk, and the
+// order of the blocks is reversed from one launch to the next. Throws for a grid past the limits.
+void run_on_stand_in(int width, int kernel, const simt::Grid& grid, const void* job);
+
+// A simt::QueueLike that runs each kernel at once.
+template <int kLanes>
+struct StandInQueue {
+  static constexpr int kWidth = kLanes;
+  static constexpr int64_t kMaxBlocks = 50;  // so that small tests need more
+  using SelectKernels = simt::AllSelectKernels;
+
+  template <class Kernel>
+  void load() const {}
+
+  template <class Kernel>
+  void launch(const simt::Grid& grid, const typename Kernel::Job& job) const {
+    run_on_stand_in(kWidth, simt::AllKernels::index_of<Kernel>(), grid, &job);
+  }
+};
 
 }  // namespace moe_router::test

@@ -2,6 +2,7 @@
 // backend_options.width is 16 or 32.
 #include <vector>
 
+#include "gpu/select/selector.hpp"
 #include "gpu/stand_in.hpp"
 #include "moe_router/kit/backend.hpp"
 
@@ -32,6 +33,7 @@ class Backend {
  public:
   static constexpr const char* kName = "stand_in";
   static constexpr const char* kDevice = "cpu";
+  static constexpr kit::Served kServes = simt::kSelectServes | kit::Served{MOER_USE_HIDDEN_STATES};
 
   struct Gate {
     std::vector<float> weight, bias;
@@ -39,11 +41,14 @@ class Backend {
 
   static moer_uses probe(const kit::Device& device, bool /*automatic*/) {
     width_of(device);
-    return kit::kAllUses;
+    return kServes.uses;
   }
 
   Backend(const kit::Device& device, const moer_routing& routing, moer_uses /*uses*/)
-      : width_(width_of(device)), routing_(routing), plan_(simt::plan_for(routing, width_)) {}
+      : width_(width_of(device)),
+        routing_(routing),
+        selector_(width_ == 16 ? simt::Selector(std::type_identity<StandInQueue<16>>{}, routing)
+                               : simt::Selector(std::type_identity<StandInQueue<32>>{}, routing)) {}
 
   [[nodiscard]] moer_backend_info describe() const noexcept {
     return {sizeof(moer_backend_info), width_ == 16 ? "warp16" : "warp32", nullptr,
@@ -56,10 +61,12 @@ class Backend {
   }
 
   void route(const moer_route_args& args) const {
-    simt::for_each_job(plan_, routing_, args, kRowsPerJob, [&](simt::Job& job) {
-      if (args.gate != nullptr) project(*kit::gate_of<Gate>(args.gate), args, job);
-      run_on_stand_in(width_, job, simt::kind_of(job));
-    });
+    const auto on = [&](const auto& queue) {
+      selector_.route(queue, args, kRowsPerJob, [&](simt::SelectJob& job) {
+        project(*kit::gate_of<Gate>(args.gate), args, job);
+      });
+    };
+    width_ == 16 ? on(StandInQueue<16>{}) : on(StandInQueue<32>{});
   }
 
   [[nodiscard]] static std::unique_ptr<Gate> prepare_gate(const moer_gate_args& args) {
@@ -68,7 +75,7 @@ class Backend {
   static void refresh_gate(Gate& gate, const moer_gate_args& args) { gate = *prepare_gate(args); }
 
  private:
-  void project(const Gate& gate, const moer_route_args& args, simt::Job& job) const {
+  void project(const Gate& gate, const moer_route_args& args, simt::SelectJob& job) const {
     const kit::View hidden = kit::view_of(args.hidden_states);
     const int64_t size = args.hidden_states->shape[1];
     job.batch.logits = {args.workspace, routing_.num_experts, MOER_F32};
@@ -86,7 +93,7 @@ class Backend {
 
   int width_;
   moer_routing routing_;
-  simt::Plan plan_;
+  simt::Selector selector_;
 };
 
 }  // namespace

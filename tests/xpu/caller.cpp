@@ -31,7 +31,7 @@ bool CallersQueue::runs_without_waiting(const std::function<void()>& submit) {
   bool in_time = false;
   state_->queue.submit([&](sycl::handler& handler) {
     handler.host_task([&in_time, done = submitted.get_future().share()] {
-      in_time = done.wait_for(std::chrono::seconds(60)) == std::future_status::ready;
+      in_time = done.wait_for(std::chrono::seconds(20)) == std::future_status::ready;
     });
   });
   submit();

@@ -1,10 +1,11 @@
 // The real plugin, on an Intel GPU or else on the OpenCL CPU device.
 #include <doctest/doctest.h>
 
+#include <deque>
 #include <future>
 
 #include "caller.hpp"
-#include "gpu/cases.hpp"
+#include "gpu/checks.hpp"
 #include "moe_router/kit/error.hpp"
 
 namespace moe_router::test {
@@ -21,32 +22,32 @@ TEST_CASE("xpu gives the reference's bits with sub-groups of 16 and 32") {
   for (const int width : {16, 32}) {
     CAPTURE(width);
     const Subject subject = xpu({{"sub_group_size", std::to_string(width)}});
-    CHECK_NOTHROW(subject.check_random(150, 20000));
-    CHECK_NOTHROW(subject.check_each_kernel(width));
+    CHECK_NOTHROW(check_random(subject, 150, 20000));
+    CHECK_NOTHROW(check_each_kernel(subject, width));
   }
 }
 
-TEST_CASE("the gate takes every pair of types") { CHECK_NOTHROW(xpu().check_gate_types()); }
+TEST_CASE("the gate takes every pair of types") { CHECK_NOTHROW(check_gate_types(xpu())); }
 
 TEST_CASE("a batch larger than the workspace is routed in parts") {
   const Case test =
       gate_case(1, settings(4096, 2, MOER_SCORING_SOFTMAX), {1030, 2, MOER_BF16, MOER_F32});
   CHECK_NOTHROW(xpu().check(test));
-  CHECK(xpu().workspace_size(test, 1000000) == xpu().workspace_size(test, 1030));
+  CHECK(workspace_size(xpu(), test, 1000000) == workspace_size(xpu(), test, 1030));
 }
 
 TEST_CASE("a row's logits do not depend on its batch") {
   const Case batch = gate_case(2, kGrouped, {7, 300, MOER_F32, MOER_F32});
   Case alone = gate_case(2, kGrouped, {1, 300, MOER_F32, MOER_F32});
-  alone.in.gate_weight = batch.in.gate_weight;
-  alone.in.gate_bias = batch.in.gate_bias;
+  alone.in["gate_weight"] = batch.in["gate_weight"];
+  alone.in["gate_bias"] = batch.in["gate_bias"];
   for (int h = 0; h < 300; ++h)
-    alone.in.hidden_states.set_bits(0, h, batch.in.hidden_states.bits(6, h));
+    alone.in["hidden_states"].set_bits(0, h, batch.in["hidden_states"].bits(6, h));
   const auto logits_of = [](const Case& test) {
     const conformance::Target target = xpu().target(test);
     const conformance::Call call(test, target);
     target.route(call.args());
-    return call.outputs().logits;
+    return call.outputs()["logits_out"];
   };
   const conformance::Tensor many = logits_of(batch);
   const conformance::Tensor one = logits_of(alone);
@@ -66,9 +67,8 @@ TEST_CASE("route queues its work on the caller's queue and does not wait") {
 
 TEST_CASE("a recorded graph follows new inputs, weights and token counts") {
   CallersQueue queue(true);
-  CHECK_NOTHROW(xpu({}, queue.stream())
-                    .check_replay(kGrouped, {33, 200, MOER_BF16, MOER_F32},
-                                  [&](const auto& submit) { return queue.record(submit); }));
+  CHECK_NOTHROW(check_replay(xpu({}, queue.stream()), kGrouped, {33, 200, MOER_BF16, MOER_F32},
+                             [&](const auto& submit) { return queue.record(submit); }));
 }
 
 // A call whose gate the test can destroy early.
@@ -121,6 +121,29 @@ TEST_CASE("freeing waits for the work on a caller's queue, and route does not wa
   }
 }
 
+TEST_CASE("freeing waits for work on the last of hundreds of queues") {
+  const CallersQueue first(true);
+  CallWithLooseGate loose(first);
+  std::deque<CallersQueue> queues;
+  const auto route_on_new_queue = [&] {
+    moer_route_args args = loose.call.args();
+    args.stream = queues.back().stream();
+    loose.target.route(args);
+  };
+  for (int i = 0; i < 200; ++i) {
+    queues.emplace_back(&first);
+    REQUIRE(queues.back().runs_without_waiting(route_on_new_queue));
+  }
+  std::future<void> freed;
+  CHECK(queues.emplace_back(&first).runs_without_waiting([&] {
+    route_on_new_queue();
+    freed = std::async(std::launch::async, [&] { loose.gate.reset(); });
+    CHECK(freed.wait_for(std::chrono::milliseconds(100)) == std::future_status::timeout);
+  }));
+  freed.get();
+  CHECK_NOTHROW(require_identical(loose.call.judge(), loose.test));
+}
+
 TEST_CASE("a gate may be destroyed while its queue records a graph") {
   CallersQueue queue(true);
   CallWithLooseGate loose(queue);
@@ -136,7 +159,7 @@ TEST_CASE("a gate may be destroyed while its queue records a graph") {
   CHECK_NOTHROW(require_identical(recorded.judge(), plain));
 }
 
-TEST_CASE("threads share a router") { CHECK_NOTHROW(xpu().check_threads()); }
+TEST_CASE("threads share a router") { CHECK_NOTHROW(check_threads(xpu())); }
 
 TEST_CASE("a wrong queue, device or option is refused by name") {
   const CallersQueue queue(true);

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "empty_kernel.hpp"
-#include "gpu/cases.hpp"
+#include "gpu/checks.hpp"
 #include "outcome.hpp"
 #include "stream.hpp"
 
@@ -54,12 +54,12 @@ int run_checks(const Subject& cuda, const Stream& stream, bool brief) {
   const Recorder record = [&](const auto& submit) { return stream.capture(submit).replay; };
   const int64_t hidden_size = brief ? 64 : 7168;
   const std::pair<const char*, std::function<void()>> checks[] = {
-      {"random cases", [&] { cuda.check_random(brief ? 60 : 2000, brief ? 4000 : 300000); }},
-      {"every kernel", [&] { cuda.check_each_kernel(32); }},
-      {"the default stream", [&] { Subject{cuda.plugin}.check_random(20, 4000); }},
+      {"random cases", [&] { check_random(cuda, brief ? 60 : 2000, brief ? 4000 : 300000); }},
+      {"every kernel", [&] { check_each_kernel(cuda, 32); }},
+      {"the default stream", [&] { check_random(Subject{cuda.plugin}, 20, 4000); }},
       {"one launch from logits", [&] { check_one_launch(cuda, stream); }},
       {"launches keep their order", [&] { check_order(cuda, stream, brief ? 8 : 2048); }},
-      {"the gate's types", [&] { cuda.check_gate_types(); }},
+      {"the gate's types", [&] { check_gate_types(cuda); }},
       {"a gate over several parts",
        [&] {
          const moer_routing routing = settings(8, 2, MOER_SCORING_SOFTMAX);
@@ -68,11 +68,11 @@ int run_checks(const Subject& cuda, const Stream& stream, bool brief) {
        }},
       {"graph replay with new inputs, weights and token counts",
        [&] {
-         cuda.check_replay(kDeepSeekV3, {37, hidden_size, MOER_BF16, MOER_BF16}, record);
-         cuda.check_replay(kMiniMaxM2, {3, hidden_size, MOER_BF16, MOER_F32}, record);
-         cuda.check_replay(kQwen3, {5, hidden_size + 1, MOER_F32, MOER_F16}, record);
+         check_replay(cuda, kDeepSeekV3, {37, hidden_size, MOER_BF16, MOER_BF16}, record);
+         check_replay(cuda, kMiniMaxM2, {3, hidden_size, MOER_BF16, MOER_F32}, record);
+         check_replay(cuda, kQwen3, {5, hidden_size + 1, MOER_F32, MOER_F16}, record);
        }},
-      {"threads share a router", [&] { cuda.check_threads(); }},
+      {"threads share a router", [&] { check_threads(cuda); }},
   };
   int failures = 0;
   for (const auto& [name, check] : checks) {

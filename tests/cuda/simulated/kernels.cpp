@@ -1,5 +1,7 @@
-// Takes the place of the .cu files, and checks each launch's geometry.
-#include "plugins/cuda/kernels.hpp"
+// Takes the place of the .cu files: a launch runs the kernel's source on the stand-in.
+#include "cuda/kernels.hpp"
+
+#include <vector>
 
 #include "cuda/gpu_check/empty_kernel.hpp"
 #include "device.hpp"
@@ -12,33 +14,14 @@ struct Kernel {
   std::atomic<bool> loaded[3];  // on each device
 };
 
-Kernel route_kernels[3];  // by simt::Kind
-Kernel repack;
+Kernel kernels[simt::AllKernels::kSize];
 Kernel empty{{true, true, true}};
 
-cudaError_t launch_route(const cudaLaunchConfig_t& config, const simt::Job& job, simt::Kind kind) {
-  const dim3 block = config.blockDim;
-  const bool covers_rows = config.gridDim.x == simt::divide_up(job.rows, block.y);
-  const size_t scratch = sizeof(uint32_t) * block.y * job.plan.scratch_words;
-  if (!covers_rows || block.x != cuda::kWarpWidth || block.y > simt::kMaxWarpsPerBlock ||
-      config.dynamicSmemBytes < scratch || config.dynamicSmemBytes > 48 << 10 ||
-      job.plan.scratch_words * sizeof(uint32_t) % simt::kScratchAlignment != 0) {
-    return cudaErrorInvalidConfiguration;
-  }
-  return enqueue(config.stream, [=] { run_on_stand_in(cuda::kWarpWidth, job, kind); });
-}
-
-cudaError_t launch_repack(const cudaLaunchConfig_t& config, const simt::Repack& job) {
-  const dim3 grid = config.gridDim;
-  if (grid.x == 0 || grid.y == 0 || grid.y > 65535) return cudaErrorInvalidConfiguration;
-  const int64_t columns = int64_t{grid.x} * config.blockDim.x * cuda::kRepackColumnsPerThread;
-  return enqueue(config.stream, [=] {
-    for (int64_t row = 0; row < grid.y; ++row) {
-      for (int64_t column = 0; column < std::min(columns, job.to.stride); ++column) {
-        job.copy(row, column);
-      }
-    }
-  });
+// A launch copies its argument.
+std::vector<char> copy_of_job(int kernel, const void* job) {
+  std::vector<size_t> sizes;
+  simt::AllKernels::each([&]<class Each>(Each) { sizes.push_back(sizeof(typename Each::Job)); });
+  return {static_cast<const char*>(job), static_cast<const char*>(job) + sizes.at(kernel)};
 }
 
 }  // namespace
@@ -60,9 +43,15 @@ extern "C" cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, con
   ++counts().launches;
   if (config->numAttrs != 0) ++counts().programmatic_launches;
   if (kernel == &empty) return enqueue(config->stream, [] {});
-  if (kernel == &repack) return launch_repack(*config, *static_cast<simt::Repack*>(arguments[0]));
-  return launch_route(*config, *static_cast<simt::Job*>(arguments[0]),
-                      static_cast<simt::Kind>(kernel - route_kernels));
+
+  if (config->blockDim.x != cuda::kWarpWidth) return cudaErrorInvalidConfiguration;
+  const auto index = static_cast<int>(kernel - kernels);
+  const simt::Grid grid{config->gridDim.x,
+                        static_cast<int>(config->blockDim.x * config->blockDim.y),
+                        static_cast<int>(config->dynamicSmemBytes / sizeof(uint32_t))};
+  return enqueue(config->stream, [=, job = copy_of_job(index, arguments[0])] {
+    run_on_stand_in(cuda::kWarpWidth, index, grid, job.data());
+  });
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
@@ -70,10 +59,7 @@ extern "C" cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, con
 
 namespace moe_router {
 
-const void* cuda::route_kernel(const simt::Plan& /*plan*/, simt::Kind kind) {
-  return &test::simulated::route_kernels[static_cast<int>(kind)];
-}
-const void* cuda::repack_kernel() { return &test::simulated::repack; }
+const void* cuda::kernel_handle(int index) { return &test::simulated::kernels[index]; }
 const void* test::empty_kernel() { return &test::simulated::empty; }
 
 }  // namespace moe_router

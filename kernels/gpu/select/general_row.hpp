@@ -1,27 +1,27 @@
-// Steps 2 to 6 for any E, k and groups, with the keys in scratch. A lane owns the experts and the
-// groups whose number is its own modulo kWidth.
+// From logits to picks for any E, k and groups, with the keys in shared memory. A lane owns the
+// experts and the groups whose number is its own modulo kWidth.
 #pragma once
 
-#include "gpu/scores.hpp"
+#include "gpu/select/scores.hpp"
 
 namespace moe_router::simt {
 
-template <class Warp>
+template <WarpLike Warp>
 class GeneralRow {
  public:
-  static constexpr int kTurns = MOER_MAX_TOP_K / Warp::kWidth;
+  static constexpr int kSlots = MOER_MAX_TOP_K / Warp::kWidth;
 
-  MOER_DEVICE GeneralRow(const Warp& warp, const Job& job)
-      : warp_(warp), job_(job), routing_(job.batch.routing) {}
+  MOER_DEVICE GeneralRow(const Warp& warp, const SelectJob& job, Row row)
+      : warp_(warp), job_(job), row_(row), routing_(job.batch.routing) {}
 
   // Leaves the ids unset if the caller gives them.
-  [[nodiscard]] MOER_DEVICE Picks<kTurns> select(Row row) const {
-    Picks<kTurns> picks{};
-    if (needs_whole_softmax(job_)) picks.softmax = softmax(row);
+  [[nodiscard]] MOER_DEVICE Picks<kSlots> pick() const {
+    Picks<kSlots> picks{};
+    if (needs_whole_softmax(job_)) picks.softmax = softmax();
     if (job_.batch.ids_are_given()) return picks;
-    make_keys(row, picks.softmax);
-    if (job_.plan.group_size != 0) keep_groups();
-    pick(picks.ids);
+    make_keys(picks.softmax);
+    if (job_.layout.group_size != 0) keep_groups();
+    pick_in_rounds(picks.ids);
     return picks;
   }
 
@@ -29,10 +29,10 @@ class GeneralRow {
   static constexpr int kWidth = Warp::kWidth;
 
   [[nodiscard]] MOER_DEVICE uint32_t& key(int expert) const {
-    return warp_.scratch()[scratch_index(expert)];
+    return row_.scratch[scratch_index(expert)];
   }
   [[nodiscard]] MOER_DEVICE uint32_t& group_key(int group) const {
-    return warp_.scratch()[scratch_index(routing_.num_experts) + group];
+    return row_.scratch[scratch_index(routing_.num_experts) + group];
   }
 
   template <class Step>
@@ -41,10 +41,10 @@ class GeneralRow {
     for (int i = warp_.lane(); i < count; i += kWidth) step(i);
   }
 
-  [[nodiscard]] MOER_DEVICE Softmax softmax(Row row) const {
+  [[nodiscard]] MOER_DEVICE Softmax softmax() const {
     float highest = kit::kLowest;
     each_own(routing_.num_experts, [&](int expert) {
-      const float z = capped(routing_, clean_logit(job_, row, expert));
+      const float z = capped(routing_, clean_logit(job_, row_, expert));
       key(expert) = kit::bits_of(z);
       highest = larger(highest, z);
     });
@@ -56,13 +56,13 @@ class GeneralRow {
     return {highest, Exact::softmax_factor(sum.total(warp_, routing_.num_experts))};
   }
 
-  MOER_DEVICE void make_keys(Row row, const Softmax& softmax) const {
+  MOER_DEVICE void make_keys(const Softmax& softmax) const {
     const kit::View& bias = job_.batch.correction_bias;
     each_own(routing_.num_experts, [&](int expert) {
-      const float steer = bias ? bias.number(expert) : 0.0F;
-      float value = clean_logit(job_, row, expert);
-      if (job_.plan.keys_are_scores) {
-        value = score(routing_, softmax, capped(routing_, value)) + Exact::clean(steer);
+      const float offset = bias ? bias.number(expert) : 0.0F;
+      float value = clean_logit(job_, row_, expert);
+      if (job_.layout.keys_are_scores) {
+        value = score(routing_, softmax, capped(routing_, value)) + Exact::clean(offset);
       }
       key(expert) = kit::ordered_bits(value);
     });
@@ -75,11 +75,11 @@ class GeneralRow {
     return static_cast<int>(warp_.sum(count));
   }
 
-  // Thousands of groups may be kept, so the cut is found bit by bit and not group by group: the
-  // key of the last group kept, and then its number among the groups with that key.
+  // Thousands of groups may be kept, so this is a radix select: it finds the key of the last kept
+  // group bit by bit, and then that group's number, which breaks ties.
   MOER_DEVICE void keep_groups() const {
-    const int size = job_.plan.group_size;
-    warp_.sync();
+    const int size = job_.layout.group_size;
+    warp_.sync_warp();
     each_own(routing_.num_expert_group, [&](int group) {
       BestTwo best;
       MOER_UNROLL_4
@@ -87,14 +87,14 @@ class GeneralRow {
       group_key(group) = best.group_key(routing_);
     });
 
-    uint32_t cut = 0;
+    uint32_t threshold = 0;
     MOER_NO_UNROLL
     for (uint32_t bit = 1U << 31; bit != 0; bit /= 2) {
-      const auto reaches = [&](int group) { return group_key(group) >= (cut | bit); };
-      if (count_groups(reaches) >= routing_.topk_group) cut |= bit;
+      const auto reaches = [&](int group) { return group_key(group) >= (threshold | bit); };
+      if (count_groups(reaches) >= routing_.topk_group) threshold |= bit;
     }
     const auto is_kept = [&](int group, int last) {
-      return group_key(group) > cut || (group_key(group) == cut && group <= last);
+      return group_key(group) > threshold || (group_key(group) == threshold && group <= last);
     };
     int last = 0;
     MOER_NO_UNROLL
@@ -103,7 +103,7 @@ class GeneralRow {
       if (count_groups(kept_before) < routing_.topk_group) last |= bit;
     }
 
-    warp_.sync();
+    warp_.sync_warp();
     each_own(routing_.num_experts, [&](int expert) {
       if (!is_kept(expert / size, last)) key(expert) = kOut;
     });
@@ -118,15 +118,13 @@ class GeneralRow {
     return best;
   }
 
-  MOER_DEVICE void pick(int32_t (&ids)[kTurns]) const {
+  MOER_DEVICE void pick_in_rounds(int32_t (&ids)[kSlots]) const {
     Best best = own_best();
     MOER_NO_UNROLL
     for (int slot = 0; slot < routing_.top_k; ++slot) {
       const int32_t winner = best.id_across(warp_);
-      MOER_UNROLL
-      for (int turn = 0; turn < kTurns; ++turn) {
-        ids[turn] = slot == turn * kWidth + warp_.lane() ? winner : ids[turn];
-      }
+      unrolled<kSlots>(
+          [&](int j) { ids[j] = slot == j * kWidth + warp_.lane() ? winner : ids[j]; });
       if (winner == best.id) {
         key(winner) = kOut;
         best = own_best();
@@ -135,7 +133,8 @@ class GeneralRow {
   }
 
   const Warp& warp_;
-  const Job& job_;
+  const SelectJob& job_;
+  Row row_;
   const moer_routing& routing_;
 };
 

@@ -1,48 +1,51 @@
-// Steps 2 to 6 with the row in registers: a lane holds expert `j * kWidth + lane` at index j.
-// Settings are tested outside the unrolled loops, so that a lane's keys overlap in the pipeline.
+// From logits to picks with the row in registers. Settings are tested outside the unrolled loops:
+// without branches between them, a lane's keys overlap in the pipeline.
 #pragma once
 
-#include "gpu/register_keys.hpp"
+#include "gpu/select/register_keys.hpp"
 
 namespace moe_router::simt {
 
-template <class Warp, int kKeys, bool kFull>
+template <WarpLike Warp, int kKeys, bool kFull>
 class RegisterRow {
  public:
-  static constexpr int kTurns = 1;
+  static constexpr int kSlots = 1;
 
-  MOER_DEVICE RegisterRow(const Warp& warp, const Job& job) : warp_(warp), job_(job) {}
+  MOER_DEVICE RegisterRow(const Warp& warp, const SelectJob& job, Row row)
+      : warp_(warp), job_(job), row_(row) {}
 
   // Leaves the ids unset if the caller gives them.
-  [[nodiscard]] MOER_DEVICE Picks<kTurns> select(Row row) const {
+  [[nodiscard]] MOER_DEVICE Picks<kSlots> pick() const {
     const kit::Batch& batch = job_.batch;
     // In this order, the compiler has both loads in flight before it waits for either.
     uint32_t logit_bits[kKeys];
     uint32_t bias_bits[kKeys] = {};
     if (batch.routing.use_correction_bias != 0 && !batch.ids_are_given()) load_bias(bias_bits);
-    load(batch.logits, row.local * batch.logits.stride, 1, logit_bits);
+    load(batch.logits, row_.local * batch.logits.stride, 1, logit_bits);
 
     float z[kKeys];
     clean(batch.logits.dtype, logit_bits, z);
-    Picks<kTurns> picks{};
+    Picks<kSlots> picks{};
     float scores[kKeys] = {};
-    if (job_.plan.keys_are_scores || needs_whole_softmax(job_)) picks.softmax = score(z, scores);
+    if (job_.layout.keys_are_scores || needs_whole_softmax(job_)) picks.softmax = score(z, scores);
     if (batch.ids_are_given()) return picks;
 
-    if (job_.plan.keys_are_scores) {
+    if (job_.layout.keys_are_scores) {
       clean(batch.correction_bias.dtype, bias_bits, z);
       each([&](int j) { z[j] += scores[j]; });
     }
-    RegisterKeys<Warp, kKeys, kFull> keys(
-        warp_, job_, [&](int j) { return holds(j) ? kit::ordered_bits(z[j]) : kOut; });
-    if (job_.plan.group_size != 0) keys.keep_groups();
+    RegisterKeys<Warp, kKeys, kFull> keys(warp_, job_, row_.scratch, [&](int j) {
+      return holds(j) ? kit::ordered_bits(z[j]) : kOut;
+    });
+    if (job_.layout.group_size != 0) keys.keep_groups();
 
-    // The picks' scores come from scratch, where the groups have done with the keys.
-    picks.scored = job_.plan.keys_are_scores && batch.routing.scoring_func != MOER_SCORING_SOFTMAX;
-    uint32_t* kept = warp_.scratch() + keys_offset(kWidth);
+    // The scores replace the keys in shared memory, where each slot's lane can look its own up.
+    picks.scored =
+        job_.layout.keys_are_scores && batch.routing.scoring_func != MOER_SCORING_SOFTMAX;
+    uint32_t* kept = row_.scratch + keys_offset(kWidth);
     if (picks.scored)
       each([&](int j) { kept[j * kWidth + warp_.lane()] = kit::bits_of(scores[j]); });
-    warp_.sync();
+    warp_.sync_warp();
     picks.ids[0] = keys.pick();
     if (picks.scored) picks.scores[0] = kit::float_of(kept[larger(picks.ids[0], 0)]);
     return picks;
@@ -78,7 +81,7 @@ class RegisterRow {
     }
   }
 
-  // A constant step spares each load its own address.
+  // With a constant stride the loads share one address register.
   MOER_DEVICE void load_bias(uint32_t (&bits)[kKeys]) const {
     const kit::View& bias = job_.batch.correction_bias;
     if (bias.stride == 1) {
@@ -106,9 +109,9 @@ class RegisterRow {
       one_by_one(scores, [&](float value) { return Exact::softcap(value, routing.logit_softcap); });
     }
     if (routing.scoring_func == MOER_SCORING_SOFTMAX) return softmax(scores);
-    bool quick = routing.scoring_func == MOER_SCORING_SIGMOID;
-    each([&](int j) { quick &= scores[j] > kModerateLogit; });
-    if (quick) {
+    bool moderate = routing.scoring_func == MOER_SCORING_SIGMOID;
+    each([&](int j) { moderate &= scores[j] > kModerateLogit; });
+    if (moderate) {
       each([&](int j) { scores[j] = moderate_sigmoid<Warp>(scores[j]); });
     } else {
       one_by_one(scores, [&](float value) { return Exact::score(routing.scoring_func, value); });
@@ -116,8 +119,8 @@ class RegisterRow {
     return {};
   }
 
-  // For functions that branch, and so would not overlap if unrolled. Turning the array round needs
-  // one copy of their code and no index into registers.
+  // For functions that branch, which unrolling would only make long. Rotates the array: indexing it
+  // would spill to local memory.
   template <class Function>
   static MOER_DEVICE void one_by_one(float (&values)[kKeys], Function function) {
     MOER_NO_UNROLL
@@ -144,7 +147,8 @@ class RegisterRow {
   }
 
   const Warp& warp_;
-  const Job& job_;
+  const SelectJob& job_;
+  Row row_;
 };
 
 }  // namespace moe_router::simt

@@ -1,18 +1,12 @@
-// Steps 2 and 3 on one logit, and what both ways of picking hand to step 7.
+// Cleaning and scoring one logit, and the picks that go on to be weighed.
 #pragma once
 
-#include "gpu/job.hpp"
-#include "gpu/warp.hpp"
+#include "gpu/select/job.hpp"
+#include "gpu/select/reductions.hpp"
 
 namespace moe_router::simt {
 
 using kit::Exact;
-
-// The warp's row: `local` in the job's logits, and `index` in the call's other tensors.
-struct Row {
-  int64_t local;
-  int64_t index;
-};
 
 // A row's softmax over all its experts.
 struct Softmax {
@@ -24,22 +18,22 @@ struct Softmax {
   }
 };
 
-// Slot `turn * kWidth + lane` of a row is ids[turn] in that lane.
-template <int kTurns>
+// Slot `j * kWidth + lane` of a row is ids[j] in that lane.
+template <int kSlots>
 struct Picks {
-  int32_t ids[kTurns];
-  float scores[kTurns];  // set if `scored`
+  int32_t ids[kSlots];
+  float scores[kSlots];  // set if `scored`
   bool scored;
   Softmax softmax;  // set if needs_whole_softmax
 };
 
-MOER_DEVICE bool needs_whole_softmax(const Job& job) {
+MOER_DEVICE bool needs_whole_softmax(const SelectJob& job) {
   const moer_routing& routing = job.batch.routing;
   return routing.scoring_func == MOER_SCORING_SOFTMAX &&
-         (routing.renormalize == 0 || job.plan.keys_are_scores);
+         (routing.renormalize == 0 || job.layout.keys_are_scores);
 }
 
-MOER_DEVICE float clean_logit(const Job& job, Row row, int expert) {
+MOER_DEVICE float clean_logit(const SelectJob& job, Row row, int expert) {
   return Exact::clean(job.batch.logits.number(row.local, expert));
 }
 
@@ -47,15 +41,16 @@ MOER_DEVICE float capped(const moer_routing& routing, float z) {
   return routing.logit_softcap != 0.0F ? Exact::softcap(z, routing.logit_softcap) : z;
 }
 
-// Exact::sigmoid for z above kModerateLogit, by a division that spends no branch on extremes.
+// Exact::sigmoid for z above kModerateLogit, where its division needs no branch for extreme
+// exponents.
 constexpr float kModerateLogit = -60.0F;
 
-template <class Warp>
+template <WarpLike Warp>
 struct ModerateLanes : kit::ScalarLanes {
   static MOER_INLINE float div(float a, float b) { return Warp::quotient(a, b); }
 };
 
-template <class Warp>
+template <WarpLike Warp>
 MOER_DEVICE float moderate_sigmoid(float z) {
   return kit::ExactLanes<ModerateLanes<Warp>>::sigmoid(z);
 }
@@ -65,20 +60,13 @@ MOER_DEVICE float score(const moer_routing& routing, const Softmax& softmax, flo
   return Exact::score(routing.scoring_func, z);
 }
 
-// Step 5's score of a group of two or more.
-struct BestTwo {
-  uint32_t first = kOut;
-  uint32_t second = kOut;
-
-  MOER_DEVICE void add(uint32_t key) {
-    second = larger(second, smaller(first, key));
-    first = larger(first, key);
-  }
-
-  [[nodiscard]] MOER_DEVICE uint32_t group_key(const moer_routing& routing) const {
-    if (routing.group_score == MOER_GROUP_SCORE_MAX) return first;
-    return kit::ordered_bits(float_of_key(first) + float_of_key(second));
-  }
-};
+// Calls step(j, slot) for the routed slots of this lane.
+template <int kSlots, WarpLike Warp, class Step>
+MOER_DEVICE void each_slot(const Warp& warp, const SelectJob& job, Step step) {
+  unrolled<kSlots>([&](int j) {
+    const int slot = j * Warp::kWidth + warp.lane();
+    if (slot < job.batch.routing.top_k) step(j, slot);
+  });
+}
 
 }  // namespace moe_router::simt

@@ -1,27 +1,21 @@
-// Steps 5 and 6 on keys in registers: a lane holds expert `j * kWidth + lane` at index j.
+// Keeping groups and picking, on keys in registers. layout.hpp draws where they lie.
 #pragma once
 
-#include "gpu/scores.hpp"
+#include "gpu/select/scores.hpp"
 
 namespace moe_router::simt {
 
-template <int kCount, class Step>
-MOER_DEVICE void unrolled(Step step) {
-  MOER_UNROLL
-  for (int j = 0; j < kCount; ++j) step(j);
-}
-
-// A short list in scratch, whose entries find their places by counting the better ones.
-template <class Warp>
+// A rank sort of a short list in shared memory: an entry's rank is the count of better ones.
+template <WarpLike Warp>
 class Ranking {
  public:
   static constexpr int kCapacity = 2 * Warp::kWidth;
 
   // Starts empty. Lanes sync before reading what others put.
-  explicit MOER_DEVICE Ranking(const Warp& warp) : entries_(warp.scratch()) {
-    warp.sync();
+  MOER_DEVICE Ranking(const Warp& warp, uint32_t* scratch) : entries_(scratch) {
+    warp.sync_warp();
     unrolled<4>([&](int word) { entries_[4 * warp.lane() + word] = 0; });
-    warp.sync();
+    warp.sync_warp();
   }
 
   // An entry orders by its key, and then by the lower id.
@@ -44,38 +38,38 @@ class Ranking {
     int start = 0;
     MOER_NO_UNROLL
     do {
-      unrolled<kBlock>([&](int i) { better += at(start + i) > entry ? 1 : 0; });
-      start += kBlock;
+      unrolled<kUnroll>([&](int i) { better += at(start + i) > entry ? 1 : 0; });
+      start += kUnroll;
     } while (start < count);
     return better;
   }
 
  private:
-  static constexpr int kBlock = 8;
+  static constexpr int kUnroll = 8;
   static_assert(2 * kCapacity == ids_offset(Warp::kWidth));
 
   uint32_t* entries_;
 };
 
 // kFull: every lane holds kKeys experts, and the groups divide the lanes.
-template <class Warp, int kKeys, bool kFull>
+template <WarpLike Warp, int kKeys, bool kFull>
 class RegisterKeys {
  public:
   template <class KeyAt>
-  MOER_DEVICE RegisterKeys(const Warp& warp, const Job& job, KeyAt key_at)
-      : warp_(warp), plan_(job.plan), routing_(job.batch.routing) {
+  MOER_DEVICE RegisterKeys(const Warp& warp, const SelectJob& job, uint32_t* scratch, KeyAt key_at)
+      : warp_(warp), layout_(job.layout), routing_(job.batch.routing), scratch_(scratch) {
     unrolled<kKeys>([&](int j) { keys_[j] = key_at(j); });
   }
 
   MOER_DEVICE void keep_groups() {
-    uint32_t* row = warp_.scratch() + keys_offset(kWidth);
+    uint32_t* row = scratch_ + keys_offset(kWidth);
     unrolled<kKeys>([&](int j) { row[expert(j)] = keys_[j]; });
-    const Ranking<Warp> ranking(warp_);
-    const int group = warp_.lane() >> plan_.team_bits;
+    const Ranking<Warp> ranking(warp_, scratch_);
+    const int group = warp_.lane() >> layout_.group_lanes_log2;
     const uint64_t entry = Ranking<Warp>::entry(group_key(row, group), group);
-    const bool leads = warp_.lane() == group << plan_.team_bits;
+    const bool leads = warp_.lane() == group << layout_.group_lanes_log2;
     if (leads && (kFull || group < routing_.num_expert_group)) ranking.put(group, entry);
-    warp_.sync();
+    warp_.sync_warp();
     const uint32_t kept_lanes =
         warp_.ballot(ranking.rank(entry, routing_.num_expert_group) < routing_.topk_group);
     unrolled<kKeys>([&](int j) {
@@ -95,16 +89,15 @@ class RegisterKeys {
     });
     if (count > Ranking<Warp>::kCapacity) return pick_in_rounds();
 
-    const Ranking<Warp> ranking(warp_);
-    const uint32_t lanes_before = (1U << warp_.lane()) - 1;
+    const Ranking<Warp> ranking(warp_, scratch_);
     int listed = 0;
     unrolled<kKeys>([&](int j) {
-      const int place = listed + count_bits(votes[j] & lanes_before);
+      const int place = listed + rank_among(warp_, votes[j]);
       if (keys_[j] >= least) ranking.put(place, Ranking<Warp>::entry(keys_[j], expert(j)));
       listed += count_bits(votes[j]);
     });
-    warp_.sync();
-    uint32_t* ids = warp_.scratch() + ids_offset(kWidth);
+    warp_.sync_warp();
+    uint32_t* ids = scratch_ + ids_offset(kWidth);
     int start = 0;
     MOER_NO_UNROLL
     do {
@@ -114,7 +107,7 @@ class RegisterKeys {
       if (rank < routing_.top_k) ids[rank] = Ranking<Warp>::id_of(entry);
       start += kWidth;
     } while (start < count);
-    warp_.sync();
+    warp_.sync_warp();
     return warp_.lane() < routing_.top_k ? static_cast<int32_t>(ids[warp_.lane()]) : kit::kNoExpert;
   }
 
@@ -124,33 +117,35 @@ class RegisterKeys {
 
   [[nodiscard]] MOER_DEVICE int expert(int j) const { return j * kWidth + warp_.lane(); }
 
-  // A team of neighbouring lanes reads its group's keys, and all of it gets the group's key.
+  // The lanes that share a group each read some of its keys, and all get the group's key.
   [[nodiscard]] MOER_DEVICE uint32_t group_key(const uint32_t* row, int group) const {
-    const int team = 1 << plan_.team_bits;
+    const int lanes = 1 << layout_.group_lanes_log2;
     BestTwo best;
     if constexpr (kFull) {
       unrolled<kKeys>([&](int j) { best.add(row[warp_.lane() * kKeys + j]); });
     } else {
-      const int start = group * plan_.group_size + (warp_.lane() & (team - 1)) * plan_.team_share;
-      const int group_end = smaller((group + 1) * plan_.group_size, routing_.num_experts);
-      const int end = smaller(start + plan_.team_share, group_end);
+      const int start =
+          group * layout_.group_size + (warp_.lane() & (lanes - 1)) * layout_.group_keys_per_lane;
+      const int group_end = smaller((group + 1) * layout_.group_size, routing_.num_experts);
+      const int end = smaller(start + layout_.group_keys_per_lane, group_end);
       MOER_UNROLL_4
       for (int i = start; i < end; ++i) best.add(row[i]);
     }
     MOER_NO_UNROLL
-    for (int bit = 1; bit < team; bit *= 2) {
-      const uint32_t first = warp_.exchange(best.first, bit);
-      const uint32_t second = warp_.exchange(best.second, bit);
+    for (int bit = 1; bit < lanes; bit *= 2) {
+      const uint32_t first = warp_.shuffle_xor(best.first, bit);
+      const uint32_t second = warp_.shuffle_xor(best.second, bit);
       best.add(first);
       best.second = larger(best.second, second);
     }
     return best.group_key(routing_);
   }
 
-  // A lane in the team of this expert's group; any lane for an absent expert.
+  // A lane that scored this expert's group; any lane for an absent expert.
   [[nodiscard]] MOER_DEVICE int lane_that_scored(int j) const {
     if constexpr (kFull) return static_cast<int>(static_cast<unsigned>(expert(j)) / kKeys);
-    return (expert(j) * plan_.group_reciprocal >> kReciprocalBits << plan_.team_bits) % kWidth;
+    return (expert(j) * layout_.group_reciprocal >> kReciprocalBits << layout_.group_lanes_log2) %
+           kWidth;
   }
 
   // A key that at least k experts reach: the k-th of the lanes' distinct best keys.
@@ -177,8 +172,9 @@ class RegisterKeys {
   }
 
   const Warp& warp_;
-  const Plan& plan_;
+  const RowLayout& layout_;
   const moer_routing& routing_;
+  uint32_t* scratch_;
   uint32_t keys_[kKeys];
 };
 

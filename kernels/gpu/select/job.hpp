@@ -1,0 +1,50 @@
+// The selection kernel's argument.
+#pragma once
+
+#include "gpu/select/layout.hpp"
+#include "moe_router/kit/route_batch.hpp"
+
+namespace moe_router::simt {
+
+// Consecutive rows of a call. batch.logits starts at the first of them, and every other tensor at
+// the call's row 0.
+struct SelectJob {
+  RowLayout layout;
+  int64_t first_row;
+  int64_t rows;
+  bool plain_stores;  // see kPlainStoresHandle
+  kit::Batch batch;
+  // After a gate, the kernel adds the bias to batch.logits in place, and copies them out.
+  const float* gate_bias;
+  kit::View logits_out;
+};
+
+// The row that a warp routes.
+struct Row {
+  int64_t local;  // in the job's logits
+  int64_t index;  // in the call's other tensors
+  uint32_t* scratch;
+};
+
+// The job, with what holds for every call of its kind restated as constants, so that the compiler
+// drops the other branches.
+template <Kind kKind>
+MOER_INLINE SelectJob with_constants_of(SelectJob job, int experts) {
+  constexpr bool kSigmoid = kKind == Kind::kBiasedSigmoid;
+  kit::Batch& batch = job.batch;
+  job.gate_bias = nullptr;
+  job.logits_out = batch.forced_ids = batch.token_ids = batch.expert_scale = {};
+  job.layout.keys_are_scores = kSigmoid;
+  batch.routing.num_experts = experts;
+  batch.routing.logit_softcap = 0.0F;
+  batch.routing.scoring_func = kSigmoid ? MOER_SCORING_SIGMOID : MOER_SCORING_SOFTMAX;
+  batch.routing.use_correction_bias = kSigmoid ? 1 : 0;
+  batch.correction_bias = {batch.correction_bias.data, 1, MOER_F32};
+  if (!kSigmoid) {
+    batch.routing.renormalize = 1;
+    job.layout.group_size = 0;
+  }
+  return job;
+}
+
+}  // namespace moe_router::simt

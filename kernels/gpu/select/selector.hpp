@@ -1,0 +1,152 @@
+// The host's side of selection: which kernel serves a call, and its launches.
+#pragma once
+
+#include <algorithm>
+
+#include "gpu/queue.hpp"
+#include "gpu/select/kernel.hpp"
+#include "gpu/select/served.hpp"
+#include "moe_router/kit/batch.hpp"
+#include "moe_router/kit/sizes.hpp"
+
+namespace moe_router::simt {
+
+inline kit::View rows_from(kit::View view, int64_t row) {
+  view.data = static_cast<char*>(view.data) + row * view.stride * kit::size_of(view.dtype);
+  return view;
+}
+
+class Selector {
+ public:
+  // It serves queues of this type alone.
+  template <QueueLike Queue>
+  Selector(std::type_identity<Queue> /*queue*/, const moer_routing& routing)
+      : routing_(routing), layout_(layout_for<Queue>(routing)), usual_kind_(usual_kind<Queue>()) {}
+
+  [[nodiscard]] const RowLayout& layout() const { return layout_; }
+
+  // Calls use(kernel) with the kernel for the router's usual calls, or with the one for any call.
+  template <QueueLike Queue, class Use>
+  void with_kernel(bool usual, Use use) const {
+    const Kind kind = usual ? usual_kind_ : Kind::kAny;
+    const int keys =
+        kind == Kind::kAny ? layout_.keys_per_lane : routing_.num_experts / Queue::kWidth;
+    Queue::SelectKernels::each([&](auto kernel) {
+      if (kernel.kKind == kind && kernel.kKeys == keys) use(kernel);
+    });
+  }
+
+  template <QueueLike Queue>
+  void load(const Queue& queue) const {
+    const auto load_one = [&]<class Kernel>(Kernel) { queue.template load<Kernel>(); };
+    with_kernel<Queue>(false, load_one);
+    if (usual_kind_ != Kind::kAny) with_kernel<Queue>(true, load_one);
+  }
+
+  // Launches a job for every `max_rows` rows. With a gate, queue_gate(job) first queues their
+  // product, and points the job at it.
+  template <QueueLike Queue, class QueueGate>
+  void route(const Queue& queue, const moer_route_args& args, int64_t max_rows,
+             QueueGate queue_gate) const {
+    const moer_uses uses = kit::uses_of(args);
+    const kit::Batch batch = kit::batch_of(routing_, args);
+    const bool plain_stores =
+        (uses & ~kPlainStoresHandle) == 0 && routing_.num_fused_shared_experts == 0;
+    SelectJob job{layout_, 0, 0, plain_stores, batch, nullptr, kit::view_of(args.logits_out)};
+    for (; job.first_row < batch.tokens; job.first_row += job.rows) {
+      job.rows = std::min({max_rows, Queue::kMaxBlocks, batch.tokens - job.first_row});
+      if (batch.logits) {
+        job.batch.logits = rows_from(batch.logits, job.first_row);
+      } else {
+        queue_gate(job);
+      }
+      launch(queue, job, is_usual(uses, job));
+    }
+  }
+
+ private:
+  template <QueueLike Queue>
+  static int fewest_keys(int needed) {
+    int fewest = kGeneral;
+    Queue::SelectKernels::each([&](auto kernel) {
+      if (fewest == kGeneral && kernel.kKind == Kind::kAny && kernel.kKeys >= needed) {
+        fewest = kernel.kKeys;
+      }
+    });
+    return fewest;
+  }
+
+  template <QueueLike Queue>
+  static RowLayout layout_for(const moer_routing& routing) {
+    constexpr int kWidth = Queue::kWidth;
+    const int experts = routing.num_experts;
+    const int groups = routing.num_expert_group;
+    // With groups of one, the best k experts are among the kept groups anyway.
+    const bool grouped = routing.topk_group < groups && groups < experts;
+
+    RowLayout layout{};
+    layout.keys_are_scores = kit::keys_are_scores(routing);
+    if (grouped) layout.group_size = experts / groups;
+    if (routing.top_k <= kWidth && (!grouped || groups <= kWidth)) {
+      layout.keys_per_lane = fewest_keys<Queue>(kit::divide_up(experts, kWidth));
+    }
+    if (layout.keys_per_lane == kGeneral) {
+      layout.scratch_words = kit::round_up(scratch_index(experts) + (grouped ? groups : 0), kWidth);
+      return layout;
+    }
+    layout.scratch_words = keys_offset(kWidth) + layout.keys_per_lane * kWidth;
+    if (grouped) {
+      layout.group_reciprocal = kit::divide_up(1 << kReciprocalBits, layout.group_size);
+      while ((groups << (layout.group_lanes_log2 + 1)) <= kWidth) ++layout.group_lanes_log2;
+      layout.group_keys_per_lane = kit::divide_up(layout.group_size, 1 << layout.group_lanes_log2);
+    }
+    return layout;
+  }
+
+  [[nodiscard]] Kind kind_of_settings() const {
+    if ((kit::settings_of(routing_) & ~kKindsHandle.settings) != 0) return Kind::kAny;
+    if (routing_.logit_softcap != 0.0F) return Kind::kAny;
+    if (routing_.scoring_func == MOER_SCORING_SIGMOID && routing_.use_correction_bias != 0) {
+      return Kind::kBiasedSigmoid;
+    }
+    const bool plain_softmax = routing_.scoring_func == MOER_SCORING_SOFTMAX &&
+                               !layout_.keys_are_scores && layout_.group_size == 0;
+    return plain_softmax && routing_.renormalize != 0 ? Kind::kRenormalizedSoftmax : Kind::kAny;
+  }
+
+  // The settings' kind, if the queue has a kernel for it whose lanes the experts and groups fill.
+  template <QueueLike Queue>
+  [[nodiscard]] Kind usual_kind() const {
+    const bool even_groups =
+        layout_.group_size == 0 || Queue::kWidth % routing_.num_expert_group == 0;
+    if (layout_.keys_per_lane == kGeneral || !even_groups) return Kind::kAny;
+    const Kind kind = kind_of_settings();
+    bool compiled = false;
+    Queue::SelectKernels::each([&](auto kernel) {
+      compiled |= kernel.kKind == kind && kernel.kKeys * Queue::kWidth == routing_.num_experts;
+    });
+    return compiled ? kind : Kind::kAny;
+  }
+
+  static bool is_usual(moer_uses uses, const SelectJob& job) {
+    const kit::View& bias = job.batch.correction_bias;
+    return (uses & ~kKindsHandle.uses) == 0 && job.gate_bias == nullptr &&
+           (!bias || (bias.dtype == MOER_F32 && bias.stride == 1));
+  }
+
+  template <QueueLike Queue>
+  void launch(const Queue& queue, const SelectJob& job, bool usual) const {
+    // Four warps fill a multiprocessor's schedulers; fewer where their scratch would pass 32 KiB.
+    const int warps = std::clamp(8192 / layout_.scratch_words, 1, 4);
+    const Grid grid{kit::divide_up(job.rows, warps), warps * Queue::kWidth,
+                    warps * layout_.scratch_words};
+    with_kernel<Queue>(usual,
+                       [&]<class Kernel>(Kernel) { queue.template launch<Kernel>(grid, job); });
+  }
+
+  moer_routing routing_;
+  RowLayout layout_;
+  Kind usual_kind_;
+};
+
+}  // namespace moe_router::simt
