@@ -5,8 +5,9 @@
 namespace moe_router::test {
 
 void check_random(const Subject& subject, int count, int64_t max_logits) {
+  const moer_uses uses = conformance::probe_backend(subject.plugin, {subject.options}).uses;
   for (int seed = 0; seed < count; ++seed) {
-    subject.check(conformance::make_case(seed, {.uses = kit::kAllUses, .max_logits = max_logits}));
+    subject.check(conformance::make_case(seed, {.uses = uses, .max_logits = max_logits}));
   }
 }
 

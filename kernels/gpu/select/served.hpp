@@ -8,7 +8,7 @@ namespace moe_router::simt {
 
 // These matter only once the weights are known, and kit::Batch's own steps apply them.
 constexpr moer_uses kStoreUses = MOER_USE_PLACEMENT | MOER_USE_LOGICAL_IDS | MOER_USE_PACKED |
-                                 MOER_USE_EXPERT_LOAD | MOER_USE_I64_IDS;
+                                 MOER_USE_EXPERT_LOAD | MOER_USE_I64_IDS | MOER_USE_REPLICA_OFFSET;
 
 constexpr moer_uses kPaddingUses = MOER_USE_NUM_VALID_TOKENS | MOER_USE_PADDING_MASK;
 
