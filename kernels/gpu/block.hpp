@@ -36,10 +36,13 @@ concept WarpLike = requires(const Warp warp, uint32_t value, int32_t* count, flo
   requires Warp::kWidth == 16 || Warp::kWidth == 32;
   { warp.lane() } -> std::same_as<int>;
   Warp::add_one(count);  // atomic across the device
-  // x / y, where both are from 2^-90 to 2^90 and one is from 1 to 2. It need not branch.
+  // Correctly rounded, but only for operands from 2^-90 to 2^90, so that they need not branch. One
+  // of a quotient's operands is also from 1 to 4.
   { Warp::quotient(x, x) } -> std::same_as<float>;
+  { Warp::root(x) } -> std::same_as<float>;
 
   // All lanes must reach each of these together.
+  { warp.shuffle(value, 1) } -> std::same_as<uint32_t>;  // every lane names the same one
   { warp.shuffle_xor(value, 1) } -> std::same_as<uint32_t>;
   { warp.ballot(true) } -> std::same_as<uint32_t>;  // bit i is lane i's vote
   { warp.max(value) } -> std::same_as<uint32_t>;

@@ -1,7 +1,12 @@
 // Every kernel, for the backends that compile them ahead of time and launch them by number.
 #pragma once
 
+#include "gpu/arithmetic.hpp"
+#include "gpu/dispatch/plan.hpp"
+#include "gpu/dispatch/rows.hpp"
+#include "gpu/gate/product.hpp"
 #include "gpu/gate/repack.hpp"
+#include "gpu/gate/sums.hpp"
 #include "gpu/queue.hpp"
 #include "gpu/select/kernel.hpp"
 
@@ -11,12 +16,17 @@ template <Kind kKind, int... kKeys>
 using SelectSizes = KernelList<Select<kKeys, kKind>...>;
 
 template <Kind kKind>
-using FullSizes = SelectSizes<kKind, 2, 4, 8, 12, 16>;
+using FullSizes = SelectSizes<kKind, 2, 4, 8, 12, 16, 28>;
 
 using AllSelectKernels = decltype(SelectSizes<Kind::kAny, 2, 4, 8, 16, 32, kGeneral>{} +
                                   FullSizes<Kind::kBiasedSigmoid>{} +
                                   FullSizes<Kind::kRenormalizedSoftmax>{});
 
-using AllKernels = decltype(AllSelectKernels{} + KernelList<Repack>{});
+using GateKernels =
+    KernelList<Repack, FewRowsProduct, SomeRowsProduct, ManyRowsProduct, FinishLogits>;
+using PlanKernels = KernelList<CountTiles, ScanTiles, SortTiles>;
+
+using AllKernels = decltype(AllSelectKernels{} + GateKernels{} + PlanKernels{} +
+                            KernelList<Permute, Combine, SampleArithmetic>{});
 
 }  // namespace moe_router::simt

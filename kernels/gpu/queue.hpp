@@ -2,11 +2,16 @@
 //
 //   using Job = ...;                                   its one argument, passed by value
 //   static void run(const Block&, const Job&);         for any BlockLike
+//
+// It adds `static constexpr bool kFeedsNextKernel = true` if one of ours always follows it, which a
+// backend may then schedule early.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "gpu/block.hpp"
+#include "moe_router/kit/sizes.hpp"
 
 namespace moe_router::simt {
 
@@ -58,6 +63,17 @@ concept QueueLike = requires(const Queue queue, Grid grid) {
   queue.template load<detail::AnyKernel>();  // does now what a first launch would wait for
   queue.template launch<detail::AnyKernel>(grid, 0);
 };
+
+template <QueueLike Queue, class... Kernels>
+void load(const Queue& queue, KernelList<Kernels...> /*kernels*/) {
+  (queue.template load<Kernels>(), ...);
+}
+
+// A block with a thread for each of `count` items, as far as they go.
+template <QueueLike Queue>
+int threads_for(int64_t count) {
+  return static_cast<int>(std::min<int64_t>(kit::round_up(count, Queue::kWidth), kMaxThreads));
+}
 
 // SYCL counts a grid's threads in an int.
 constexpr int64_t kPortableMaxBlocks = INT32_MAX / kMaxThreads;

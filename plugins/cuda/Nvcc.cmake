@@ -1,7 +1,8 @@
 # nvcc through custom commands: CMake's own CUDA language knows C++20 only from 3.25.2.
 
 # All of the plugin but its kernels. The tests also build these against a simulated device.
-set(MOER_CUDA_HOST_SOURCES context.cpp gate.cpp library.cpp matmul.cpp plugin.cpp queue.cpp)
+set(MOER_CUDA_HOST_SOURCES
+    arithmetic.cpp blas.cpp context.cpp gate.cpp library.cpp plugin.cpp queue.cpp)
 list(TRANSFORM MOER_CUDA_HOST_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 
 # Sets `missing` to what keeps CUDA code from being built, or to nothing.
@@ -18,7 +19,7 @@ macro(moer_find_nvcc missing)
   endif()
 endmacro()
 
-set(MOER_CUDA_ARCHITECTURES "80;90;100" CACHE STRING
+set(MOER_CUDA_ARCHITECTURES "80;90;100;120" CACHE STRING
     "Cubins to build where nvcc knows them; the last one's PTX serves later GPUs")
 
 function(moer_cuda_targets flags)

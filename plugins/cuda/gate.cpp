@@ -5,106 +5,112 @@
 namespace moe_router::cuda {
 namespace {
 
-constexpr uint64_t kWorkspaceAlignment = 256;
+using simt::Matrix;
+using simt::padded;
 
-int64_t padded(int64_t count) { return kit::round_up(count, kOperandAlignment / 2); }
+constexpr uint64_t kWorkspaceAlignment = 256;
 
 // The rows of f32 that fit in `bytes`: a power of two, and no more than keep a large GPU busy.
 int64_t rows_within(uint64_t bytes, int64_t columns) {
-  const uint64_t rows = std::bit_floor(bytes / (columns * sizeof(float)));
+  const uint64_t rows = std::bit_floor(bytes / (padded(columns) * sizeof(float)));
   return static_cast<int64_t>(std::min<uint64_t>(rows, 16384));
 }
 
 uint64_t f32_region(int64_t rows, int64_t columns) {
-  return kit::round_up(sizeof(float) * rows * columns, kWorkspaceAlignment);
+  return kit::round_up(sizeof(float) * rows * padded(columns), kWorkspaceAlignment);
+}
+
+bool suits_blas(const Matrix& matrix) {
+  return matrix.has_vector_rows() && (matrix.rows == 1 || matrix.view.stride <= INT32_MAX);
 }
 
 }  // namespace
 
-Gate::Gate(const Context& context, const Queue& queue, const moer_gate_args& args)
-    : dtype_(args.gate_weight->dtype),
-      experts_(padded(args.gate_weight->shape[0])),
-      width_(padded(args.gate_weight->shape[1])),
-      max_rows_(std::min(rows_within(32 << 20, experts_), rows_within(64 << 20, width_))),
-      own_type_(dtype_, experts_, width_, max_rows_),
-      weight_(context.buffer(experts_ * width_ * kit::size_of(dtype_))),
-      bias_(args.gate_bias != nullptr ? context.buffer(experts_ * sizeof(float)) : nullptr) {
-  if (dtype_ != MOER_F32) widened_.emplace(MOER_F32, experts_, width_, max_rows_);
-  refresh(queue, args);
-  warm_up(context, queue.stream());
+Product::Product(const Matrix& weight, bool exact, const Blas* blas, const Gate* gate)
+    : weight_(weight),
+      own_(weight),
+      exact_(exact),
+      blas_(blas),
+      gate_(gate),
+      max_rows_(own_.max_rows()) {
+  if (exact) return;
+  max_rows_ = std::min(rows_within(16 << 20, weight.rows), rows_within(64 << 20, weight.columns));
 }
 
-void Gate::refresh(const Queue& queue, const moer_gate_args& args) const {
-  simt::repack(queue, simt::matrix_of(*args.gate_weight),
-               {{weight_.get(), width_, dtype_}, experts_, width_});
-  if (!bias_) return;
-  simt::repack(queue, simt::matrix_of(*args.gate_bias), {{bias_.get(), 1, MOER_F32}, experts_, 1});
+kit::WorkspaceNeed Product::workspace(int64_t max_tokens) const {
+  const int64_t rows = std::min(max_tokens, max_rows_);
+  const uint64_t for_blas = exact_ || rows <= kMaxOwnRows ? 0 : regions(rows).end;
+  return {std::max(own_.workspace(rows).size, for_blas), kWorkspaceAlignment};
 }
 
-kit::WorkspaceNeed Gate::workspace(int64_t max_tokens) const {
-  return {max_tokens == 0 ? 0 : regions(max_tokens).end, kWorkspaceAlignment};
-}
-
-void Gate::project(const Queue& queue, const moer_route_args& args, simt::SelectJob& job) const {
-  const moer_tensor& hidden = *args.hidden_states;
-  const Regions at = regions(job.batch.tokens);
-  auto* workspace = static_cast<char*>(args.workspace);
-  Matmul::Operands operands{weight_.get(), simt::rows_from(kit::view_of(&hidden), job.first_row),
-                            job.rows, reinterpret_cast<float*>(workspace + at.logits), workspace};
-
-  const moer_dtype dtype = hidden.dtype == dtype_ ? dtype_ : MOER_F32;
-  if (!reads_in_place(hidden)) {
-    const kit::View copy{workspace + at.hidden, width_, dtype};
-    simt::repack(queue, {operands.hidden, job.rows, hidden.shape[1]}, {copy, job.rows, width_});
-    operands.hidden = copy;
+simt::GateSums Product::multiply(const Queue& queue, const Matrix& hidden, void* workspace) const {
+  if (blas_ == nullptr || hidden.rows <= kMaxOwnRows || !suits_blas(weight_)) {
+    return own_.multiply(queue, hidden, workspace);
   }
-  if (dtype != dtype_) {
-    const kit::View copy{workspace + at.weight, width_, dtype};
-    if (job.first_row == 0) {
-      simt::repack(queue, {{weight_.get(), width_, dtype_}, experts_, width_},
-                   {copy, experts_, width_});
+  const Blas::Operands operands = operands_for(hidden, workspace);
+  const Blas::Algorithm algorithm = algorithm_for(operands);
+  if (!algorithm) return own_.multiply(queue, hidden, workspace);
+
+  if (operands.hidden.view.data != hidden.view.data) simt::repack(queue, hidden, operands.hidden);
+  if (operands.weight.view.data != weight_.view.data) simt::repack(queue, weight_, operands.weight);
+  blas_->multiply(*algorithm, operands, queue.stream());
+  return {operands.logits, 0, 1, 0, {}};
+}
+
+void Product::warm_up(const Context& context, const Queue& queue, Gate& gate) const {
+  const Regions at = regions(max_rows_);
+  const uint64_t size = workspace(max_rows_).size;
+  const std::shared_ptr<void> memory = context.buffer(size);
+  const std::shared_ptr<void> zeros = context.buffer(at.weight - at.hidden);
+  check(cudaMemsetAsync(zeros.get(), 0, at.weight - at.hidden, queue.stream()), "clearing memory");
+  for (int64_t rows = 2 * kMaxOwnRows; rows <= max_rows_; rows *= 2) {
+    for (const moer_dtype dtype : {weight_.view.dtype, moer_dtype{MOER_F32}}) {
+      if (gate.algorithms.contains({dtype, rows})) continue;
+      const Matrix hidden{{zeros.get(), weight_.columns, dtype}, rows, weight_.columns};
+      gate.algorithms[{dtype, rows}] = blas_->find_algorithm(operands_for(hidden, memory.get()));
+      multiply(queue, hidden, memory.get());
     }
-    operands.weight = copy.data;
   }
-  if (job.rows == 1) operands.hidden.stride = width_;  // a lone row may come with any stride
-  (dtype == dtype_ ? own_type_ : *widened_).run(operands, queue.stream());
-
-  job.batch.logits = {operands.logits, experts_, MOER_F32};
-  job.gate_bias = static_cast<const float*>(bias_.get());
+  check(cudaStreamSynchronize(queue.stream()), "preparing a gate");
 }
 
-Gate::Regions Gate::regions(int64_t tokens) const {
-  const int64_t rows = std::min(tokens, max_rows_);
+Product::Regions Product::regions(int64_t rows) const {
   Regions at{};
-  at.logits = Matmul::scratch_size(experts_, rows);
-  at.hidden = at.logits + f32_region(rows, experts_);
-  at.weight = at.hidden + f32_region(rows, width_);
-  at.end = at.weight + (widened_ ? f32_region(experts_, width_) : 0);
+  at.logits = Blas::scratch_size(padded(weight_.rows), rows);
+  at.hidden = at.logits + f32_region(rows, weight_.rows);
+  at.weight = at.hidden + f32_region(rows, weight_.columns);
+  at.end =
+      at.weight + (weight_.view.dtype == MOER_F32 ? 0 : f32_region(weight_.rows, weight_.columns));
   return at;
 }
 
-bool Gate::reads_in_place(const moer_tensor& hidden) const {
-  const bool aligned_rows =
-      hidden.shape[0] == 1 || (hidden.row_stride <= INT32_MAX &&
-                               hidden.row_stride * kit::size_of(dtype_) % kOperandAlignment == 0);
-  return hidden.dtype == dtype_ && hidden.shape[1] == width_ && aligned_rows &&
-         reinterpret_cast<uintptr_t>(hidden.data) % kOperandAlignment == 0;
+// Each operand is the matrix itself where cuBLASLt can read that, or else the place for its copy.
+Blas::Operands Product::operands_for(const Matrix& hidden, void* workspace) const {
+  const Regions at = regions(hidden.rows);
+  const moer_dtype dtype = hidden.view.dtype == weight_.view.dtype ? hidden.view.dtype : MOER_F32;
+  const auto region = [&](uint64_t offset) { return static_cast<char*>(workspace) + offset; };
+  const auto operand = [&](const Matrix& matrix, uint64_t offset) -> Matrix {
+    if (matrix.view.dtype == dtype && matrix.columns == weight_.columns && suits_blas(matrix)) {
+      return matrix;
+    }
+    return {{region(offset), weight_.columns, dtype}, matrix.rows, weight_.columns};
+  };
+  return {operand(weight_, at.weight),
+          operand(hidden, at.hidden),
+          {region(at.logits), padded(weight_.rows), MOER_F32},
+          workspace};
 }
 
-void Gate::warm_up(const Context& context, cudaStream_t stream) const {
-  const Regions at = regions(max_rows_);
-  const std::shared_ptr<void> memory = context.buffer(at.end);
-  auto* workspace = static_cast<char*>(memory.get());
-  void* hidden = workspace + at.hidden;
-  auto* logits = reinterpret_cast<float*>(workspace + at.logits);
-  check(cudaMemsetAsync(hidden, 0, at.end - at.hidden, stream), "clearing memory");
-  for (int64_t rows = 1; rows <= max_rows_; rows *= 2) {
-    own_type_.run({weight_.get(), {hidden, width_, dtype_}, rows, logits, workspace}, stream);
-    if (!widened_) continue;
-    widened_->run({workspace + at.weight, {hidden, width_, MOER_F32}, rows, logits, workspace},
-                  stream);
-  }
-  check(cudaStreamSynchronize(stream), "preparing a gate");
+// First that of the next power of two of rows, which warm_up has loaded if a gate of this shape was
+// prepared. Nothing promises that it fits.
+Blas::Algorithm Product::algorithm_for(const Blas::Operands& operands) const {
+  Blas::Operands rounded = operands;
+  rounded.hidden.rows = static_cast<int64_t>(std::bit_ceil<uint64_t>(operands.hidden.rows));
+  rounded.hidden.view.stride = rounded.hidden.columns;
+  const Blas::Algorithm loaded =
+      gate_ != nullptr ? gate_->algorithms.at({rounded.hidden.view.dtype, rounded.hidden.rows})
+                       : blas_->find_algorithm(rounded);
+  return blas_->fits(loaded, operands) ? loaded : blas_->find_algorithm(operands);
 }
 
 }  // namespace moe_router::cuda

@@ -1,31 +1,42 @@
-// A prepared gate. All of it but the destructor needs the router's context to be current.
+// The gate: our own product for small batches, and cuBLASLt's for large ones. All of it but the
+// destructors needs the router's context to be current.
 #pragma once
 
-#include <optional>
+#include <map>
 
-#include "gpu/select/selector.hpp"
-#include "matmul.hpp"
+#include "blas.hpp"
+#include "gpu/gate/gate.hpp"
 #include "queue.hpp"
 
 namespace moe_router::cuda {
 
-// cuBLASLt takes operands of one type only. Hidden states of the weight's type are multiplied as
-// they are, and otherwise both sides are widened to f32 in the workspace.
-class Gate {
+struct Gate : simt::PreparedGate {
+  using PreparedGate::PreparedGate;
+
+  // By the operands' type, and a power of two of rows.
+  std::map<std::pair<moer_dtype, int64_t>, Blas::Algorithm> algorithms;
+};
+
+// With one weight. cuBLASLt takes operands of one type only, so where the hidden states have
+// another, both are widened to f32 in the workspace.
+class Product {
  public:
-  static constexpr kit::Served kServes{MOER_USE_HIDDEN_STATES};
+  // Up to here our kernel needs less time than cuBLASLt's shortest.
+  static constexpr int64_t kMaxOwnRows = 16;
 
-  // Runs each product once, so that what can fail fails here and its kernels are loaded.
-  Gate(const Context& context, const Queue& queue, const moer_gate_args& args);
+  // `blas` is null until it is open, and `gate` for a weight that is read in place.
+  Product(const simt::Matrix& weight, bool exact, const Blas* blas, const Gate* gate);
 
-  void refresh(const Queue& queue, const moer_gate_args& args) const;
+  [[nodiscard]] int64_t max_rows() const { return max_rows_; }
 
+  // It is the same whether cuBLASLt is open or not, so that a caller's stays large enough.
   [[nodiscard]] kit::WorkspaceNeed workspace(int64_t max_tokens) const;
 
-  [[nodiscard]] int64_t rows_per_job() const { return max_rows_; }
+  simt::GateSums multiply(const Queue& queue, const simt::Matrix& hidden, void* workspace) const;
 
-  // Queues the product for the job's rows, and points the job at its result.
-  void project(const Queue& queue, const moer_route_args& args, simt::SelectJob& job) const;
+  // Finds the gate's algorithms and runs each once, so that what can fail fails now and cuBLASLt's
+  // kernels are loaded.
+  void warm_up(const Context& context, const Queue& queue, Gate& gate) const;
 
  private:
   // Offsets in a workspace, which starts with cuBLASLt's scratch.
@@ -33,18 +44,16 @@ class Gate {
     uint64_t logits, hidden, weight, end;
   };
 
-  [[nodiscard]] Regions regions(int64_t tokens) const;
-  [[nodiscard]] bool reads_in_place(const moer_tensor& hidden) const;
-  void warm_up(const Context& context, cudaStream_t stream) const;
+  [[nodiscard]] Regions regions(int64_t rows) const;
+  [[nodiscard]] Blas::Operands operands_for(const simt::Matrix& hidden, void* workspace) const;
+  [[nodiscard]] Blas::Algorithm algorithm_for(const Blas::Operands& operands) const;
 
-  moer_dtype dtype_;
-  int64_t experts_;  // these two are padded with zeros, to align the rows
-  int64_t width_;
+  simt::Matrix weight_;
+  simt::ExactProduct own_;
+  bool exact_;
+  const Blas* blas_;
+  const Gate* gate_;
   int64_t max_rows_;
-  Matmul own_type_;
-  std::optional<Matmul> widened_;  // absent for an f32 weight
-  std::shared_ptr<void> weight_;
-  std::shared_ptr<void> bias_;
 };
 
 }  // namespace moe_router::cuda

@@ -8,6 +8,8 @@ namespace moe_router::cuda {
 extern __shared__ uint4 shared_memory[];
 static_assert(alignof(uint4) == simt::kSharedAlignment);
 
+__device__ uint32_t arithmetic_samples[sizeof(simt::ArithmeticSamples) / sizeof(uint32_t)];
+
 class Block {
  public:
   static constexpr int kWidth = kWarpWidth;
@@ -27,11 +29,24 @@ class Block {
     return fmaf(inverse, fmaf(-b, estimate, a), estimate);
   }
 
+  // The same for sqrtf.
+  static MOER_INLINE float root(float a) {
+    float inverse = 0.0F;
+#if defined(__CUDA_ARCH__)
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(a));
+#endif
+    const float estimate = a * inverse;
+    return fmaf(fmaf(-estimate, estimate, a), 0.5F * inverse, estimate);
+  }
+
   static MOER_DEVICE void add_one(int32_t* count) { atomicAdd(count, 1); }
 
   MOER_DEVICE int lane() const {
     __builtin_assume(threadIdx.x < kWidth);
     return static_cast<int>(threadIdx.x);
+  }
+  MOER_DEVICE uint32_t shuffle(uint32_t value, int from) const {
+    return __shfl_sync(kAll, value, from);
   }
   MOER_DEVICE uint32_t shuffle_xor(uint32_t value, int bits) const {
     return __shfl_xor_sync(kAll, value, bits);
@@ -58,13 +73,25 @@ class Block {
 namespace {
 
 template <class Kernel>
-__global__ void __launch_bounds__(simt::kMaxThreads)
+constexpr bool kFeedsNextKernel = requires {
+  Kernel::kFeedsNextKernel;
+};
+
+// Left to itself (0), ptxas would spill the widest kernels in order to fit more blocks.
+template <class Kernel>
+constexpr int kMinBlocks = 0;
+template <int kKeys>
+constexpr int kMinBlocks<simt::Select<kKeys, simt::Kind::kAny>> = kKeys >= 16 ? 1 : 0;
+
+template <class Kernel>
+__global__ void __launch_bounds__(simt::kMaxThreads, kMinBlocks<Kernel>)
     run(const __grid_constant__ typename Kernel::Job job) {
   // A programmatic launch may start before the stream's earlier kernel ends, so no memory is
   // touched before this wait. In an ordinary launch it does nothing.
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  // The caller's next kernel is not let in early: its waiting blocks would slow the experts'.
+  if constexpr (kFeedsNextKernel<Kernel>) asm volatile("griddepcontrol.launch_dependents;");
 #endif
   Kernel::run(Block(), job);
 }
@@ -80,5 +107,7 @@ const void* kernel_handle(int index) {
   static const auto handles = handles_of(simt::AllKernels{});
   return handles[index];
 }
+
+const void* samples_symbol() { return &arithmetic_samples; }
 
 }  // namespace moe_router::cuda

@@ -9,6 +9,10 @@
 namespace moe_router::cuda {
 
 Library::Library(std::string what, const std::vector<std::string>& files) : what_(std::move(what)) {
+  for (const std::string& file : files) {
+    handle_ = dlopen(file.c_str(), RTLD_NOW | RTLD_NOLOAD);
+    if (handle_ != nullptr) return;
+  }
   std::string reasons;
   for (const std::string& file : files) {
     handle_ = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);

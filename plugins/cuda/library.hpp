@@ -8,7 +8,8 @@ namespace moe_router::cuda {
 
 class Library {
  public:
-  // Opens the first that loads, for the life of the process. `what` names it in errors.
+  // Takes the first that the process has already, or else the first that loads, and keeps it for
+  // the life of the process. `what` names it in errors.
   Library(std::string what, const std::vector<std::string>& files);
 
   template <class Function>

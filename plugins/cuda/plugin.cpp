@@ -1,5 +1,10 @@
 // The cuda backend.
+#include <atomic>
+#include <mutex>
+
+#include "arithmetic.hpp"
 #include "gate.hpp"
+#include "gpu/operations.hpp"
 
 namespace moe_router::cuda {
 namespace {
@@ -11,11 +16,10 @@ Gpu find_gpu(const kit::Device& device) {
   return Gpu(device);
 }
 
-class Backend {
+class Backend : public simt::Operations<Backend> {
  public:
   static constexpr const char* kName = "cuda";
   static constexpr const char* kDevice = "cuda";
-  static constexpr kit::Served kServes = simt::kSelectServes | cuda::Gate::kServes;
   using Gate = cuda::Gate;
 
   static moer_uses probe(const kit::Device& device, bool /*automatic*/) {
@@ -23,46 +27,49 @@ class Backend {
     return kServes.uses;
   }
 
-  Backend(const kit::Device& device, const moer_routing& routing, moer_uses /*uses*/)
-      : selector_(std::type_identity<Queue>{}, routing),
+  Backend(const kit::Device& device, const moer_routing& routing, moer_uses uses)
+      : Operations(simt::Selector(std::type_identity<Queue>{}, routing)),
         gpu_(find_gpu(device)),
         isa_("sm_" + std::to_string(gpu_.architecture)),
-        context_(gpu_) {
+        context_(gpu_),
+        exact_gate_(device.exact_gate()) {
     const Context::Scope scope(context_);
     const bool serial = device.flag(kSerialLaunch);
     programmatic_ = allows_programmatic_launch(gpu_) && !serial;
-    const Queue queue = queue_for(nullptr);
-    selector_.load(queue);
-    queue.load<simt::Repack>();
+    load_kernels(Queue(nullptr, programmatic_), uses);
+    require_exact_arithmetic(gpu_);
+    if (device.uses_named() && (uses & simt::kGateServes.uses) != 0) open_blas();
   }
 
   [[nodiscard]] moer_backend_info describe() const noexcept {
-    return {sizeof(moer_backend_info), isa_.c_str(), gpu_.name.c_str(), 0};
+    return {sizeof(moer_backend_info), isa_.c_str(), gpu_.name.c_str(),
+            exact_gate_ ? MOER_INFO_BATCH_INVARIANT_GATE : 0};
   }
 
-  [[nodiscard]] static kit::WorkspaceNeed workspace(const moer_workspace_args& args) {
-    const Gate* gate = kit::gate_of<Gate>(args.gate);
-    return gate != nullptr ? gate->workspace(args.max_tokens) : kit::WorkspaceNeed{};
-  }
-
-  void route(const moer_route_args& args) const {
-    const Queue queue = queue_for(args.stream);
-    const Gate* gate = kit::gate_of<Gate>(args.gate);
+  template <class Submit>
+  void on_queue(const moer_stream* stream, const char* /*doing*/, Submit submit) const {
+    const Queue queue(stream_of(stream), programmatic_);
     const Context::Scope scope(context_);
-    selector_.route(queue, args, gate != nullptr ? gate->rows_per_job() : INT64_MAX,
-                    [&](simt::SelectJob& job) { gate->project(queue, args, job); });
+    submit(queue);
+  }
+
+  [[nodiscard]] Product product_for(const Gate* gate, const simt::Matrix& weight) const {
+    // A gate that was prepared while no cuBLASLt could be loaded has no algorithms.
+    const bool ready = gate == nullptr || !gate->algorithms.empty();
+    return {weight, exact_gate_, ready ? blas_.load(std::memory_order_acquire) : nullptr, gate};
   }
 
   [[nodiscard]] std::unique_ptr<Gate> prepare_gate(const moer_gate_args& args) const {
-    const Context::Scope scope(context_);
-    return std::make_unique<Gate>(context_, queue_for(args.stream), args);
+    std::unique_ptr<Gate> gate = Operations::prepare_gate(args);
+    on_queue(args.stream, "preparing a gate", [&](const Queue& queue) {
+      const Blas* blas = open_blas();
+      if (blas == nullptr) return;
+      Product(gate->weight(), exact_gate_, blas, gate.get()).warm_up(context_, queue, *gate);
+    });
+    return gate;
   }
 
-  void refresh_gate(const Gate& gate, const moer_gate_args& args) const {
-    const Context::Scope scope(context_);
-    gate.refresh(queue_for(args.stream), args);
-  }
-
+  [[nodiscard]] std::shared_ptr<void> buffer(uint64_t size) const { return context_.buffer(size); }
   [[nodiscard]] void* allocate(uint64_t size) const { return context_.allocate(size); }
   void deallocate(void* memory) const noexcept { context_.deallocate(memory); }
 
@@ -81,15 +88,22 @@ class Backend {
   }
 
  private:
-  [[nodiscard]] Queue queue_for(const moer_stream* stream) const {
-    return {stream_of(stream), programmatic_};
+  // Null with exact_gate, or where cuBLASLt can't be loaded.
+  const Blas* open_blas() const {
+    const std::lock_guard lock(opening_);
+    if (!exact_gate_ && !own_blas_) own_blas_ = Blas::open();
+    blas_.store(own_blas_.get(), std::memory_order_release);
+    return own_blas_.get();
   }
 
-  simt::Selector selector_;
   Gpu gpu_;
   std::string isa_;
   Context context_;
+  bool exact_gate_;
   bool programmatic_ = false;
+  mutable std::mutex opening_;
+  mutable std::unique_ptr<Blas> own_blas_;
+  mutable std::atomic<const Blas*> blas_;  // the same, for calls, which take no lock
 };
 
 }  // namespace

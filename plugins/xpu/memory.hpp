@@ -45,10 +45,6 @@ class Memory {
                 "the device has no room for " + std::to_string(size) + " bytes");
   }
 
-  [[nodiscard]] std::shared_ptr<void> buffer(uint64_t size) {
-    return {allocate(size), [this](void* memory) { free(memory); }};
-  }
-
   // A queue that is recording a graph can't be waited for. The block then goes with a later one.
   void free(void* memory) noexcept {
     kit::guarded(nullptr, [&] {

@@ -1,6 +1,6 @@
 // The xpu backend. It is one translation unit because SYCL's header is slow to compile.
-#include "arithmetic.hpp"
-#include "gate.hpp"
+#include "gpu/operations.hpp"
+#include "memory.hpp"
 #include "queue.hpp"
 
 namespace moe_router::xpu {
@@ -26,12 +26,11 @@ int preferred_width(const moer_routing& routing) {
   return narrow.layout().keys_per_lane == simt::kGeneral ? 32 : 16;
 }
 
-class Backend {
+class Backend : public simt::Operations<Backend> {
  public:
   static constexpr const char* kName = "xpu";
   static constexpr const char* kDevice = "xpu";
-  static constexpr kit::Served kServes = simt::kSelectServes | xpu::Gate::kServes;
-  using Gate = xpu::Gate;
+  using Gate = simt::PreparedGate;
 
   static moer_uses probe(const kit::Device& wanted, bool /*automatic*/) {
     checked(MOER_UNAVAILABLE, "looking for a device",
@@ -39,16 +38,11 @@ class Backend {
     return kServes.uses;
   }
 
-  Backend(const kit::Device& wanted, const moer_routing& routing, moer_uses /*uses*/)
-      : queue_(own_queue(wanted)),
-        memory_(queue_),
-        width_(sub_group_size(wanted, queue_.get_device(), preferred_width(routing))),
-        selector_(width_ == 16 ? simt::Selector(std::type_identity<Queue<16>>{}, routing)
-                               : simt::Selector(std::type_identity<Queue<32>>{}, routing)),
-        device_name_(name_of(queue_.get_device())) {
-    on_queue(nullptr, MOER_UNAVAILABLE, "compiling the kernels", [&](const auto& queue) {
-      selector_.load(queue);
-      require_exact_arithmetic(memory_, queue_);
+  Backend(const kit::Device& wanted, const moer_routing& routing, moer_uses uses)
+      : Backend(wanted, routing, own_queue(wanted)) {
+    checked(MOER_UNAVAILABLE, "compiling the kernels", [&] {
+      with_width(queue_, [&](const auto& queue) { load_kernels(queue, uses); });
+      require_exact_arithmetic();
     });
     if (sycl::queue* callers = queue_of(wanted.stream())) memory_.watching(*callers, [] {});
   }
@@ -58,29 +52,15 @@ class Backend {
             MOER_INFO_BATCH_INVARIANT_GATE};
   }
 
-  [[nodiscard]] static kit::WorkspaceNeed workspace(const moer_workspace_args& args) {
-    const Gate* gate = kit::gate_of<Gate>(args.gate);
-    return gate != nullptr ? gate->workspace(args.max_tokens) : kit::WorkspaceNeed{};
+  template <class Submit>
+  void on_queue(const moer_stream* stream, const char* doing, Submit submit) const {
+    sycl::queue& queue = queue_for(stream);
+    checked(MOER_DEVICE_ERROR, doing,
+            [&] { memory_.watching(queue, [&] { with_width(queue, submit); }); });
   }
 
-  void route(const moer_route_args& args) const {
-    const Gate* gate = kit::gate_of<Gate>(args.gate);
-    on_queue(args.stream, MOER_DEVICE_ERROR, "routing", [&](const auto& queue) {
-      selector_.route(queue, args, gate != nullptr ? gate->rows_per_job() : INT64_MAX,
-                      [&](simt::SelectJob& job) { gate->project(queue.handle(), args, job); });
-    });
-  }
-
-  [[nodiscard]] std::unique_ptr<Gate> prepare_gate(const moer_gate_args& args) const {
-    auto gate = checked(MOER_DEVICE_ERROR, "preparing a gate",
-                        [&] { return std::make_unique<Gate>(memory_, queue_, args); });
-    refresh_gate(*gate, args);
-    return gate;
-  }
-
-  void refresh_gate(const Gate& gate, const moer_gate_args& args) const {
-    on_queue(args.stream, MOER_DEVICE_ERROR, "copying a gate",
-             [&](const auto& queue) { gate.refresh(queue, args); });
+  [[nodiscard]] std::shared_ptr<void> buffer(uint64_t size) const {
+    return {allocate(size), [this](void* memory) { deallocate(memory); }};
   }
 
   [[nodiscard]] void* allocate(uint64_t size) const {
@@ -91,7 +71,7 @@ class Backend {
 
   void copy(void* to, const void* from, uint64_t size, moer_copy_direction /*direction*/,
             const moer_stream* stream) const {
-    on_queue(stream, MOER_DEVICE_ERROR, "copying", [&](const auto& queue) {
+    on_queue(stream, "copying", [&](const auto& queue) {
       if (size == 0) return;
       submit(queue.handle(), [&](sycl::handler& handler) { handler.memcpy(to, from, size); });
     });
@@ -104,6 +84,17 @@ class Backend {
   }
 
  private:
+  Backend(const kit::Device& wanted, const moer_routing& routing, const sycl::queue& queue)
+      : Backend(routing, queue,
+                sub_group_size(wanted, queue.get_device(), preferred_width(routing))) {}
+
+  Backend(const moer_routing& routing, const sycl::queue& queue, int width)
+      : Operations(simt::selector_for<Queue>(width, routing)),
+        queue_(queue),
+        memory_(queue_),
+        width_(width),
+        device_name_(name_of(queue_.get_device())) {}
+
   sycl::queue& queue_for(const moer_stream* stream) const {
     sycl::queue* callers = queue_of(stream);
     if (callers == nullptr) return queue_;
@@ -115,21 +106,24 @@ class Backend {
     return *callers;
   }
 
-  // Calls submit(Queue<width>), and gives what SYCL throws this status.
   template <class Submit>
-  void on_queue(const moer_stream* stream, moer_status status, const char* doing,
-                Submit submit) const {
-    sycl::queue& queue = queue_for(stream);
-    checked(status, doing, [&] {
-      memory_.watching(queue,
-                       [&] { width_ == 16 ? submit(Queue<16>(queue)) : submit(Queue<32>(queue)); });
+  void with_width(sycl::queue& queue, Submit submit) const {
+    width_ == 16 ? submit(Queue<16>(queue)) : submit(Queue<32>(queue));
+  }
+
+  void require_exact_arithmetic() const {
+    const std::shared_ptr<void> memory = buffer(sizeof(simt::ArithmeticSamples));
+    with_width(queue_, [&](const auto& queue) {
+      simt::require_exact_arithmetic(queue, device_name_, memory.get(), [&](auto& samples) {
+        queue_.memcpy(samples.data(), memory.get(), sizeof(samples));
+        queue_.wait_and_throw();
+      });
     });
   }
 
   mutable sycl::queue queue_;  // safe to share between threads
   mutable Memory memory_;
   int width_;
-  simt::Selector selector_;
   std::string device_name_;
 };
 

@@ -16,6 +16,7 @@ class WorkGroup {
       : group_(item.get_group()), sub_group_(item.get_sub_group()), shared_(shared) {}
 
   static float quotient(float a, float b) { return a / b; }
+  static float root(float a) { return ::sqrtf(a); }
   static void add_one(int32_t* count) {
     sycl::atomic_ref<int32_t, sycl::memory_order::relaxed, sycl::memory_scope::device,
                      sycl::access::address_space::global_space>(*count)
@@ -23,6 +24,9 @@ class WorkGroup {
   }
 
   [[nodiscard]] int lane() const { return static_cast<int>(sub_group_.get_local_linear_id()); }
+  [[nodiscard]] uint32_t shuffle(uint32_t value, int from) const {
+    return sycl::group_broadcast(sub_group_, value, from);
+  }
   [[nodiscard]] uint32_t shuffle_xor(uint32_t value, int bits) const {
     return sycl::permute_group_by_xor(sub_group_, value, bits);
   }

@@ -8,30 +8,40 @@ endif()
 
 add_subdirectory(gpu_check)
 
-# One library under the names of the driver and of cuBLASLt, in a folder of its own.
+# The driver with the runtime, and cuBLASLt of both releases, under their real names.
 set(folder ${CMAKE_CURRENT_BINARY_DIR}/simulated)
-add_library(moer_simulated_cuda SHARED
-  simulated/cublas_lt.cpp simulated/kernels.cpp simulated/runtime.cpp)
-target_link_libraries(moer_simulated_cuda PUBLIC CUDA::toolkit PRIVATE moer_stand_in)
+function(moer_simulated_library target name release)
+  add_library(${target} SHARED)
+  target_link_libraries(${target} PUBLIC CUDA::toolkit)
+  target_compile_options(${target} PRIVATE -O1)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name} SUFFIX .so.${release}
+                        CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${folder})
+endfunction()
+
+moer_simulated_library(moer_simulated_cuda cuda 1)
+target_sources(moer_simulated_cuda PRIVATE simulated/kernels.cpp simulated/runtime.cpp)
+target_link_libraries(moer_simulated_cuda PRIVATE moer_stand_in)
 target_include_directories(moer_simulated_cuda PRIVATE ${PROJECT_SOURCE_DIR}/plugins)
-target_compile_options(moer_simulated_cuda PRIVATE -O1)
-set_target_properties(moer_simulated_cuda PROPERTIES CXX_VISIBILITY_PRESET default
-                      LIBRARY_OUTPUT_DIRECTORY ${folder})
-foreach(name libcuda.so.1 libcublasLt.so.${CUDAToolkit_VERSION_MAJOR})
-  add_custom_command(TARGET moer_simulated_cuda POST_BUILD COMMAND ${CMAKE_COMMAND} -E
-                     create_symlink $<TARGET_FILE_NAME:moer_simulated_cuda> ${folder}/${name})
+foreach(release 12 13)
+  moer_simulated_library(moer_simulated_blas_${release} cublasLt ${release})
+  target_sources(moer_simulated_blas_${release} PRIVATE simulated/cublas_lt.cpp)
+  target_link_libraries(moer_simulated_blas_${release} PRIVATE moer_simulated_cuda moer_plugin_api)
 endforeach()
 
 moer_add_plugin_library(moer_simulated_plugin cuda ${folder} ${MOER_CUDA_HOST_SOURCES})
 target_link_libraries(moer_simulated_plugin PRIVATE moer_simt moer_simulated_cuda ${CMAKE_DL_LIBS})
+add_dependencies(moer_simulated_plugin moer_simulated_blas_12 moer_simulated_blas_13)
 target_compile_options(moer_simulated_plugin PRIVATE -O0)
 target_compile_definitions(moer_simulated_plugin PRIVATE MOER_CUDA_LIBRARY_DIR="${folder}")
 
-moer_add_test(cuda_simulated SOURCES simulated_test.cpp
-              LIBRARIES moer_simt_cases moer_simulated_cuda DEPENDS moer_simulated_plugin
-              PROPERTIES ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${folder})
-target_compile_definitions(test_cuda_simulated PRIVATE
-  MOER_SIMULATED_PLUGIN="$<TARGET_FILE:moer_simulated_plugin>")
+# cuda_blas watches the process load libraries, so it has a program of its own.
+foreach(name simulated blas)
+  moer_add_test(cuda_${name} SOURCES ${name}_test.cpp
+                LIBRARIES moer_simt_cases moer_simulated_cuda DEPENDS moer_simulated_plugin
+                PROPERTIES ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${folder})
+  target_compile_definitions(test_cuda_${name} PRIVATE
+    MOER_SIMULATED_PLUGIN="$<TARGET_FILE:moer_simulated_plugin>")
+endforeach()
 
 add_executable(gpu_check_simulated)
 target_link_libraries(gpu_check_simulated PRIVATE moer_gpu_check_main moer_simulated_cuda)

@@ -3,22 +3,15 @@
 
 #include <thread>
 
-#include "gpu/checks.hpp"
 #include "gpu_check/outcome.hpp"
 #include "gpu_check/stream.hpp"
 #include "moe_router/kit/structs.hpp"
-#include "simulated/device.hpp"
+#include "simulated/subject.hpp"
 
 namespace moe_router::test {
 namespace {
 
-using simulated::counts;
-
 const moer_routing kRouting = settings(64, 4, MOER_SCORING_SIGMOID);
-
-Subject cuda(const moer_stream* stream = nullptr, conformance::BackendOptions options = {}) {
-  return {open_plugin(MOER_SIMULATED_PLUGIN), std::move(options), stream};
-}
 
 // What probing says of "cuda:index", or nothing.
 std::string refusal_of(int64_t index, const moer_stream* stream = nullptr) {
@@ -30,17 +23,6 @@ std::string refusal_of(int64_t index, const moer_stream* stream = nullptr) {
   return message;
 }
 
-// By how much routing the case raises one of the counts.
-int rise(std::atomic<int>& count, const Subject& subject, const Case& test) {
-  const conformance::Target target = subject.target(test);
-  const conformance::Call call(test, target);
-  const int before = count;
-  target.route(call.args());
-  const int after = count;
-  require_identical(call.judge(), test);
-  return after - before;
-}
-
 TEST_CASE("route neither allocates, waits nor searches for an algorithm") {
   const Case test = gate_case(1, kRouting, {19, 77, MOER_F16, MOER_BF16});
   CHECK(rise(counts().allocations, cuda(), test) == 0);
@@ -49,13 +31,69 @@ TEST_CASE("route neither allocates, waits nor searches for an algorithm") {
 }
 
 TEST_CASE("an algorithm that does not fit the batch is replaced") {
-  const Case test = gate_case(1, kRouting, {3, 64, MOER_BF16, MOER_BF16});
+  const Case test = gate_case(1, kRouting, {33, 64, MOER_BF16, MOER_BF16});
   CHECK(rise(counts().algorithm_searches, cuda(), test) == 1);
 }
 
 TEST_CASE("aligned hidden states of the weight's type are not copied") {
-  CHECK(rise(counts().launches, cuda(), gate_case(1, kRouting, {9, 64, MOER_F16, MOER_F16})) == 1);
-  CHECK(rise(counts().launches, cuda(), gate_case(1, kRouting, {9, 64, MOER_F16, MOER_F32})) == 2);
+  CHECK(rise(counts().launches, cuda(), gate_case(1, kRouting, {19, 64, MOER_F16, MOER_F16})) == 1);
+  CHECK(rise(counts().launches, cuda(), gate_case(1, kRouting, {19, 64, MOER_F16, MOER_F32})) == 2);
+}
+
+TEST_CASE(
+    "small batches take our own product, and large ones cuBLASLt's unless the gate is exact") {
+  const auto products = [](const Case& test) { return rise(counts().products, cuda(), test); };
+  CHECK(products(gate_case(1, kRouting, {16, 64, MOER_BF16, MOER_BF16})) == 0);
+  CHECK(products(gate_case(1, kRouting, {17, 64, MOER_BF16, MOER_BF16})) == 1);
+  CHECK(products(exact_gate_case(1, kRouting, {17, 64, MOER_BF16, MOER_BF16})) == 0);
+}
+
+TEST_CASE("our own product serves where cuBLASLt has no algorithm") {
+  simulated::faults().no_algorithm = true;
+  CHECK(rise(counts().products, cuda(), gate_case(1, kRouting, {40, 64, MOER_BF16, MOER_F32})) ==
+        0);
+  simulated::faults().no_algorithm = false;
+}
+
+TEST_CASE(
+    "a weight read in place reaches cuBLASLt once a gate was prepared, in the same workspace") {
+  for (const moer_dtype hidden : kFloats) {
+    for (const moer_dtype weight : kFloats) {
+      Case test = gate_case(1, settings(61, 4, MOER_SCORING_SOFTMAX), {40, 64, hidden, weight});
+      const conformance::Target target = cuda().target(in_place(test));
+      const conformance::Call call(in_place(test), target);
+      CHECK(rise(counts().products, call) == 0);
+      conformance::Call(test, target).run();
+      CHECK(rise(counts().products, call) == 1);
+      CHECK(rise(counts().allocations, call) == 0);
+    }
+  }
+}
+
+TEST_CASE("cuBLASLt is opened at create only if uses names the gate") {
+  const auto opens = [](uint64_t flags, moer_uses uses) {
+    const moer_device_args device{sizeof(device), -1, nullptr, 0, nullptr, nullptr, flags, uses};
+    moer_create_args create{sizeof(create), &device, &kRouting, uses, nullptr};
+    const int before = counts().blas_handles;
+    REQUIRE(cuda().plugin.create(&create, nullptr) == MOER_OK);
+    cuda().plugin.destroy(create.backend);
+    return counts().blas_handles > before;
+  };
+  CHECK(opens(MOER_DEVICE_USES_NAMED, MOER_USE_HIDDEN_STATES));
+  CHECK_FALSE(opens(MOER_DEVICE_USES_NAMED, MOER_USE_PLAN));
+  CHECK_FALSE(opens(0, MOER_USE_HIDDEN_STATES));
+  CHECK_FALSE(opens(MOER_DEVICE_USES_NAMED | MOER_DEVICE_EXACT_GATE, MOER_USE_HIDDEN_STATES));
+}
+
+TEST_CASE("a device that rounds differently is refused at create") {
+  simulated::faults().rounds_badly = true;
+  CHECK(mentions(cuda().refusal(), "does not round as IEEE 754 says"));
+  simulated::faults().rounds_badly = false;
+}
+
+TEST_CASE("a router may be created while a stream captures a graph") {
+  const Stream stream;
+  CHECK(stream.capture([&] { CHECK(cuda(stream.get()).refusal().empty()); }).nodes == 0);
 }
 
 TEST_CASE("no rows launch nothing, even without the host") {
@@ -76,7 +114,7 @@ TEST_CASE("the workspace stops growing, and a larger batch is routed in parts") 
       gate_case(1, settings(MOER_MAX_EXPERTS, 1, MOER_SCORING_SOFTMAX), {1, 8, MOER_F16, MOER_F16});
   CHECK(workspace_size(cuda(), test, 1) < workspace_size(cuda(), test, 100));
   CHECK(workspace_size(cuda(), test, 20000) == workspace_size(cuda(), test, INT64_MAX));
-  Case large = gate_case(1, settings(8, 1, MOER_SCORING_SOFTMAX), {16390, 8, MOER_F16, MOER_F16});
+  Case large = gate_case(1, settings(8, 1, MOER_SCORING_SOFTMAX), {16404, 8, MOER_F16, MOER_F16});
   CHECK(rise(counts().products, cuda(), large) == 2);
 }
 

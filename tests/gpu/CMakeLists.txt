@@ -11,7 +11,7 @@ moer_add_plugin_library(moer_stand_in_plugin stand_in ${CMAKE_CURRENT_BINARY_DIR
                         stand_in_plugin.cpp)
 target_link_libraries(moer_stand_in_plugin PRIVATE moer_stand_in)
 
-moer_add_test(simt SOURCES simt_test.cpp LIBRARIES moer_simt_cases moer_stand_in
-              DEPENDS moer_stand_in_plugin)
+moer_add_test(simt SOURCES dispatch_test.cpp gate_test.cpp select_test.cpp stand_in_test.cpp
+              LIBRARIES moer_simt_cases moer_stand_in DEPENDS moer_stand_in_plugin)
 target_compile_definitions(test_simt PRIVATE
   MOER_STAND_IN_PLUGIN="$<TARGET_FILE:moer_stand_in_plugin>")

@@ -1,6 +1,7 @@
 #include "gpu/cases.hpp"
 
 #include "cases/typical.hpp"
+#include "reference/dispatch.hpp"
 
 namespace moe_router::test {
 
@@ -18,7 +19,7 @@ moer_routing settings(int experts, int top_k, moer_scoring_func scoring_func, in
 
 std::vector<moer_routing> settings_for_each_kernel(int width) {
   std::vector<moer_routing> all;
-  for (const int keys : {2, 4, 8, 12, 16, 32, 33}) {
+  for (const int keys : {2, 4, 8, 12, 16, 28, 32, 33}) {
     const int experts = keys * width;
     all.push_back(settings(experts, 8, MOER_SCORING_SOFTMAX));
     all.push_back(settings(experts, width, MOER_SCORING_SIGMOID));
@@ -43,6 +44,39 @@ Case gate_case(uint64_t seed, const moer_routing& routing, const GateShape& shap
   test.in["num_valid_tokens"].set_integer(0, 0, shape.tokens);
   conformance::add_output(test, "logits_out");
   return test;
+}
+
+Case exact_gate_case(uint64_t seed, const moer_routing& routing, const GateShape& shape) {
+  Case test = gate_case(seed, routing, shape);
+  test.exact_gate = true;
+  return test;
+}
+
+conformance::PlanCase even_plan_case(uint64_t seed, int64_t tokens, int64_t width, int experts,
+                                     int64_t block_size) {
+  conformance::Random random(seed);
+  Tensor ids = Tensor::matrix(MOER_I32, tokens, width);
+  for (int64_t slot = 0; slot < tokens * width; ++slot) {
+    ids.set_integer(slot / width, slot % width, random.between(-1, experts - 1));
+  }
+  return conformance::plan_case(settings(8, 2, MOER_SCORING_SOFTMAX), ids, {block_size, experts});
+}
+
+conformance::PermuteCase permute_case(const conformance::PlanCase& plan, int64_t hidden_size) {
+  conformance::Random random(plan.seed);
+  const Tensor hidden = Tensor::matrix(MOER_BF16, plan.tokens(), hidden_size);
+  return conformance::permute_case(plan.routing, conformance::normal(random, hidden),
+                                   conformance::reference(plan));
+}
+
+conformance::CombineCase combine_case(const conformance::PlanCase& plan, int64_t hidden_size) {
+  conformance::Random random(plan.seed);
+  const Tensor& ids = plan.in["ids"];
+  Tensor rows = conformance::normal(
+      random, Tensor::matrix(MOER_BF16, plan.out["sorted_slots"].rows, hidden_size));
+  Tensor weights = conformance::normal(random, Tensor::matrix(MOER_F32, ids.rows, ids.columns));
+  return conformance::combine_case(plan.routing, std::move(rows), std::move(weights),
+                                   conformance::reference(plan));
 }
 
 }  // namespace moe_router::test

@@ -3,8 +3,9 @@
 
 #include <vector>
 
+#include "cases/dispatch.hpp"
 #include "cases/generate.hpp"
-#include "moe_router/kit/backend.hpp"
+#include "gpu/select/served.hpp"
 
 namespace moe_router::test {
 
@@ -12,8 +13,7 @@ using conformance::Case;
 
 inline constexpr std::array kFloats{MOER_F32, MOER_BF16, MOER_F16};
 
-constexpr moer_uses kEveryUseButTheGate =
-    kit::kAllUses & ~(MOER_USE_HIDDEN_STATES | MOER_USE_LOGITS_OUT);
+constexpr moer_uses kEveryUseButTheGate = simt::kSelectServes.uses & ~simt::kLogitsUses;
 
 struct GateShape {
   int64_t tokens, hidden_size;
@@ -35,5 +35,21 @@ Case plain_case(uint64_t seed, const moer_routing& routing, int64_t tokens, moer
 
 // The same through a gate with a bias, with the logits output and a count of valid tokens.
 Case gate_case(uint64_t seed, const moer_routing& routing, const GateShape& shape);
+
+// The same with exact_gate.
+Case exact_gate_case(uint64_t seed, const moer_routing& routing, const GateShape& shape);
+
+inline Case in_place(Case test) {
+  test.gate_form = conformance::GateForm::kInPlace;
+  return test;
+}
+
+// Ids that are spread evenly over `experts`, and a few that are empty.
+conformance::PlanCase even_plan_case(uint64_t seed, int64_t tokens, int64_t width, int experts,
+                                     int64_t block_size);
+
+// Dense bf16 rows for the right plan of such a case.
+conformance::PermuteCase permute_case(const conformance::PlanCase& plan, int64_t hidden_size);
+conformance::CombineCase combine_case(const conformance::PlanCase& plan, int64_t hidden_size);
 
 }  // namespace moe_router::test

@@ -5,9 +5,12 @@
 namespace moe_router::test {
 
 void check_random(const Subject& subject, int count, int64_t max_logits) {
-  const moer_uses uses = conformance::probe_backend(subject.plugin, {subject.options}).uses;
+  // Each GPU backend serves all that this release knows.
+  const conformance::CaseOptions options{
+      .uses = kit::kKnown.uses, .max_logits = max_logits, .settings = kit::kKnown.settings};
   for (int seed = 0; seed < count; ++seed) {
-    subject.check(conformance::make_case(seed, {.uses = uses, .max_logits = max_logits}));
+    subject.check(conformance::make_case(seed, options));
+    if (seed % 8 == 0) subject.check(conformance::make_logits_case(seed, options));
   }
 }
 
@@ -33,6 +36,74 @@ void check_gate_types(const Subject& subject) {
           gate_case(++seed, settings(61, 4, MOER_SCORING_SOFTMAX), {3, 131, hidden, weight}));
     }
   }
+}
+
+void check_exact_gate(const Subject& subject) {
+  uint64_t seed = 0;
+  const auto check = [&](int experts, const GateShape& shape) {
+    Case test = exact_gate_case(++seed, settings(experts, 1, MOER_SCORING_SOFTMAX), shape);
+    if (seed % 2 == 0) test = in_place(test);
+    subject.check(test);
+    if (seed % 3 == 0) subject.check(conformance::logits_case(test));
+  };
+  for (const int64_t tokens : {1, 4, 5, 17, 63, 65}) {
+    for (const int64_t hidden_size : {7, 256, 264, 515}) {
+      check(tokens < 20 ? 33 : 67, {tokens, hidden_size, kFloats[seed % 3], kFloats[seed / 3 % 3]});
+    }
+  }
+  check(3, {2, 17 * 256 + 8, MOER_BF16, MOER_BF16});  // more chains than are loaded at once
+  check(67, {65, 1032, MOER_F16, MOER_BF16});  // on the stand-in, one block takes every chain
+}
+
+void check_random_dispatch(const Subject& subject, int count, int64_t max_elements) {
+  for (int seed = 0; seed < count; ++seed) {
+    subject.check(conformance::make_plan_case(seed, {max_elements}));
+    subject.check(conformance::make_permute_case(seed, {max_elements}));
+    subject.check(conformance::make_combine_case(seed, {max_elements}));
+  }
+}
+
+void check_plan_sizes(const Subject& subject) {
+  uint64_t seed = 0;
+  for (const int experts : {1, 256, 1600, MOER_MAX_PLAN_EXPERTS}) {
+    for (const int64_t slots : {0, 33, 1024, 1025, 4100}) {
+      subject.check(even_plan_case(++seed, slots, 1, experts, slots == 33 ? 1024 : 3));
+    }
+  }
+  conformance::PlanCase crowded = even_plan_case(0, 2200, 8, 256, 16);
+  for (int64_t slot = 0; slot < 2200 * 8; ++slot)
+    crowded.in["ids"].set_integer(slot / 8, slot % 8, 77);
+  subject.check(crowded);
+}
+
+namespace {
+
+// Records the call that make(0) gives, and replays it on the inputs of other seeds.
+template <class Make>
+void replay_with_other_inputs(const Subject& subject, const Recorder& record, Make make) {
+  const auto first = make(0);
+  const conformance::Target target = subject.target(first);
+  conformance::CallOf call(first, target);
+  const std::function<void()> replay = record([&] { call.run(); });
+  if (call.outputs() != first.out) throw std::runtime_error("it ran while a graph was recording");
+  for (const uint64_t seed : {1, 2}) {
+    call.reload(make(seed));
+    replay();
+    require_identical(call.judge(), call.test());
+  }
+}
+
+}  // namespace
+
+void check_dispatch_replay(const Subject& subject, const Recorder& record) {
+  const auto plan = [](uint64_t seed) { return even_plan_case(seed, 16, 8, 64, 4); };
+  replay_with_other_inputs(subject, record, plan);
+  replay_with_other_inputs(subject, record,
+                           [](uint64_t seed) { return even_plan_case(seed, 300, 8, 64, 4); });
+  replay_with_other_inputs(subject, record,
+                           [&](uint64_t seed) { return permute_case(plan(seed), 64); });
+  replay_with_other_inputs(subject, record,
+                           [&](uint64_t seed) { return combine_case(plan(seed), 64); });
 }
 
 void check_replay(const Subject& subject, const moer_routing& routing, const GateShape& shape,

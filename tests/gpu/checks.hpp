@@ -10,12 +10,20 @@ namespace moe_router::test {
 // Records what its argument queues in a graph, and gives a function that replays it.
 using Recorder = std::function<std::function<void()>(const std::function<void()>&)>;
 
-// Cases from the whole of the limits, with every optional tensor.
+// Cases from the whole of the limits, with every optional tensor and setting.
 void check_random(const Subject& subject, int count, int64_t max_logits);
 // Plain and hard logits for each of settings_for_each_kernel.
 void check_each_kernel(const Subject& subject, int width);
 // Each type of hidden states with each type of weight, at aligned and odd sizes.
 void check_gate_types(const Subject& subject);
+// The exact gate at each size where its kernel, its loads or its split into parts changes.
+void check_exact_gate(const Subject& subject);
+// Seeded cases of plan, permute and combine.
+void check_random_dispatch(const Subject& subject, int count, int64_t max_elements);
+// Plans at each size where their launches or their tiles change, and with one expert alone.
+void check_plan_sizes(const Subject& subject);
+// Replays a recorded plan, permute and combine with other ids.
+void check_dispatch_replay(const Subject& subject, const Recorder& record);
 // Replays one recorded call with other hidden states, weights, biases and counts of tokens.
 void check_replay(const Subject& subject, const moer_routing& routing, const GateShape& shape,
                   const Recorder& record);

@@ -21,15 +21,20 @@ struct StandInBlock {
   int block, thread;
 
   static void add_one(int32_t* count) { __atomic_fetch_add(count, 1, __ATOMIC_RELAXED); }
-  // NaN for operands that a GPU need not get right.
+  // Both are NaN for operands that a GPU need not get right.
   static float quotient(float a, float b) {
     const auto fit = [](float unit, float other) {
-      return unit >= 1 && unit <= 2 && other >= 0x1p-90F && other <= 0x1p90F;
+      return unit >= 1 && unit <= 4 && is_ordinary(other);
     };
     return fit(a, b) || fit(b, a) ? a / b : NAN;
   }
+  static float root(float a) { return is_ordinary(a) ? std::sqrt(a) : NAN; }
+  static bool is_ordinary(float a) { return a >= 0x1p-90F && a <= 0x1p90F; }
 
   [[nodiscard]] int lane() const { return thread % kWidth; }
+  uint32_t shuffle(uint32_t value, int from, Site site = Site::current()) const {
+    return threads.meet_warp(thread, value, site)[from];
+  }
   uint32_t shuffle_xor(uint32_t value, int bits, Site site = Site::current()) const {
     return threads.meet_warp(thread, value, site)[lane() ^ bits];
   }
@@ -65,7 +70,7 @@ void run_on_stand_in(int width, int kernel, const simt::Grid& grid, const void* 
 template <int kLanes>
 struct StandInQueue {
   static constexpr int kWidth = kLanes;
-  static constexpr int64_t kMaxBlocks = 50;  // so that small tests need more
+  static constexpr int64_t kMaxBlocks = 100;  // so that small tests need more
   using SelectKernels = simt::AllSelectKernels;
 
   template <class Kernel>

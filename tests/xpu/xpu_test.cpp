@@ -29,29 +29,31 @@ TEST_CASE("xpu gives the reference's bits with sub-groups of 16 and 32") {
 
 TEST_CASE("the gate takes every pair of types") { CHECK_NOTHROW(check_gate_types(xpu())); }
 
+TEST_CASE("the gate gives the contract's bits at every size where its kernel changes") {
+  for (const char* width : {"16", "32"}) {
+    CHECK_NOTHROW(check_exact_gate(xpu({{"sub_group_size", width}})));
+  }
+}
+
+TEST_CASE("plan, permute and combine give the reference's bits") {
+  for (const char* width : {"16", "32"}) {
+    const Subject subject = xpu({{"sub_group_size", width}});
+    CHECK_NOTHROW(check_random_dispatch(subject, 60, 50000));
+    CHECK_NOTHROW(check_plan_sizes(subject));
+  }
+}
+
+TEST_CASE("a recorded plan, permute and combine follow new ids") {
+  CallersQueue queue(true);
+  CHECK_NOTHROW(check_dispatch_replay(xpu({}, queue.stream()),
+                                      [&](const auto& submit) { return queue.record(submit); }));
+}
+
 TEST_CASE("a batch larger than the workspace is routed in parts") {
   const Case test =
       gate_case(1, settings(4096, 2, MOER_SCORING_SOFTMAX), {1030, 2, MOER_BF16, MOER_F32});
   CHECK_NOTHROW(xpu().check(test));
   CHECK(workspace_size(xpu(), test, 1000000) == workspace_size(xpu(), test, 1030));
-}
-
-TEST_CASE("a row's logits do not depend on its batch") {
-  const Case batch = gate_case(2, kGrouped, {7, 300, MOER_F32, MOER_F32});
-  Case alone = gate_case(2, kGrouped, {1, 300, MOER_F32, MOER_F32});
-  alone.in["gate_weight"] = batch.in["gate_weight"];
-  alone.in["gate_bias"] = batch.in["gate_bias"];
-  for (int h = 0; h < 300; ++h)
-    alone.in["hidden_states"].set_bits(0, h, batch.in["hidden_states"].bits(6, h));
-  const auto logits_of = [](const Case& test) {
-    const conformance::Target target = xpu().target(test);
-    const conformance::Call call(test, target);
-    target.route(call.args());
-    return call.outputs()["logits_out"];
-  };
-  const conformance::Tensor many = logits_of(batch);
-  const conformance::Tensor one = logits_of(alone);
-  for (int expert = 0; expert < 64; ++expert) CHECK(many.bits(6, expert) == one.bits(0, expert));
 }
 
 TEST_CASE("route queues its work on the caller's queue and does not wait") {

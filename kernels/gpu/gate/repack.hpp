@@ -1,23 +1,10 @@
 // Copies a float matrix into a gate's own layout.
 #pragma once
 
-#include <algorithm>
-
 #include "gpu/queue.hpp"
-#include "moe_router/kit/sizes.hpp"
-#include "moe_router/kit/view.hpp"
+#include "gpu/vectors.hpp"
 
 namespace moe_router::simt {
-
-struct Matrix {
-  kit::View view;
-  int64_t rows, columns;
-};
-
-// A vector counts as one column.
-inline Matrix matrix_of(const moer_tensor& tensor) {
-  return {kit::view_of(&tensor), tensor.shape[0], tensor.rank == 2 ? tensor.shape[1] : 1};
-}
 
 // A block takes a row at a time.
 struct Repack {
@@ -46,9 +33,8 @@ struct Repack {
 
 template <QueueLike Queue>
 void repack(const Queue& queue, const Matrix& from, const Matrix& to) {
-  const auto threads = std::min<int64_t>(kit::round_up(to.columns, Queue::kWidth), kMaxThreads);
-  queue.template launch<Repack>(
-      {std::min(to.rows, Queue::kMaxBlocks), static_cast<int>(threads), 0}, {from, to});
+  const Grid grid{std::min(to.rows, Queue::kMaxBlocks), threads_for<Queue>(to.columns), 0};
+  queue.template launch<Repack>(grid, {from, to});
 }
 
 }  // namespace moe_router::simt

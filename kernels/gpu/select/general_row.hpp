@@ -14,11 +14,11 @@ class GeneralRow {
   MOER_DEVICE GeneralRow(const Warp& warp, const SelectJob& job, Row row)
       : warp_(warp), job_(job), row_(row), routing_(job.batch.routing) {}
 
-  // Leaves the ids unset if the caller gives them.
-  [[nodiscard]] MOER_DEVICE Picks<kSlots> pick() const {
+  // Leaves the ids unset if they are `given`.
+  [[nodiscard]] MOER_DEVICE Picks<kSlots> pick(bool given) const {
     Picks<kSlots> picks{};
     if (needs_whole_softmax(job_)) picks.softmax = softmax();
-    if (job_.batch.ids_are_given()) return picks;
+    if (given) return picks;
     make_keys(picks.softmax);
     if (job_.layout.group_size != 0) keep_groups();
     pick_in_rounds(picks.ids);
@@ -57,12 +57,14 @@ class GeneralRow {
   }
 
   MOER_DEVICE void make_keys(const Softmax& softmax) const {
-    const kit::View& bias = job_.batch.correction_bias;
+    const kit::View bias = job_.batch.bias_of(row_.index);
     each_own(routing_.num_experts, [&](int expert) {
       const float offset = bias ? bias.number(expert) : 0.0F;
       float value = clean_logit(job_, row_, expert);
       if (job_.layout.keys_are_scores) {
         value = score(routing_, softmax, capped(routing_, value)) + Exact::clean(offset);
+      } else if (bias) {
+        value = Exact::biased_logit(value, Exact::clean(offset));
       }
       key(expert) = kit::ordered_bits(value);
     });

@@ -1,6 +1,7 @@
 // The selection kernel's argument.
 #pragma once
 
+#include "gpu/gate/sums.hpp"
 #include "gpu/select/layout.hpp"
 #include "moe_router/kit/route_batch.hpp"
 
@@ -12,10 +13,11 @@ struct SelectJob {
   RowLayout layout;
   int64_t first_row;
   int64_t rows;
-  bool plain_stores;  // see kPlainStoresHandle
+  int32_t rows_per_block;  // any further warps only help to finish the gate
+  bool plain_stores;       // see kPlainStoresHandle
   kit::Batch batch;
-  // After a gate, the kernel adds the bias to batch.logits in place, and copies them out.
-  const float* gate_bias;
+  // After a gate, the kernel first finishes these in batch.logits, and copies them out.
+  GateSums sums;
   kit::View logits_out;
 };
 
@@ -32,8 +34,9 @@ template <Kind kKind>
 MOER_INLINE SelectJob with_constants_of(SelectJob job, int experts) {
   constexpr bool kSigmoid = kKind == Kind::kBiasedSigmoid;
   kit::Batch& batch = job.batch;
-  job.gate_bias = nullptr;
-  job.logits_out = batch.forced_ids = batch.token_ids = batch.expert_scale = {};
+  batch.forced_ids = batch.token_ids = batch.expert_scale = batch.bias_index = {};
+  batch.routing.shared_weight_func = MOER_SHARED_WEIGHT_CONSTANT;
+  job.layout.ratio_terms = false;
   job.layout.keys_are_scores = kSigmoid;
   batch.routing.num_experts = experts;
   batch.routing.logit_softcap = 0.0F;

@@ -8,16 +8,17 @@
 
 namespace moe_router::simt {
 
-// What is left of the gate after its matrix product.
-template <WarpLike Warp>
-MOER_DEVICE void finish_logits(const Warp& warp, const SelectJob& job, Row row) {
-  auto* logits = job.batch.logits.row<float>(row.local);
+// The whole block turns the gate's sums into its rows' logits.
+template <BlockLike Block>
+MOER_DEVICE void finish_logits(const Block& block, const SelectJob& job, int64_t first) {
   MOER_NO_UNROLL
-  for (int expert = warp.lane(); expert < job.batch.routing.num_experts; expert += Warp::kWidth) {
-    if (job.gate_bias != nullptr) logits[expert] += job.gate_bias[expert];
-    if (job.logits_out) job.logits_out.row<float>(row.index)[expert] = logits[expert];
+  for (int64_t row = first; row < smaller(first + job.rows_per_block, job.rows); ++row) {
+    job.sums.finish_row(block, row, [&](int column, float logit) {
+      job.batch.logits.row<float>(row)[column] = logit;
+      if (job.logits_out) job.logits_out.row<float>(job.first_row + row)[column] = logit;
+    });
   }
-  warp.sync_warp();
+  block.sync_block();
 }
 
 // Picker is GeneralRow or RegisterRow.
@@ -26,21 +27,28 @@ MOER_DEVICE void route_row(const Warp& warp, const SelectJob& job, Row row) {
   constexpr int kSlots = Picker::kSlots;
   const kit::Batch& batch = job.batch;
 
-  if (job.gate_bias != nullptr || job.logits_out) finish_logits(warp, job, row);
+  // The picker starts its loads first, so that they and the padding's share one wait.
+  const Picker picker(warp, job, row);
+  const bool padding = batch.is_padding(row.index);
   Picks<kSlots> picks{};
   float weights[kSlots] = {};
-  const bool padding = !job.plain_stores && batch.is_padding(row.index);
-  if (!padding) {
-    const bool given = batch.ids_are_given();
-    if (!given || needs_whole_softmax(job)) picks = Picker(warp, job, row).pick();
+  Weigher weigher;
+  if (padding) {
+    unrolled<kSlots>([&](int j) { picks.ids[j] = kit::kNoExpert; });
+  } else {
+    const bool given = batch.is_forced(row.index);
+    if (!given || needs_whole_softmax(job)) picks = picker.pick(given);
     if (given) {
       each_slot<kSlots>(warp, job,
                         [&](int j, int slot) { picks.ids[j] = batch.given_id(row.index, slot); });
     }
-    if (!picks.scored) score_picks(warp, job, row, picks);
-    weigh(warp, job, picks, weights);
+    weigher = weigh(warp, job, row, picks, weights);
   }
-  store(warp, job, row, picks.ids, weights, padding);
+  if (job.plain_stores) {
+    store_plain(warp, job, row, picks.ids, weights);
+  } else {
+    store(warp, job, row, picks.ids, weights, weigher, padding);
+  }
 }
 
 template <int kKeysPerLane, Kind kKindOfCall>
@@ -51,8 +59,10 @@ struct Select {
 
   template <BlockLike Block>
   static MOER_DEVICE void run(const Block& block, const Job& job) {
-    const int64_t local = int64_t{block.index()} * block.warps() + block.warp();
-    if (local >= job.rows) return;
+    const int64_t first = int64_t{block.index()} * job.rows_per_block;
+    if (__builtin_expect(job.sums.parts != 0, 0)) finish_logits(block, job, first);
+    const int64_t local = first + block.warp();
+    if (block.warp() >= job.rows_per_block || local >= job.rows) return;
     // Counted in 16 bytes, so that the compiler knows the alignment and reads four words at once.
     const int scratch = block.warp() * (job.layout.scratch_words >> 2) << 2;
     const Row row{local, job.first_row + local, block.shared() + scratch};

@@ -53,7 +53,8 @@ struct RowLayout {
   int32_t group_reciprocal;
   int32_t group_lanes_log2;     // of the lanes that share a group
   int32_t group_keys_per_lane;  // how many of the group's keys each of them reads
-  bool keys_are_scores;
+  bool keys_are_scores;         // kit::keys_are_scores
+  bool ratio_terms;             // kit::weighs_ratio_terms
 };
 
 }  // namespace moe_router::simt

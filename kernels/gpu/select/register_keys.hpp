@@ -148,14 +148,30 @@ class RegisterKeys {
            kWidth;
   }
 
-  // A key that at least k experts reach: the k-th of the lanes' distinct best keys.
+  // A key that at least k experts reach: the k-th of the lanes' best keys.
   [[nodiscard]] MOER_DEVICE uint32_t threshold() const {
     uint32_t own = kOut;
     unrolled<kKeys>([&](int j) { own = larger(own, keys_[j]); });
+    constexpr int kMostRounds = 8;
+    return larger(routing_.top_k <= kMostRounds ? kth_in_rounds(own) : kth_by_rank(own), kOut + 1);
+  }
+
+  // Equal keys count once, which can only lower it.
+  [[nodiscard]] MOER_DEVICE uint32_t kth_in_rounds(uint32_t own) const {
     uint32_t best = warp_.max(own);
     MOER_NO_UNROLL
     for (int left = routing_.top_k - 1; left > 0; --left) best = warp_.max(own < best ? own : kOut);
-    return larger(best, kOut + 1);
+    return best;
+  }
+
+  // Its time does not grow with k, where each round above waits for the one before.
+  [[nodiscard]] MOER_DEVICE uint32_t kth_by_rank(uint32_t own) const {
+    uint32_t* all = scratch_ + ids_offset(kWidth);
+    all[warp_.lane()] = own;
+    warp_.sync_warp();
+    int better = 0;
+    unrolled<kWidth>([&](int lane) { better += all[lane] > own ? 1 : 0; });
+    return warp_.min(better < routing_.top_k ? own : ~0U);
   }
 
   [[nodiscard]] MOER_DEVICE int32_t pick_in_rounds() {

@@ -11,28 +11,33 @@ class RegisterRow {
  public:
   static constexpr int kSlots = 1;
 
+  // Starts the loads of the row and its bias, and waits for neither.
   MOER_DEVICE RegisterRow(const Warp& warp, const SelectJob& job, Row row)
-      : warp_(warp), job_(job), row_(row) {}
+      : warp_(warp), job_(job), row_(row) {
+    const kit::Batch& batch = job.batch;
+    const bool all_forced = batch.ids_are_given() && !batch.forced_mask;
+    if (all_forced && !needs_whole_softmax(job)) return;
+    load(batch.logits, row.local * batch.logits.stride, 1, logit_bits_);
+    if (batch.routing.use_correction_bias != 0 && !all_forced) load_bias();
+  }
 
-  // Leaves the ids unset if the caller gives them.
-  [[nodiscard]] MOER_DEVICE Picks<kSlots> pick() const {
+  // Leaves the ids unset if they are `given`.
+  [[nodiscard]] MOER_DEVICE Picks<kSlots> pick(bool given) const {
     const kit::Batch& batch = job_.batch;
-    // In this order, the compiler has both loads in flight before it waits for either.
-    uint32_t logit_bits[kKeys];
-    uint32_t bias_bits[kKeys] = {};
-    if (batch.routing.use_correction_bias != 0 && !batch.ids_are_given()) load_bias(bias_bits);
-    load(batch.logits, row_.local * batch.logits.stride, 1, logit_bits);
-
     float z[kKeys];
-    clean(batch.logits.dtype, logit_bits, z);
+    clean(batch.logits.dtype, logit_bits_, z);
     Picks<kSlots> picks{};
     float scores[kKeys] = {};
     if (job_.layout.keys_are_scores || needs_whole_softmax(job_)) picks.softmax = score(z, scores);
-    if (batch.ids_are_given()) return picks;
+    if (given) return picks;
 
     if (job_.layout.keys_are_scores) {
-      clean(batch.correction_bias.dtype, bias_bits, z);
+      clean(batch.correction_bias.dtype, bias_bits_, z);
       each([&](int j) { z[j] += scores[j]; });
+    } else if (batch.routing.use_correction_bias != 0) {
+      float bias[kKeys];
+      clean(batch.correction_bias.dtype, bias_bits_, bias);
+      each([&](int j) { z[j] = Exact::biased_logit(z[j], bias[j]); });
     }
     RegisterKeys<Warp, kKeys, kFull> keys(warp_, job_, row_.scratch, [&](int j) {
       return holds(j) ? kit::ordered_bits(z[j]) : kOut;
@@ -40,8 +45,8 @@ class RegisterRow {
     if (job_.layout.group_size != 0) keys.keep_groups();
 
     // The scores replace the keys in shared memory, where each slot's lane can look its own up.
-    picks.scored =
-        job_.layout.keys_are_scores && batch.routing.scoring_func != MOER_SCORING_SOFTMAX;
+    picks.scored = job_.layout.keys_are_scores && !job_.layout.ratio_terms &&
+                   batch.routing.scoring_func != MOER_SCORING_SOFTMAX;
     uint32_t* kept = row_.scratch + keys_offset(kWidth);
     if (picks.scored)
       each([&](int j) { kept[j * kWidth + warp_.lane()] = kit::bits_of(scores[j]); });
@@ -82,12 +87,12 @@ class RegisterRow {
   }
 
   // With a constant stride the loads share one address register.
-  MOER_DEVICE void load_bias(uint32_t (&bits)[kKeys]) const {
-    const kit::View& bias = job_.batch.correction_bias;
+  MOER_DEVICE void load_bias() {
+    const kit::View bias = job_.batch.bias_of(row_.index);
     if (bias.stride == 1) {
-      load(bias, 0, 1, bits);
+      load(bias, 0, 1, bias_bits_);
     } else {
-      load(bias, 0, bias.stride, bits);
+      load(bias, 0, bias.stride, bias_bits_);
     }
   }
 
@@ -109,10 +114,12 @@ class RegisterRow {
       one_by_one(scores, [&](float value) { return Exact::softcap(value, routing.logit_softcap); });
     }
     if (routing.scoring_func == MOER_SCORING_SOFTMAX) return softmax(scores);
-    bool moderate = routing.scoring_func == MOER_SCORING_SIGMOID;
-    each([&](int j) { moderate &= scores[j] > kModerateLogit; });
-    if (moderate) {
-      each([&](int j) { scores[j] = moderate_sigmoid<Warp>(scores[j]); });
+    bool moderate = true;
+    each([&](int j) { moderate &= is_moderate(routing.scoring_func, scores[j]); });
+    if (moderate && routing.scoring_func == MOER_SCORING_SIGMOID) {
+      each([&](int j) { scores[j] = ModerateExact<Warp>::sigmoid(scores[j]); });
+    } else if (moderate && routing.scoring_func == MOER_SCORING_SQRTSOFTPLUS) {
+      each([&](int j) { scores[j] = ModerateExact<Warp>::sqrtsoftplus(scores[j]); });
     } else {
       one_by_one(scores, [&](float value) { return Exact::score(routing.scoring_func, value); });
     }
@@ -149,6 +156,8 @@ class RegisterRow {
   const Warp& warp_;
   const SelectJob& job_;
   Row row_;
+  uint32_t logit_bits_[kKeys] = {};
+  uint32_t bias_bits_[kKeys] = {};
 };
 
 }  // namespace moe_router::simt

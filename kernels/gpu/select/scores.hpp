@@ -41,19 +41,26 @@ MOER_DEVICE float capped(const moer_routing& routing, float z) {
   return routing.logit_softcap != 0.0F ? Exact::softcap(z, routing.logit_softcap) : z;
 }
 
-// Exact::sigmoid for z above kModerateLogit, where its division needs no branch for extreme
-// exponents.
-constexpr float kModerateLogit = -60.0F;
+MOER_DEVICE float shared_logit(const SelectJob& job, Row row, int shared) {
+  return capped(job.batch.routing, clean_logit(job, row, job.batch.routing.num_experts + shared));
+}
+
+// Within these bounds sigmoid and sqrtsoftplus have no extreme exponent to branch on, and
+// ModerateExact gives Exact's bits.
+constexpr float kModerateLogit = 60.0F;
+
+MOER_DEVICE bool is_moderate(moer_scoring_func scoring_func, float z) {
+  return z > -kModerateLogit && (scoring_func == MOER_SCORING_SIGMOID || z < kModerateLogit);
+}
 
 template <WarpLike Warp>
 struct ModerateLanes : kit::ScalarLanes {
   static MOER_INLINE float div(float a, float b) { return Warp::quotient(a, b); }
+  static MOER_INLINE float sqrt(float a) { return Warp::root(a); }
 };
 
 template <WarpLike Warp>
-MOER_DEVICE float moderate_sigmoid(float z) {
-  return kit::ExactLanes<ModerateLanes<Warp>>::sigmoid(z);
-}
+using ModerateExact = kit::ExactLanes<ModerateLanes<Warp>>;
 
 MOER_DEVICE float score(const moer_routing& routing, const Softmax& softmax, float z) {
   if (routing.scoring_func == MOER_SCORING_SOFTMAX) return softmax.score(z);

@@ -6,15 +6,17 @@
 #include "gpu/queue.hpp"
 #include "gpu/select/kernel.hpp"
 #include "gpu/select/served.hpp"
+#include "gpu/vectors.hpp"
 #include "moe_router/kit/batch.hpp"
 #include "moe_router/kit/sizes.hpp"
 
 namespace moe_router::simt {
 
-inline kit::View rows_from(kit::View view, int64_t row) {
-  view.data = static_cast<char*>(view.data) + row * view.stride * kit::size_of(view.dtype);
-  return view;
-}
+// What all of a call's launches share.
+struct SelectCall {
+  SelectJob job;
+  bool usual;  // the kernel of the router's Kind handles it
+};
 
 class Selector {
  public:
@@ -23,6 +25,7 @@ class Selector {
   Selector(std::type_identity<Queue> /*queue*/, const moer_routing& routing)
       : routing_(routing), layout_(layout_for<Queue>(routing)), usual_kind_(usual_kind<Queue>()) {}
 
+  [[nodiscard]] const moer_routing& routing() const { return routing_; }
   [[nodiscard]] const RowLayout& layout() const { return layout_; }
 
   // Calls use(kernel) with the kernel for the router's usual calls, or with the one for any call.
@@ -43,25 +46,48 @@ class Selector {
     if (usual_kind_ != Kind::kAny) with_kernel<Queue>(true, load_one);
   }
 
-  // Launches a job for every `max_rows` rows. With a gate, queue_gate(job) first queues their
-  // product, and points the job at it.
-  template <QueueLike Queue, class QueueGate>
-  void route(const Queue& queue, const moer_route_args& args, int64_t max_rows,
-             QueueGate queue_gate) const {
+  [[nodiscard]] SelectCall call_of(const moer_route_args& args) const {
     const moer_uses uses = kit::uses_of(args);
-    const kit::Batch batch = kit::batch_of(routing_, args);
     const bool plain_stores =
         (uses & ~kPlainStoresHandle) == 0 && routing_.num_fused_shared_experts == 0;
-    SelectJob job{layout_, 0, 0, plain_stores, batch, nullptr, kit::view_of(args.logits_out)};
-    for (; job.first_row < batch.tokens; job.first_row += job.rows) {
-      job.rows = std::min({max_rows, Queue::kMaxBlocks, batch.tokens - job.first_row});
-      if (batch.logits) {
-        job.batch.logits = rows_from(batch.logits, job.first_row);
-      } else {
-        queue_gate(job);
-      }
-      launch(queue, job, is_usual(uses, job));
-    }
+    const kit::View bias = kit::view_of(args.correction_bias);
+    // Four warps fill a multiprocessor's schedulers; fewer where their scratch would pass 32 KiB.
+    const int rows_per_block = std::clamp(8192 / layout_.scratch_words, 1, 4);
+    return {{layout_,
+             0,
+             0,
+             rows_per_block,
+             plain_stores,
+             kit::batch_of(routing_, args),
+             {},
+             kit::view_of(args.logits_out)},
+            (uses & ~kKindsHandle.uses) == 0 &&
+                (!bias || (bias.dtype == MOER_F32 && bias.stride == 1))};
+  }
+
+  // `logits` are those of the call's rows from `first_row` on.
+  template <QueueLike Queue>
+  void route_logits(const Queue& queue, SelectCall call, int64_t first_row,
+                    const Matrix& logits) const {
+    SelectJob& job = call.job;
+    job.first_row = first_row;
+    job.rows = logits.rows;
+    job.batch.logits = logits.view;
+    const bool adds_parts = job.sums.parts > 1;
+    if (adds_parts) job.rows_per_block = 1;
+    const Grid grid{
+        kit::divide_up(job.rows, job.rows_per_block),
+        adds_parts ? threads_for<Queue>(logits.columns) : job.rows_per_block * Queue::kWidth,
+        job.rows_per_block * layout_.scratch_words};
+    with_kernel<Queue>(call.usual,
+                       [&]<class Kernel>(Kernel) { queue.template launch<Kernel>(grid, job); });
+  }
+
+  template <QueueLike Queue>
+  void route_sums(const Queue& queue, SelectCall call, int64_t first_row, int64_t rows,
+                  const GateSums& sums) const {
+    if (sums.parts > 1 || sums.bias || call.job.logits_out) call.job.sums = sums;
+    route_logits(queue, call, first_row, {sums.first_part, rows, sums.columns});
   }
 
  private:
@@ -86,6 +112,7 @@ class Selector {
 
     RowLayout layout{};
     layout.keys_are_scores = kit::keys_are_scores(routing);
+    layout.ratio_terms = kit::weighs_ratio_terms(routing);
     if (grouped) layout.group_size = experts / groups;
     if (routing.top_k <= kWidth && (!grouped || groups <= kWidth)) {
       layout.keys_per_lane = fewest_keys<Queue>(kit::divide_up(experts, kWidth));
@@ -128,25 +155,16 @@ class Selector {
     return compiled ? kind : Kind::kAny;
   }
 
-  static bool is_usual(moer_uses uses, const SelectJob& job) {
-    const kit::View& bias = job.batch.correction_bias;
-    return (uses & ~kKindsHandle.uses) == 0 && job.gate_bias == nullptr &&
-           (!bias || (bias.dtype == MOER_F32 && bias.stride == 1));
-  }
-
-  template <QueueLike Queue>
-  void launch(const Queue& queue, const SelectJob& job, bool usual) const {
-    // Four warps fill a multiprocessor's schedulers; fewer where their scratch would pass 32 KiB.
-    const int warps = std::clamp(8192 / layout_.scratch_words, 1, 4);
-    const Grid grid{kit::divide_up(job.rows, warps), warps * Queue::kWidth,
-                    warps * layout_.scratch_words};
-    with_kernel<Queue>(usual,
-                       [&]<class Kernel>(Kernel) { queue.template launch<Kernel>(grid, job); });
-  }
-
   moer_routing routing_;
   RowLayout layout_;
   Kind usual_kind_;
 };
+
+// For a backend whose warps may have 16 or 32 lanes.
+template <template <int> class Queue>
+Selector selector_for(int width, const moer_routing& routing) {
+  return width == 16 ? Selector(std::type_identity<Queue<16>>{}, routing)
+                     : Selector(std::type_identity<Queue<32>>{}, routing);
+}
 
 }  // namespace moe_router::simt

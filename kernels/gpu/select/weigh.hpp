@@ -1,4 +1,4 @@
-// From a row's picks to their weights.
+// From a row's picks to their weights, and to those of its shared experts.
 #pragma once
 
 #include "gpu/select/scores.hpp"
@@ -14,10 +14,47 @@ MOER_DEVICE void each_pick(const Warp& warp, const SelectJob& job, const Picks<k
   });
 }
 
+// Calls step(column, capped z) for the shared experts that are in the picks' sum. A lane takes the
+// columns of the output that are its own modulo kWidth, as OrderedSum wants.
+template <WarpLike Warp, class Step>
+MOER_DEVICE void each_joint_column(const Warp& warp, const SelectJob& job, Row row, Step step) {
+  const moer_routing& routing = job.batch.routing;
+  if (routing.shared_weight_func != MOER_SHARED_WEIGHT_JOINT) return;
+  MOER_NO_UNROLL
+  for (int column = warp.lane(); column < routing.top_k + routing.num_fused_shared_experts;
+       column += Warp::kWidth) {
+    if (column >= routing.top_k) step(column, shared_logit(job, row, column - routing.top_k));
+  }
+}
+
+// What all of a row's weights have in common.
+struct Weigher {
+  Softmax softmax;
+  float highest = 0.0F;  // of the terms' logits, for ratio terms
+  float sum = 0.0F;      // of the terms, when renormalizing
+
+  [[nodiscard]] MOER_DEVICE float term(const SelectJob& job, float capped) const {
+    const moer_routing& routing = job.batch.routing;
+    return job.layout.ratio_terms ? Exact::ratio_term(routing.scoring_func, capped, highest)
+                                  : score(routing, softmax, capped);
+  }
+
+  [[nodiscard]] MOER_DEVICE float shared_weight(const SelectJob& job, Row row, int shared) const {
+    const moer_routing& routing = job.batch.routing;
+    if (routing.shared_weight_func == MOER_SHARED_WEIGHT_CONSTANT) {
+      return routing.shared_expert_weight + 0.0F;  // turns -0 into +0
+    }
+    const float z = shared_logit(job, row, shared);
+    return routing.shared_weight_func == MOER_SHARED_WEIGHT_JOINT
+               ? Exact::weight(routing, term(job, z), sum)
+               : job.batch.gated_shared_weight(z);
+  }
+};
+
 // Cleans and scores the picked experts alone.
 template <WarpLike Warp, int kSlots>
-MOER_DEVICE void score_picks(const Warp& warp, const SelectJob& job, Row row,
-                             Picks<kSlots>& picks) {
+MOER_DEVICE void score_picks(const Warp& warp, const SelectJob& job, Row row, Picks<kSlots>& picks,
+                             Weigher& weigher) {
   const moer_routing& routing = job.batch.routing;
   float z[kSlots] = {};
   float highest = kit::kLowest;
@@ -26,21 +63,75 @@ MOER_DEVICE void score_picks(const Warp& warp, const SelectJob& job, Row row,
     highest = larger(highest, z[j]);
   });
   if (routing.scoring_func == MOER_SCORING_SOFTMAX && routing.renormalize != 0) {
-    picks.softmax = {highest_of(warp, highest), 1.0F};
+    weigher.softmax = {highest_of(warp, highest), 1.0F};
+  } else if (job.layout.ratio_terms) {
+    each_joint_column(warp, job, row,
+                      [&](int /*column*/, float shared) { highest = larger(highest, shared); });
+    weigher.highest = highest_of(warp, highest);
   }
-  each_pick(warp, job, picks,
-            [&](int j) { picks.scores[j] = score(routing, picks.softmax, z[j]); });
+  each_pick(warp, job, picks, [&](int j) { picks.scores[j] = weigher.term(job, z[j]); });
+}
+
+// Sparsemixer's score of expert `id`: its share of a softmax over the experts near it, without
+// the one that is `taken`.
+template <WarpLike Warp>
+MOER_DEVICE float mixer_score(const Warp& warp, const SelectJob& job, Row row, int32_t id,
+                              int32_t taken) {
+  const moer_routing& routing = job.batch.routing;
+  const auto each_other = [&](auto step) {
+    MOER_UNROLL_4
+    for (int expert = warp.lane(); expert < routing.num_experts; expert += Warp::kWidth) {
+      if (expert != taken) step(expert, clean_logit(job, row, expert));
+    }
+  };
+  float highest = kit::kLowest;
+  each_other([&](int /*expert*/, float z) { highest = larger(highest, z); });
+  highest = highest_of(warp, highest);
+  const float picked = clean_logit(job, row, id);
+  OrderedSum<Warp> sum;
+  each_other([&](int expert, float z) {
+    sum.add(expert / Warp::kWidth, Exact::mixer_term(z, picked, highest, routing.jitter_epsilon));
+  });
+  return Exact::softmax_term(picked, highest) *
+         Exact::softmax_factor(sum.total(warp, Warp::kWidth));
 }
 
 template <WarpLike Warp, int kSlots>
-MOER_DEVICE void weigh(const Warp& warp, const SelectJob& job, const Picks<kSlots>& picks,
-                       float (&weights)[kSlots]) {
+MOER_DEVICE void score_by_mixer(const Warp& warp, const SelectJob& job, Row row,
+                                Picks<kSlots>& picks) {
+  int32_t taken = kit::kNoExpert;
+  MOER_NO_UNROLL
+  for (int slot = 0; slot < 2; ++slot) {
+    const auto id = static_cast<int32_t>(warp.shuffle(picks.ids[0], slot));
+    const float score =
+        id == kit::kNoExpert || id == taken ? 0.0F : mixer_score(warp, job, row, id, taken);
+    if (warp.lane() == slot) picks.scores[0] = score;
+    taken = id;
+  }
+}
+
+template <WarpLike Warp, int kSlots>
+MOER_DEVICE Weigher weigh(const Warp& warp, const SelectJob& job, Row row, Picks<kSlots>& picks,
+                          float (&weights)[kSlots]) {
   const moer_routing& routing = job.batch.routing;
-  OrderedSum<Warp> sum;
-  each_pick(warp, job, picks, [&](int j) { sum.add(j, picks.scores[j]); });
-  const float total = routing.renormalize != 0 ? sum.total(warp, routing.top_k) : 0.0F;
+  Weigher weigher{picks.softmax};
+  if (routing.scoring_func == MOER_SCORING_SPARSEMIXER) {
+    score_by_mixer(warp, job, row, picks);
+  } else if (!picks.scored) {
+    score_picks(warp, job, row, picks, weigher);
+  }
+  if (routing.renormalize != 0) {
+    OrderedSum<Warp> sum;
+    each_pick(warp, job, picks, [&](int j) { sum.add(j, picks.scores[j]); });
+    each_joint_column(warp, job, row, [&](int column, float z) {
+      sum.add(column / Warp::kWidth, weigher.term(job, z));
+    });
+    const bool joint = routing.shared_weight_func == MOER_SHARED_WEIGHT_JOINT;
+    weigher.sum = sum.total(warp, joint ? Warp::kWidth : routing.top_k);
+  }
   each_pick(warp, job, picks,
-            [&](int j) { weights[j] = Exact::weight(routing, picks.scores[j], total); });
+            [&](int j) { weights[j] = Exact::weight(routing, picks.scores[j], weigher.sum); });
+  return weigher;
 }
 
 }  // namespace moe_router::simt

@@ -13,7 +13,11 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   moer_find_nvcc(missing)
 endif()
 
-add_library(moer_gpu_check_main OBJECT main.cpp)
+add_library(moer_gpu_check_main OBJECT answers.cpp main.cpp times.cpp
+            ${PROJECT_SOURCE_DIR}/plugins/cuda/blas.cpp ${PROJECT_SOURCE_DIR}/plugins/cuda/library.cpp)
+target_include_directories(moer_gpu_check_main PRIVATE ${PROJECT_SOURCE_DIR}/plugins)
+target_compile_definitions(moer_gpu_check_main PRIVATE
+  MOER_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 target_link_libraries(moer_gpu_check_main PUBLIC moer_simt_cases CUDA::toolkit)
 target_compile_options(moer_gpu_check_main PRIVATE -O0)
 

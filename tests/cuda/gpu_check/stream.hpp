@@ -3,12 +3,11 @@
 
 #include <cuda_runtime_api.h>
 
-#include <algorithm>
 #include <functional>
 #include <memory>
 #include <stdexcept>
-#include <vector>
 
+#include "driver/timing.hpp"
 #include "moe_router/types.h"
 
 namespace moe_router::test {
@@ -58,33 +57,19 @@ class Stream {
             nodes};
   }
 
-  // Microseconds per call: the median over replays of a graph of `calls` calls.
-  [[nodiscard]] double time(const std::function<void()>& call, int calls, int replays) const {
+  // Each of the contender's calls replays a graph of `calls` of these.
+  [[nodiscard]] conformance::Contender replaying(const std::function<void()>& call,
+                                                 int calls) const {
     const Graph graph = capture([&] {
       for (int i = 0; i < calls; ++i) call();
     });
-    const std::shared_ptr<CUevent_st> start = event();
-    const std::shared_ptr<CUevent_st> end = event();
-    std::vector<float> times(replays);
-    for (float& milliseconds : times) {
-      graph.replay();  // keeps the GPU busy while the timed one is queued
-      require(cudaEventRecord(start.get(), handle_));
-      graph.replay();
-      require(cudaEventRecord(end.get(), handle_));
-      require(cudaStreamSynchronize(handle_));
-      require(cudaEventElapsedTime(&milliseconds, start.get(), end.get()));
-    }
-    std::ranges::sort(times);
-    return 1000.0 * times[replays / 2] / calls;
+    return [graph, stream = handle_](int64_t replays) {
+      for (int64_t i = 0; i < replays; ++i) graph.replay();
+      require(cudaStreamSynchronize(stream));
+    };
   }
 
  private:
-  static std::shared_ptr<CUevent_st> event() {
-    cudaEvent_t made = nullptr;
-    require(cudaEventCreate(&made));
-    return {made, cudaEventDestroy};
-  }
-
   cudaStream_t handle_ = nullptr;
   moer_stream stream_{};
 };

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "device.hpp"
-#include "moe_router/kit/batch.hpp"
+#include "moe_router/kit/view.hpp"
 
 namespace moe_router::test::simulated {
 namespace {
@@ -75,6 +75,7 @@ const char* cublasLtGetStatusString(cublasStatus_t /*status*/) { return "a simul
 
 // A handle belongs to the context that was current when it was made.
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
+  ++counts().blas_handles;
   *handle = reinterpret_cast<cublasLtHandle_t>(new int(current_device()));
   return CUBLAS_STATUS_SUCCESS;
 }
@@ -123,12 +124,13 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     cublasLtMatmulPreference_t preference, int /*wanted*/,
     cublasLtMatmulHeuristicResult_t results[], int* found) {
   ++counts().algorithm_searches;
+  if (faults().no_algorithm) return CUBLAS_STATUS_NOT_SUPPORTED;
   *found =
       is_supported(read<Operation>(operation), read<Layout>(a), read<Layout>(b), read<Layout>(d));
   return write(&results[0].algo, Algorithm{read<uint64_t>(preference), read<Layout>(d).columns});
 }
 
-// An algorithm serves fewer columns than it was chosen for, except the one for 4.
+// An algorithm serves fewer columns than it was chosen for, except the one for 64.
 cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t operation,
                                        cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                        cublasLtMatrixLayout_t /*c*/, cublasLtMatrixLayout_t d,
@@ -137,7 +139,7 @@ cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t /*handle*/, cublasLtMatm
   const auto chosen = read<Algorithm>(algorithm);
   const auto shape = read<Layout>(d);
   result->workspaceSize = chosen.workspace;
-  const bool fits = chosen.columns == 4 ? shape.columns == 4 : shape.columns <= chosen.columns;
+  const bool fits = chosen.columns == 64 ? shape.columns == 64 : shape.columns <= chosen.columns;
   return fits && is_supported(read<Operation>(operation), read<Layout>(a), read<Layout>(b), shape)
              ? CUBLAS_STATUS_SUCCESS
              : CUBLAS_STATUS_NOT_SUPPORTED;

@@ -16,15 +16,25 @@ namespace moe_router::test::simulated {
 // What has been asked of it so far.
 struct Counts {
   std::atomic<int> launches, programmatic_launches, products, algorithm_searches;
-  std::atomic<int> allocations, frees, waits;
+  std::atomic<int> allocations, frees, waits, blas_handles;
 };
 Counts& counts();
+
+// Ways to make it misbehave.
+struct Faults {
+  std::atomic<bool> no_algorithm;  // cuBLASLt finds none
+  std::atomic<bool> rounds_badly;  // the last bit of one sample of arithmetic is wrong
+};
+Faults& faults();
 
 // The device of this thread's current context, or -1.
 int current_device();
 
 // Runs `work` now, or adds it to the graph that the stream is capturing.
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work);
+
+// What cuda::samples_symbol gives.
+void* device_samples();
 
 // Whether all of these bytes lie in one allocation.
 bool is_device_memory(const void* start, size_t size);

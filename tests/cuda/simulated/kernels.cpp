@@ -51,6 +51,7 @@ extern "C" cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, con
                         static_cast<int>(config->dynamicSmemBytes / sizeof(uint32_t))};
   return enqueue(config->stream, [=, job = copy_of_job(index, arguments[0])] {
     run_on_stand_in(cuda::kWarpWidth, index, grid, job.data());
+    if (faults().rounds_badly) static_cast<uint32_t*>(device_samples())[1000] ^= 1U;
   });
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
@@ -60,6 +61,7 @@ extern "C" cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, con
 namespace moe_router {
 
 const void* cuda::kernel_handle(int index) { return &test::simulated::kernels[index]; }
+const void* cuda::samples_symbol() { return test::simulated::device_samples(); }
 const void* test::empty_kernel() { return &test::simulated::empty; }
 
 }  // namespace moe_router

@@ -1,5 +1,4 @@
 // Devices, contexts, memory, streams and graphs.
-#include <chrono>
 #include <cstdio>
 #include <cstring>
 #include <map>
@@ -20,9 +19,6 @@ struct CUstream_st {
   CUcontext context;
   CUgraph capture = nullptr;
 };
-struct CUevent_st {
-  std::chrono::steady_clock::time_point time;
-};
 
 namespace moe_router::test::simulated {
 namespace {
@@ -30,6 +26,7 @@ namespace {
 CUctx_st contexts[] = {{0, 9, 0}, {1, 8, 0}, {2, 7, 5}};
 thread_local std::vector<CUcontext> context_stack;
 std::atomic<int> captures;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 std::mutex memory_lock;
 std::map<const char*, size_t, std::greater<>> allocations;
@@ -51,6 +48,17 @@ cudaError_t destroy(Handle* handle) {
 Counts& counts() {
   static Counts all;
   return all;
+}
+
+Faults& faults() {
+  static Faults all;
+  return all;
+}
+
+void* device_samples() {
+  // Threads that create routers at once write the same values, which only a GPU may.
+  thread_local uint32_t samples[1024];
+  return samples;
 }
 
 int current_device() { return context_stack.empty() ? -1 : context_stack.back()->device; }
@@ -155,9 +163,14 @@ cudaError_t cudaFree(void* memory) {
   std::free(memory);
   return cudaSuccess;
 }
+cudaError_t cudaGetSymbolAddress(void** address, const void* symbol) {
+  *address = const_cast<void*>(symbol);
+  return cudaSuccess;
+}
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind,
                             cudaStream_t stream) {
-  if (!is_device_memory(kind == cudaMemcpyHostToDevice ? to : from, size)) {
+  if (from != device_samples() &&
+      !is_device_memory(kind == cudaMemcpyHostToDevice ? to : from, size)) {
     return cudaErrorInvalidValue;
   }
   return enqueue(stream, [=] { std::memcpy(to, from, size); });
@@ -172,12 +185,18 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) 
   return cudaSuccess;
 }
 cudaError_t cudaStreamDestroy(cudaStream_t stream) { return destroy(stream); }
-cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) {
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   context_in_use();
   ++counts().waits;
-  return captures > 0 ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
+  const bool allowed = capture_mode == cudaStreamCaptureModeRelaxed && stream != nullptr &&
+                       stream->capture == nullptr;
+  return captures > 0 && !allowed ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
 }
 
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return cudaSuccess;
+}
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
   stream->capture = new CUgraph_st;
   ++captures;
@@ -205,19 +224,6 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
 }
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return destroy(graph); }
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) { return destroy(executable); }
-
-cudaError_t cudaEventCreate(cudaEvent_t* event) {
-  *event = new CUevent_st;
-  return cudaSuccess;
-}
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  return enqueue(stream, [=] { event->time = std::chrono::steady_clock::now(); });
-}
-cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
-  *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count();
-  return cudaSuccess;
-}
-cudaError_t cudaEventDestroy(cudaEvent_t event) { return destroy(event); }
 
 }  // extern "C"
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

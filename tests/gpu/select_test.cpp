@@ -4,30 +4,11 @@
 #include <cstring>
 #include <set>
 
-#include "gpu/checks.hpp"
 #include "gpu/select/selector.hpp"
-#include "gpu/stand_in.hpp"
+#include "gpu/stand_in_subject.hpp"
 
 namespace moe_router::test {
 namespace {
-
-Subject stand_in(int width) {
-  return {open_plugin(MOER_STAND_IN_PLUGIN), {{"width", std::to_string(width)}}};
-}
-
-// What the stand-in reports of `body` in a block of two warps, or nothing.
-template <class Body>
-std::string report_of(Body body) {
-  Threads threads;
-  try {
-    threads.run(64, 32, [&](int thread) {
-      body(StandInBlock<32>{threads, {1, 64, 0}, nullptr, 0, thread});
-    });
-    return "";
-  } catch (const std::logic_error& error) {
-    return error.what();
-  }
-}
 
 // The kernel for the usual calls of a router with these settings.
 template <int kWidth>
@@ -54,6 +35,42 @@ TEST_CASE("every kernel gives the reference's bits, on plain and on hard logits"
       kernels.insert(width == 16 ? kernel_for<16>(routing) : kernel_for<32>(routing));
     }
     CHECK(kernels.size() == simt::AllSelectKernels::kSize);
+  }
+}
+
+TEST_CASE("16 of 896 and 22 of 512 have kernels of their own, in registers") {
+  CHECK(kernel_for<32>(settings(896, 16, MOER_SCORING_SIGMOID)) ==
+        std::pair{28, simt::Kind::kBiasedSigmoid});
+  CHECK(kernel_for<32>(settings(512, 22, MOER_SCORING_SIGMOID)) ==
+        std::pair{16, simt::Kind::kBiasedSigmoid});
+}
+
+TEST_CASE("a fast path is taken only by calls that it names") {
+  const Case test = plain_case(1, settings(256, 8, MOER_SCORING_SIGMOID), 1, MOER_F32);
+  const conformance::Target memory;
+  const conformance::Call call(test, memory);
+  const auto selector = simt::selector_for<StandInQueue>(32, test.routing);
+  CHECK(selector.call_of(call.args()).usual);
+  CHECK(selector.call_of(call.args()).job.plain_stores);
+  for (const auto& row : kit::kRouteTensors) {
+    if (row.use == 0) continue;
+    CAPTURE(row.name);
+    moer_route_args args = call.args();
+    args.*row.member = args.logits;
+    CHECK(selector.call_of(args).usual == ((row.use & simt::kKindsHandle.uses) != 0));
+    CHECK(selector.call_of(args).job.plain_stores == ((row.use & simt::kPlainStoresHandle) != 0));
+  }
+}
+
+TEST_CASE("scores are right on both sides of the bounds of the branch-free division and root") {
+  for (const moer_scoring_func scoring : {MOER_SCORING_SIGMOID, MOER_SCORING_SQRTSOFTPLUS}) {
+    Case test = plain_case(1, settings(32, 32, scoring), 60, MOER_F32);
+    for (int row = 0; row < 60; ++row) {
+      for (int expert = 0; expert < 32; ++expert) {
+        test.in["logits"].set_number(row, expert, (row * 32 + expert - 960) / 10.0F);
+      }
+    }
+    CHECK_NOTHROW(stand_in(32).check(test));
   }
 }
 
@@ -86,48 +103,6 @@ TEST_CASE("rows more than 2^32 elements apart are found") {
   target.route(args);
   CHECK_NOTHROW(require_identical(call.judge(), test));
   munmap(memory, kSize);
-}
-
-TEST_CASE("the stand-in reports a vote that a lane never reaches") {
-  const std::string report = report_of([](const auto& warp) {
-    if (warp.lane() != 5) warp.ballot(true);
-  });
-  CHECK(mentions(report, "thread 32 waits at"));
-  CHECK(mentions(report, "simt_test.cpp"));
-  CHECK(mentions(report, "thread 37 has returned"));
-}
-
-TEST_CASE("the stand-in reports lanes that shuffle in different places") {
-  const std::string report = report_of([](const auto& warp) {
-    if (warp.lane() < 16) {
-      warp.shuffle_xor(1, 16);
-    } else {
-      warp.shuffle_xor(2, 16);
-    }
-  });
-  CHECK(mentions(report, "thread 48 waits at"));
-  CHECK(report_of([](const auto& warp) { warp.shuffle_xor(warp.lane(), 16); }).empty());
-}
-
-TEST_CASE("the stand-in reports a barrier that a warp never reaches") {
-  const std::string report = report_of([](const auto& block) {
-    if (block.warp() == 0) block.sync_block();
-  });
-  CHECK(mentions(report, "thread 0 waits at"));
-  CHECK(mentions(report, "thread 32 has returned"));
-}
-
-TEST_CASE("on the stand-in a warp sees another's write only after a barrier") {
-  for (const bool barrier : {true, false}) {
-    std::array<int, 2> written{};
-    int seen = 0;
-    CHECK(report_of([&](const auto& block) {
-            written[block.warp()] = 1;
-            barrier ? block.sync_block() : block.sync_warp();
-            seen += written[1 - block.warp()];
-          }).empty());
-    CHECK(seen == (barrier ? 64 : 32));
-  }
 }
 
 }  // namespace
