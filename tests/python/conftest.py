@@ -30,3 +30,9 @@ def array(request, monkeypatch):
         return tensor.numpy()
 
     return as_numpy if request.param == "numpy" else lambda tensor: tensor
+
+
+@pytest.fixture
+def no_grad():
+    with pytest.importorskip("torch").no_grad():
+        yield

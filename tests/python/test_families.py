@@ -15,11 +15,14 @@ from transformers import CONFIG_MAPPING
 import moe_router
 from moe_router.transformers import patch, record, replay
 from moe_router.transformers._kinds import kind_name
+from support import randn
 from tiny_models import (
+    assert_same_gradients,
     counts_experts,
     described,
     moe_model_types,
     nested_classes,
+    take_gradients,
     tiny_model,
     token_ids,
 )
@@ -30,11 +33,7 @@ pytestmark = pytest.mark.usefixtures("one_thread")
 COMMAND = Path(moe_router._native.__file__).parent / "bin" / "moe-router"
 REFUSED = {
     "doge": "product keys",
-    "inkling_mm_model": "shared experts",
-    "kolibri1": "added to the logits",
-    "kolibri1_1": "added to the logits",
     "nllb-moe": "capacity",
-    "phimoe": "sparse mixer",
     "switch_transformers": "capacity",
     "vitpose_backbone": "caller names its expert",
 }
@@ -49,9 +48,9 @@ TEXT_CLASSES = [
 ]
 
 
-def run(model):
+def run(model, gradients=False):
     torch.manual_seed(0)  # a diffusion model starts from noise
-    with torch.no_grad():
+    with torch.set_grad_enabled(gradients):
         return getattr(model, "thinker", model)(input_ids=token_ids())[0]
 
 
@@ -61,13 +60,15 @@ def layer_of(name):
     )
 
 
-def assert_same_when_patched(model):
+def assert_same_when_patched(model, **settings):
     state, wanted = list(model.state_dict()), run(model)
-    with patch(model) as patched:
+    with patch(model, **settings) as patched:
         assert patched.taken
-        assert patched.left == {}
+        assert patched.left == patched.experts_left == {}
+        assert len(patched.experts_taken) == sum(hasattr(m, "has_gate") for m in model.modules())
         assert list(model.state_dict()) == state
         torch.testing.assert_close(run(model), wanted, rtol=1e-4, atol=1e-5)
+    return patched
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +98,25 @@ def test_patching_changes_neither_the_output_nor_the_state(model):
     assert_same_when_patched(model)
 
 
+@each_family(quick=REPRESENTATIVE)
+def test_exact_gates_give_the_same_output(model):
+    patched = assert_same_when_patched(model, exact_gate=True)
+    has_no_matrix = model.config.model_type in ("dbrx", "zaya")
+    assert patched.gates_taken == (() if has_no_matrix else patched.taken)
+
+
+@each_family(quick=REPRESENTATIVE)
+def test_patching_changes_no_gradient(model):
+    def gradients():
+        output = run(model, gradients=True)
+        output.backward(randn(*output.shape))
+        return take_gradients(model)
+
+    wanted = gradients()
+    with patch(model):
+        assert_same_gradients(gradients(), wanted, 1e-3)
+
+
 @each_family()
 def test_replay_decides_the_experts(model):
     with patch(model) as patched:
@@ -115,9 +135,10 @@ def test_replay_decides_the_experts(model):
 @each_family(quick=REPRESENTATIVE)
 def test_a_router_returns_the_same_types_in_bf16(model):
     model = copy.deepcopy(model).bfloat16()
-    for module in model.modules():
-        if type(module).__name__.startswith("Inkling2") and kind_name(module):
-            module.float()  # its router runs only in f32
+    for name, module in model.named_modules():
+        in_f32 = kind_name(module) or name.endswith(("forget_gate_proj", "message_gate_proj"))
+        if in_f32 and model.config.model_type.startswith("inkling2"):
+            module.float()  # as loading keeps them
     types = []
     with patch(model) as patched:
         assert patched.left == {}
@@ -172,7 +193,7 @@ def test_the_command_routes_a_saved_layer_as_the_model_does(model, publishers_na
         call = [COMMAND, "route", folder, given, "--layer", str(layer), "--output", output]
         done = subprocess.run(call, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr
-        assert torch.equal(load_file(output)["ids"], wanted)
+        assert torch.equal(load_file(output)["ids"][:, : wanted.shape[1]], wanted)
 
 
 def flags_to_flip():
@@ -227,9 +248,14 @@ def assert_read_as_transformers_reads(config_class, keys):
         needed["num_experts"] = 32
     if config_class.model_type == "deepseek_ocr2_text":
         needed["mlp_layer_types"] = ["sparse"] * 32
-    keys = needed | keys
-    full = config_class(**copy.deepcopy(keys))
-    assert described({"model_type": config_class.model_type, **keys}) == described(full), keys
+    own_name = config_class.attribute_map.get
+    given = {own_name(name, name) for name in keys}
+    keys = {name: needed[name] for name in needed if own_name(name, name) not in given} | keys
+    found = described({"model_type": config_class.model_type, **keys})
+    wanted = described(config_class(**copy.deepcopy(keys)))
+    # A full config has more keys to remark on.
+    del found[1]["notes"], wanted[1]["notes"]
+    assert found == wanted, keys
 
 
 @pytest.mark.parametrize("config_class", TEXT_CLASSES, ids=lambda each: each.model_type)

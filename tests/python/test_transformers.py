@@ -1,4 +1,4 @@
-"""Patching, recording and replay in depth. test_families.py tries every family."""
+"""Patching in depth. test_families.py tries every family."""
 
 import copy
 import logging
@@ -8,22 +8,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import moe_router
-from moe_router import InvalidArgumentError, UnsupportedError
-from moe_router.transformers import Routes, patch, record, replay, unpatch
-from tiny_models import EXPERTS, tiny_model, token_ids
+from moe_router import InvalidArgumentError
+from moe_router.transformers import patch, unpatch
+from tiny_models import EXPERTS, GATES, generate, tiny_model, token_ids, torch_calls, with_lora
 
-pytestmark = pytest.mark.usefixtures("one_thread")
-
-GATES = tuple(f"model.layers.{layer}.mlp.gate" for layer in range(4))
-
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("one_thread", "no_grad")
 
 
 @pytest.fixture
@@ -31,28 +23,8 @@ def model():
     return tiny_model("minimax_m2", with_head=True)
 
 
-def generate(model, tokens=6):
-    prompt = token_ids()
-    return model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        min_new_tokens=tokens,
-        max_new_tokens=tokens,
-        do_sample=False,
-    )
-
-
 def calls_topk(model):
-    called = set()
-
-    class Spy(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            called.add(function)
-            return function(*args, **(kwargs or {}))
-
-    with Spy():
-        model(token_ids())
-    return bool(called & {torch.topk, torch.Tensor.topk})
+    return "topk" in torch_calls(model)
 
 
 def test_the_adapter_is_an_attribute_of_the_package():
@@ -87,11 +59,10 @@ def test_a_patched_model_generates_the_same_tokens_compiled_too(model_type, back
         return torch._dynamo.lookup_backend(backend)(graph, inputs)
 
     torch.compiler.reset()
-    model.set_experts_implementation("batched_mm")
     model.forward = torch.compile(model.forward, backend=spy, fullgraph=True)
     assert torch.equal(generate(model), wanted)
-    assert "moe_router.route.default" in operators
-    assert not any("topk" in name for name in operators)
+    assert any("moe_router" in name for name in operators)
+    assert not any("topk" in name or "histc" in name for name in operators)
 
 
 def test_one_log_line_names_what_was_taken_and_what_was_left(model, caplog):
@@ -145,9 +116,9 @@ def test_a_class_from_a_models_own_code_is_left_whatever_its_name(model):
 
 
 def test_a_refused_family_and_a_dense_model_are_left_with_the_reason():
-    patched = patch(tiny_model("phimoe"))
+    patched = patch(tiny_model("switch_transformers", num_decoder_layers=4))
     assert patched.taken == ()
-    assert ["sparse mixer" in reason for reason in patched.left.values()] == [True] * 4
+    assert {"capacity" in reason for reason in patched.left.values()} == {True}
     assert "dense" in patch(tiny_model("llama")).left[""]
 
 
@@ -189,102 +160,43 @@ def test_router_logits_are_still_reported(model):
     torch.testing.assert_close(found.aux_loss, wanted.aux_loss)
 
 
-def test_a_gradient_through_a_patched_router_is_an_error(model):
-    patch(model)
-    with torch.enable_grad():
-        loss = model(token_ids(), labels=token_ids()).loss
-        with pytest.raises(UnsupportedError, match="no gradient"):
-            loss.backward()
+class ValueHead(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.pretrained_model = model
 
 
-@pytest.mark.parametrize("model_type", ["minimax_m2", "jetmoe", "inkling2_loop", "deepseek_v4"])
-def test_routes_recorded_step_by_step_are_those_of_one_pass(model_type):
-    model = tiny_model(model_type, with_head=True)
-    patch(model)
-    with record(model) as stepwise:
-        tokens = generate(model)
-    with record(model) as at_once:
-        model(tokens[:, :-1])
-    torch.testing.assert_close(stepwise.ids, at_once.ids)
-
-
-def test_a_changed_model_replays_stored_routes_with_its_own_weights(model, tmp_path):
-    patch(model)
-    with record(model) as routes:
-        tokens = generate(model)[:, :-1]
-    routes.save(tmp_path / "routes.safetensors")
-    trained = copy.deepcopy(model)
-    trained.model.layers[0].mlp.gate.weight.neg_()
-
-    seen = []
-    trained.model.layers[0].mlp.gate.register_forward_hook(lambda *call: seen.append(call[-1]))
-    with replay(trained, Routes.load(tmp_path / "routes.safetensors")):
-        trained(tokens)
-    trained(tokens)
-    (logits, weights, ids), (_, _, free_ids) = seen
-    assert torch.equal(ids, routes.ids[GATES[0]].flatten(0, 1))
-    assert not torch.equal(free_ids, ids)
-    scores = logits.sigmoid().gather(1, ids)
-    torch.testing.assert_close(weights, scores / scores.sum(1, keepdim=True))
-
-
-def test_a_compiled_model_records_too(model):
-    patch(model)
-    with record(model) as wanted:
-        model(token_ids())
-    compiled = torch.compile(model, backend="eager")
-    with record(compiled) as routes:
-        compiled(token_ids())
-    torch.testing.assert_close(routes.ids, wanted.ids)
+def with_checkpoint_wrappers(model):
+    layers = model.model.layers
+    for index, layer in enumerate(layers):
+        layers[index] = checkpoint_wrapper(torch.compile(layer))
+    return model
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    "wrap",
     [
-        (lambda ids: ids[:, :-1], "needs 7 positions, and the routes hold 6"),
-        (lambda ids: ids.repeat(1, 2, 1), "replayed 7 of 14"),
-        (lambda ids: ids[:1], "batch of 2"),
-        (lambda ids: ids[..., :2], r"\[batch, positions, 3\]"),
-        (lambda ids: ids.float(), "int32 or int64"),
-        (lambda ids: ids + EXPERTS, "outside 0 to 11"),
-        (lambda ids: ids - EXPERTS, "outside 0 to 11"),
+        torch.compile,
+        torch.nn.DataParallel,
+        ValueHead,
+        with_checkpoint_wrappers,
+        lambda model: torch.compile(with_lora(model, target_parameters=["gate.weight"])),
+        lambda model: with_lora(model, modules_to_save=["gate"]),
     ],
 )
-def test_routes_that_do_not_fit_are_refused(model, spoil, message):
-    patch(model)
-    with record(model) as routes:
-        wanted = model(token_ids()).logits
-    routes.ids[GATES[2]] = spoil(routes.ids[GATES[2]])
-    with pytest.raises(InvalidArgumentError, match=message), replay(model, routes):
-        model(token_ids())
-    assert torch.equal(model(token_ids()).logits, wanted)
+def test_wrappers_change_no_name(model, wrap):
+    patched = patch(wrap(model))
+    assert (patched.taken, patched.left) == (GATES, {})
+    assert patched.experts_taken == tuple(name.replace("gate", "experts") for name in GATES)
 
 
-def test_misuse_of_recording_says_what_is_wrong(model):
-    with pytest.raises(InvalidArgumentError, match="call patch"), record(model):
-        pass
-    patch(model)
-    with record(model) as routes:
-        model(token_ids())
-        with pytest.raises(InvalidArgumentError, match="already recording"), record(model):
-            pass
-        with pytest.raises(InvalidArgumentError, match="block of its own"):
-            model(token_ids(batch=3))
-    foreign = Routes({"h.0.router": routes.ids[GATES[0]]})
-    with pytest.raises(InvalidArgumentError, match=r"h\.0\.router"), replay(model, foreign):
-        pass
-    with pytest.raises(InvalidArgumentError, match="nothing for"), replay(model, Routes()):
-        model(token_ids())
+def test_two_models_in_one_module_keep_their_own_names(model):
+    pair = torch.nn.ModuleDict({"policy": torch.compile(model), "ref": copy.deepcopy(model)})
+    assert patch(pair).taken == tuple(f"{role}.{name}" for role in pair for name in GATES)
 
 
-def test_only_files_of_our_format_and_version_load(tmp_path):
-    path = tmp_path / "routes"
-    path.write_text("text")
-    with pytest.raises(InvalidArgumentError, match="not a safetensors file"):
-        Routes.load(path)
-    save_file({"ids": torch.zeros(1)}, path)
-    with pytest.raises(InvalidArgumentError, match="does not hold recorded routes"):
-        Routes.load(path)
-    save_file({"ids": torch.zeros(1)}, path, {"format": "moe_router.routes", "version": "2"})
-    with pytest.raises(UnsupportedError, match="version '2'"):
-        Routes.load(path)
+def test_a_wrapped_router_still_leaves_its_blocks_scale_to_the_block():
+    model = with_lora(tiny_model("laguna", with_head=True), target_parameters=["gate.weight"])
+    wanted = model(token_ids()).logits
+    assert patch(model).left == {}
+    torch.testing.assert_close(model(token_ids()).logits, wanted)

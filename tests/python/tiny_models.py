@@ -7,16 +7,20 @@ import json
 import re
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 from transformers import CONFIG_MAPPING
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 from moe_router import _config
+from moe_router.transformers import Routes
 
 VOCABULARY = 64
 LAYERS = 4
 EXPERTS = 12
+TOP_K = 3
+GATES = tuple(f"model.layers.{layer}.mlp.gate" for layer in range(LAYERS))
 
 _CAUSAL = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 _MULTIMODAL = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -98,7 +102,7 @@ _TINY = {
     **_fields(VOCABULARY, "vocab_size vocab_size_per_layer_input unpadded_vocab_size"),
     **_fields(0, "pad_token_id"),
     **_fields(EXPERTS, "num_experts num_local_experts n_routed_experts moe_num_experts"),
-    **_fields(3, "num_experts_per_tok top_k_experts moe_topk moe_top_k moe_k n_group"),
+    **_fields(TOP_K, "num_experts_per_tok top_k_experts moe_topk moe_top_k moe_k n_group"),
     **_fields(
         1.75,
         "routed_scaling_factor route_scale router_scaling_factor moe_routed_scaling_factor "
@@ -134,6 +138,11 @@ _SPECIAL = {
     "glm4v_moe_text": {"rope_parameters": _mrope(2, 1, 1)},
     "granitemoehybrid": {"mamba_n_heads": 2, "mamba_chunk_size": 8, "layer_types": _MIXED},
     "hunyuan_v1_moe": {"head_dim": 16, "moe_topk": [3, 2, 1, 3]},
+    "inkling2_loop_text": {
+        "loop_layer_index_start": 1,
+        "loop_layer_index_end": 3,
+        "n_layers_per_attn_res_block": 1,
+    },
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": {"layer_types": _MIXED},
     "kolibri1_1": {"index_num_heads": 1},
@@ -142,6 +151,7 @@ _SPECIAL = {
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "muse_spark_audio": {"hidden_sizes": [8, 8, 8, 8]},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 8, "chunk_size": 8},
+    "phimoe": {"num_experts_per_tok": 2, "router_jitter_noise": 0.2},
     "Qwen3OmniMoeTalkerConfig": {"spatial_merge_size": 2},
     "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 16},
     "qwen4_exp_text": {
@@ -187,7 +197,7 @@ def tiny_model(model_type, *, with_head=False, **changes):
         for name, tensor in model.state_dict().items():
             if name.endswith("tid2eid"):
                 tensor.copy_(torch.rand(len(tensor), EXPERTS).argsort()[:, : tensor.shape[1]])
-            elif name.endswith("per_expert_scale"):
+            elif name.endswith(("per_expert_scale", "gate.global_scale")):
                 tensor.uniform_(0.5, 2)
             elif _CORRECTION_BIAS.search(name):
                 tensor.normal_(std=0.1)
@@ -200,6 +210,66 @@ def token_ids(batch=2, positions=7):
     return torch.randint(
         2, VOCABULARY, (batch, positions), generator=torch.Generator().manual_seed(1)
     )
+
+
+def generate(model, tokens=6):
+    prompt = token_ids()
+    return model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        min_new_tokens=tokens,
+        max_new_tokens=tokens,
+        do_sample=False,
+    )
+
+
+def torch_calls(model):
+    """The names of the torch functions that one pass calls."""
+    called = set()
+
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            called.add(function.__name__)
+            return function(*args, **(kwargs or {}))
+
+    with Spy():
+        model(token_ids())
+    return called
+
+
+def with_lora(model, **options):
+    """Both factors are random, so that both get a gradient."""
+    options = {"target_modules": ["q_proj", "v_proj"], **options}
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **options))
+
+
+def loss_of(model, tokens=None, **options):
+    tokens = token_ids() if tokens is None else tokens
+    return model(tokens, labels=tokens, use_cache=False, **options).loss
+
+
+def take_gradients(model):
+    """Those of every parameter that has one. The model is left with none."""
+    found = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+    model.zero_grad()
+    return found
+
+
+def assert_same_gradients(found, wanted, tolerance=1e-4):
+    """Each within `tolerance` of its own largest entry, or the smallest of them would not count."""
+    assert found.keys() == wanted.keys()
+    noise = 1e-3 * tolerance * max(each.abs().max() for each in wanted.values())
+    assert noise > 0
+    for name, gradient in wanted.items():
+        error = (found[name] - gradient).abs().max()
+        assert error <= tolerance * gradient.abs().max() + noise, name
+
+
+def random_routes(seed=0, batch=2, positions=7, names=GATES):
+    generator = torch.Generator().manual_seed(seed)
+    draws = torch.rand(len(names), batch, positions, EXPERTS, generator=generator)
+    return Routes(dict(zip(names, draws.argsort()[..., :TOP_K], strict=True)))
 
 
 def described(config, layer=None):

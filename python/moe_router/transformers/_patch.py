@@ -1,26 +1,22 @@
-"""Finding a model's routers, swapping them, and swapping them back."""
+"""Swapping a model's routers and experts for ours, and swapping them back."""
 
 from __future__ import annotations
 
-import json
 import logging
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
 
-from moe_router import InvalidArgumentError, Router, RouterError, _config
+from moe_router import InvalidArgumentError, _config
 from moe_router._layer_log import log_layers
-from moe_router.transformers._kinds import KINDS, kind_name
+from moe_router.transformers._experts import TakenExperts, taken_experts_of
+from moe_router.transformers._places import outermost_models
+from moe_router.transformers._planner import Outcomes, Planner
 from moe_router.transformers._site import Site, sites_of
 
 _logger = logging.getLogger("moe_router.transformers")
 
-# Only for telling the user what was left.
-_LOOKS_LIKE_A_ROUTER = re.compile(r"(?<!Dbrx)Router$|Gating$|Mo[eE]Gate$")
 _FROM_THE_MODEL = {"config", "device", "layer", "model", "routing"}
 
 
@@ -32,11 +28,17 @@ class Patch:
     """The names of the modules that now route through moe-router."""
     left: dict[str, str]
     """The names of the routers that were left alone, each with the reason."""
-    _sites: list[Site] = field(repr=False)
+    _stand_ins: list[Site | TakenExperts] = field(repr=False)
+    experts_taken: tuple[str, ...] = ()
+    """The names of the experts modules that now run the implementation `moe_router`."""
+    experts_left: dict[str, str] = field(default_factory=dict)
+    gates_taken: tuple[str, ...] = ()
+    """With `exact_gate`, the names of the routers whose logits moe-router computes too."""
+    gates_left: dict[str, str] = field(default_factory=dict)
 
     def undo(self) -> None:
-        for site in self._sites:
-            site.remove()
+        for stand_in in self._stand_ins:
+            stand_in.remove()
 
     def __enter__(self) -> Patch:
         return self
@@ -45,130 +47,54 @@ class Patch:
         self.undo()
 
 
-class _Leave(Exception):
-    """Says why a router stays as it is."""
-
-
-def patch(model: nn.Module, **settings: Any) -> Patch:
+def patch(model: nn.Module, *, experts: bool | None = None, **settings: Any) -> Patch:
     """Makes the model's routers pick and weigh their experts through moe-router.
 
     Each gets its routing settings from the model's config and its device from its weights, so move
-    the model first. `settings` are other top-level config keys, such as `backend`. If a backend
-    can't serve a router, this raises and changes nothing. A second call replaces the first.
+    the model first. `experts` says whether moe-router also dispatches the tokens to the experts;
+    by default it does on a CPU. `settings` are other top-level config keys, such as `backend` and
+    `exact_gate`. If a backend can't serve a router, this raises and changes nothing. A second call
+    replaces the first.
     """
     if stated := sorted(_FROM_THE_MODEL & settings.keys()):
         raise InvalidArgumentError(f"patch takes {', '.join(stated)} from the model")
+    if not isinstance(experts, bool | None):
+        raise TypeError(f"experts is {experts!r}, wanted True, False or None")
     _config.load(None, settings)  # a wrong key is an error even if the model has no router
-    model = getattr(model, "_orig_mod", model)  # under torch.compile's wrapper
-    earlier = sites_of(model)
+    models = list(outermost_models(model).values())
+    if not models:
+        raise TypeError(f"a {type(model).__name__} holds no transformers model")
+    earlier = _stand_ins(model)
     unpatch(model)
+    planner = Planner(settings, experts)
     try:
-        sites, left = _Planner(model, settings).plan()
+        planner.plan(model, models[0].config)
     except BaseException:
-        for site in earlier:
-            site.install()
+        for stand_in in earlier:
+            stand_in.install()
         raise
-    for site in sites:
-        site.install()
-    log_layers(_logger, type(model).__name__, {site.name: site.router for site in sites} | left)
-    return Patch(tuple(site.name for site in sites), left, sites)
+    for stand_in in planner.stand_ins:
+        stand_in.install()
+    gates = {f"{name}'s gate": outcome for name, outcome in planner.gates.items()}
+    log_layers(_logger, type(models[0]).__name__, planner.routers | gates | planner.experts)
+    return Patch(
+        *_split(planner.routers),
+        planner.stand_ins,
+        *_split(planner.experts),
+        *_split(planner.gates),
+    )
 
 
 def unpatch(model: nn.Module) -> None:
-    """Gives the model its own routers back. It does nothing to a model that is not patched."""
-    for site in sites_of(model):
-        site.remove()
+    """Gives the model its own routers and experts back. A model that is not patched stays as is."""
+    for stand_in in _stand_ins(model):
+        stand_in.remove()
 
 
-def ancestors(model: nn.Module, name: str) -> Iterator[nn.Module]:
-    """The modules around the named one, innermost first."""
-    while name:
-        name = name.rpartition(".")[0]
-        yield model.get_submodule(name)
+def _stand_ins(model: nn.Module) -> list[Site | TakenExperts]:
+    return [*sites_of(model), *taken_experts_of(model)]
 
 
-def is_model(module: nn.Module) -> bool:
-    """Whether this is a transformers model, or one of the models inside a multimodal one."""
-    return hasattr(module, "config_class") and hasattr(module, "config")
-
-
-class _Planner:
-    def __init__(self, model: nn.Module, settings: dict[str, Any]) -> None:
-        self._model = model
-        self._settings = settings
-        self._configs: dict[tuple[int, int | None], dict[str, Any] | RouterError] = {}
-        self._routers: dict[str, Router] = {}
-
-    def plan(self) -> tuple[list[Site], dict[str, str]]:
-        if not any(map(is_model, self._model.modules())):
-            raise TypeError(f"a {type(self._model).__name__} holds no transformers model")
-        sites, left = [], {}
-        for name, module in self._model.named_modules():
-            if kind_name(module) or _LOOKS_LIKE_A_ROUTER.search(type(module).__name__):
-                try:
-                    sites.append(self._site(name, module))
-                except _Leave as reason:
-                    left[name] = str(reason)
-        if not sites and not left:
-            found = self._resolve(next(filter(is_model, self._model.modules())).config, None)
-            left[""] = str(found) if isinstance(found, RouterError) else "it has no known router"
-        return sites, left
-
-    def _site(self, name: str, module: nn.Module) -> Site:
-        around = list(ancestors(self._model, name))
-        owner = next(filter(is_model, around), None)
-        if owner is None:
-            raise _Leave("it is outside any transformers model")
-        described = self._describe(owner.config, name)
-        known = kind_name(module)
-        if known is None:
-            raise _Leave(f"moe-router does not know the class {type(module).__qualname__}")
-        routing = dict(described["config"]["routing"])
-        if (attribute := KINDS[known].block_scale) is not None:
-            applied = getattr(around[0], attribute, 1.0)
-            routing["routed_scaling_factor"] = _f32(routing["routed_scaling_factor"]) / _f32(
-                applied
-            )
-        site = Site(name, module, known, self._router(routing, _device(module)))
-        dtype = next(each.dtype for each in owner.parameters() if each.is_floating_point())
-        if objection := site.objection(described["model"]["hidden_size"], dtype):
-            raise _Leave(objection)
-        return site
-
-    def _describe(self, config: Any, name: str) -> dict[str, Any]:
-        found = self._resolve(config, None)
-        numbers = [part for part in name.split(".") if part.isdigit()]
-        if isinstance(found, RouterError) and numbers:
-            found = self._resolve(config, int(numbers[-1]))  # its layers may differ
-        if isinstance(found, RouterError):
-            raise _Leave(found)
-        return found
-
-    def _resolve(self, config: Any, layer: int | None) -> dict[str, Any] | RouterError:
-        key = id(config), layer
-        if key not in self._configs:
-            try:
-                text = _config.load({"model": config}, {"layer": layer}).describe()
-                self._configs[key] = json.loads(text)
-            except RouterError as refusal:
-                self._configs[key] = refusal
-        return self._configs[key]
-
-    def _router(self, routing: dict[str, Any], device: str) -> Router:
-        key = repr((routing, device))
-        if key not in self._routers:
-            self._routers[key] = Router(routing=routing, device=device, **self._settings)
-        return self._routers[key]
-
-
-def _f32(value: float) -> float:
-    return torch.tensor(value, dtype=torch.float32, device="cpu").item()
-
-
-def _device(module: nn.Module) -> str:
-    # An offloaded module's weights are on the meta device between its calls.
-    device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
-    device = next(module.parameters()).device if device is None else torch.device(device)
-    if device.type == "meta":
-        raise InvalidArgumentError("the model is on the meta device: load its weights, then patch")
-    return str(device)
+def _split(outcomes: Outcomes) -> tuple[tuple[str, ...], dict[str, str]]:
+    left = {name: reason for name, reason in outcomes.items() if isinstance(reason, str)}
+    return tuple(name for name in outcomes if name not in left), left

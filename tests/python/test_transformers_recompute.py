@@ -1,0 +1,201 @@
+"""Replay under gradient checkpointing: the gradients must be those of a model without it."""
+
+import contextlib
+import copy
+import functools
+import gc
+
+import pytest
+import torch
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
+from torch.utils.checkpoint import checkpoint
+
+from moe_router import UnsupportedError
+from moe_router.transformers import _recompute, patch, record, replay
+from tiny_models import (
+    EXPERTS,
+    GATES,
+    assert_same_gradients,
+    loss_of,
+    random_routes,
+    take_gradients,
+    tiny_model,
+    token_ids,
+)
+
+pytestmark = pytest.mark.usefixtures("one_thread")
+
+
+def by_transformers(model, reentrant):
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    return functools.partial(loss_of, model)
+
+
+def by_wrappers(model, reentrant):
+    kinds = wrappers.CheckpointImpl
+    for layer in model.model.layers:
+        kind = kinds.REENTRANT if reentrant else kinds.NO_REENTRANT
+        layer.mlp = wrappers.checkpoint_wrapper(layer.mlp, kind)
+    return functools.partial(loss_of, model)
+
+
+def around_everything(model, reentrant):
+    one = torch.ones((), requires_grad=True)
+    return lambda: checkpoint(lambda one: one * loss_of(model), one, use_reentrant=reentrant)
+
+
+def plain(model):
+    return functools.partial(loss_of, model)
+
+
+def backward_inside(model, forward):
+    with replay(model, random_routes()):
+        forward().backward()
+
+
+def backward_after(model, forward):
+    with replay(model, random_routes()):
+        loss = forward()
+    loss.backward()
+
+
+def backward_twice(model, forward):
+    with replay(model, random_routes()):
+        loss = forward()
+        loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def micro_batches_in_any_order(model, forward):
+    """Equal tokens on other routes, and passes that replay nothing before, between and after."""
+    losses = []
+    for seed in (None, 1, 2, None, 3, None):
+        with contextlib.nullcontext() if seed is None else replay(model, random_routes(seed)):
+            losses.append(forward() * (1 + len(losses)))
+    losses[2].backward()
+    (losses[1] + losses[3] + losses[4]).backward()
+    with replay(model, random_routes(4)):
+        (losses[0] + losses[5] + forward()).backward()
+
+
+def two_passes_in_one_block(model, forward):
+    with replay(model, random_routes(positions=14)):
+        first, second = forward(), forward()
+    first.backward()
+    (2 * second).backward()
+
+
+@pytest.fixture(scope="module")
+def pristine():
+    model = tiny_model("minimax_m2", with_head=True).train()
+    patch(model)
+    return model
+
+
+@pytest.fixture
+def model(pristine):
+    return copy.deepcopy(pristine)
+
+
+def gradients(model, step, forward):
+    step(model, forward)
+    found = take_gradients(model)
+    return {name.replace("._checkpoint_wrapped_module", ""): found[name] for name in found}
+
+
+@pytest.mark.filterwarnings("ignore:Please specify CheckpointImpl")
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("checkpointed", [by_transformers, by_wrappers, around_everything])
+@pytest.mark.parametrize(
+    "step",
+    [
+        backward_inside,
+        backward_after,
+        backward_twice,
+        micro_batches_in_any_order,
+        two_passes_in_one_block,
+    ],
+)
+def test_a_recomputation_uses_its_forward_passs_experts(model, step, checkpointed, reentrant):
+    wanted = gradients(model, step, plain(model))
+    assert_same_gradients(gradients(model, step, checkpointed(model, reentrant)), wanted, 1e-5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("checkpointed", [by_transformers, around_everything])
+def test_each_visit_of_a_looped_layer_is_recomputed_with_its_own_experts(checkpointed, reentrant):
+    model = tiny_model("inkling2_loop", with_head=True).train()
+    patch(model)
+    with torch.no_grad(), record(model) as routes:
+        loss_of(model)
+    assert any("#" in name for name in routes.ids)
+
+    def step(model, forward):
+        with replay(model, random_routes(names=list(routes.ids))):
+            loss = forward()
+        loss.backward()
+
+    wanted = gradients(model, step, plain(model))
+    assert_same_gradients(gradients(model, step, checkpointed(model, reentrant)), wanted, 1e-5)
+
+
+def test_a_gradient_that_starts_at_a_routers_logits_is_recomputed_too(model):
+    """Eager experts save tensors whose shapes depend on the ids, so wrong ids would show."""
+    patch(model, experts=False)
+    model.set_experts_implementation("eager")
+
+    def forward():
+        return model(token_ids(), output_router_logits=True, use_cache=False).aux_loss
+
+    wanted = gradients(model, two_passes_in_one_block, forward)
+    by_transformers(model, reentrant=False)
+    assert_same_gradients(gradients(model, two_passes_in_one_block, forward), wanted, 1e-5)
+
+
+def test_nested_checkpoints_are_followed_or_refused(model):
+    wanted = gradients(model, backward_after, plain(model))
+    by_transformers(model, reentrant=False)
+    assert_same_gradients(gradients(model, backward_after, around_everything(model, False)), wanted)
+    with pytest.raises(UnsupportedError, match="inside a reentrant one"):
+        backward_after(model, around_everything(model, True))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_replay_block_inside_a_checkpoint_replays_again(model, reentrant):
+    wanted = gradients(model, backward_after, plain(model))
+
+    def forward(one):
+        with replay(model, random_routes()):
+            return one * loss_of(model)
+
+    checkpoint(forward, torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()
+    assert_same_gradients(take_gradients(model), wanted, 1e-5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_neither_record_nor_the_drift_counts_a_recomputation(model, reentrant):
+    with torch.no_grad(), record(model) as wanted:
+        loss_of(model)
+    forward = by_transformers(model, reentrant)
+    with record(model) as routes:
+        forward().backward()
+    torch.testing.assert_close(routes.ids, wanted.ids)
+    routes.ids[GATES[3]] = (routes.ids[GATES[3]] + 1) % EXPERTS
+    with replay(model, routes) as drift:
+        forward().backward()
+    assert drift.forced == dict.fromkeys(GATES, 14)
+    assert list(drift.differing.values()) == [0, 0, 0, 14]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_forced_ids_go_when_their_graph_does(model, reentrant):
+    forward = by_transformers(model, reentrant)
+    gc.collect()
+    before = len(_recompute._ledgers)
+    with replay(model, random_routes()):
+        loss = forward()
+    with torch.no_grad(), replay(model, random_routes()):
+        forward()
+    assert len(_recompute._ledgers) == before + 1
+    del loss
+    assert len(_recompute._ledgers) == before
