@@ -1,22 +1,71 @@
-"""Tokens per second of one transformers model, with its own routers and patched.
+"""Times one transformers model patched, and with each of transformers' experts implementations.
 
-python benchmarks/model_tokens.py [MODEL] [--threads N]
+python benchmarks/model_tokens.py [MODEL] [--dtype bfloat16] [--tasks generate,prefill,routers]
 """
 
 import argparse
-import contextlib
+import copy
+import functools
 import json
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_router.transformers import patch
-from timing import cpu_name
+from timing import Times, cpu_name, in_turns, median_us, ratio
 
 PROMPT = "A mixture-of-experts layer sends each token to a few of its experts, because"
+PATCHED = "patched"
+
+
+def variants(model: Any, implementations: list[str]) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """Copies that share the weights, and the names of the routers."""
+    models = {}
+    for name in (*implementations, PATCHED):
+        models[name] = copy.deepcopy(model, {id(each): each for each in model.parameters()})
+        if name != PATCHED:
+            models[name].set_experts_implementation(name)
+    return models, patch(models[PATCHED]).taken
+
+
+def summary(times: Times) -> dict[str, Any]:
+    medians = median_us(times)
+    best = min((name for name in times if name != PATCHED), key=medians.__getitem__)
+    gains = [theirs / ours for theirs, ours in zip(times[best], times[PATCHED], strict=True)]
+    low, _, high = statistics.quantiles(gains, n=4)
+    return {
+        "median_us": {name: round(each, 1) for name, each in medians.items()},
+        "best_unpatched": best,
+        "speedup": round(ratio(times, best, PATCHED), 3),
+        "speedup_quartiles": [round(low, 3), round(high, 3)],
+    }
+
+
+def time_routers(
+    models: dict[str, Any], names: tuple[str, ...], rounds: int, token: torch.Tensor
+) -> Times:
+    """A router's call within a decode step, where it finds the caches cold."""
+    stamps: list[float] = []
+
+    def stamp(*_call: object) -> None:
+        stamps.append(time.perf_counter())
+
+    times: Times = {name: [] for name in models}
+    for model in models.values():
+        for name in names:
+            model.get_submodule(name).register_forward_pre_hook(stamp)
+            model.get_submodule(name).register_forward_hook(stamp)
+    for _ in range(rounds):
+        for name, model in models.items():
+            stamps.clear()
+            model(token)
+            spans = (end - start for start, end in zip(stamps[::2], stamps[1::2], strict=True))
+            times[name].append(statistics.median(spans))
+    return times
 
 
 def main() -> None:
@@ -24,37 +73,46 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--tokens", type=int, default=24, help="new tokens in each round")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tokens", type=int, default=16, help="new tokens in each turn")
+    parser.add_argument("--prefill", type=int, default=128, help="tokens in the prefill task")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--tasks", default="generate,prefill,routers")
+    parser.add_argument(
+        "--against", default="grouped_mm,eager", help="or batched_mm; on a CPU auto is grouped_mm"
+    )
     options = parser.parse_args()
 
     torch.set_num_threads(options.threads)
-    model: Any = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
+    torch.set_grad_enabled(False)
+    loaded = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
+    models, routers = variants(loaded, options.against.split(","))
     prompt = AutoTokenizer.from_pretrained(options.model)(PROMPT, return_tensors="pt")
-    outputs: dict[str, torch.Tensor] = {}
-    times: dict[str, list[float]] = {"unpatched": [], "patched": []}
-    for _ in range(options.rounds + 1):  # the first warms up
-        for name, samples in times.items():
-            with patch(model) if name == "patched" else contextlib.nullcontext():
-                start = time.perf_counter()
-                outputs[name] = model.generate(
-                    **prompt,
-                    do_sample=False,
-                    min_new_tokens=options.tokens,
-                    max_new_tokens=options.tokens,
-                )
-                samples.append(time.perf_counter() - start)
+    long_prompt = prompt.input_ids.repeat(1, options.prefill)[:, : options.prefill]
+    generated: dict[str, torch.Tensor] = {}
 
-    rates = {name: [options.tokens / each for each in found[1:]] for name, found in times.items()}
-    report = {
-        **vars(options),
-        "cpu": cpu_name(),
-        "same_tokens": torch.equal(outputs["patched"], outputs["unpatched"]),
-        "tokens_per_second": {
-            name: {"median": statistics.median(each), "least": min(each), "most": max(each)}
-            for name, each in rates.items()
-        },
+    def generate(name: str) -> None:
+        count = options.tokens
+        generated[name] = models[name].generate(
+            **prompt, do_sample=False, min_new_tokens=count, max_new_tokens=count
+        )
+
+    def prefill(name: str) -> None:
+        models[name](long_prompt, logits_to_keep=1)
+
+    def turns(task: Callable[[str], None]) -> Times:
+        # One thread's CPU time leaves out whatever else the machine runs.
+        clock = time.thread_time if options.threads == 1 else time.perf_counter
+        contenders = {name: functools.partial(task, name) for name in models}
+        return in_turns(contenders, options.rounds, clock, seconds=0)
+
+    tasks = {
+        "generate": lambda: turns(generate),
+        "prefill": lambda: turns(prefill),
+        "routers": lambda: time_routers(models, routers, options.rounds, prompt.input_ids[:, :1]),
     }
+    results = {task: summary(tasks[task]()) for task in options.tasks.split(",")}
+    same = {name: torch.equal(tokens, generated[PATCHED]) for name, tokens in generated.items()}
+    report = {"options": vars(options), "cpu": cpu_name(), **results, "same_tokens": same}
     print(json.dumps(report, indent=2))
 
 
