@@ -1,7 +1,9 @@
 cmake_minimum_required(VERSION 3.22)
-project(moe_router VERSION 0.1.0 LANGUAGES C CXX
+project(moe_router VERSION 0.2.0 LANGUAGES C CXX
         DESCRIPTION "One Mixture-of-Experts router for every device")
 
+option(MOER_BUILD_COMMAND "Build the moe-router command" ${PROJECT_IS_TOP_LEVEL})
+option(MOER_INSTALL "Add to the install tree" ${PROJECT_IS_TOP_LEVEL})
 option(MOER_BUILD_TESTS "Build the tests and the examples that they run" ${PROJECT_IS_TOP_LEVEL})
 option(MOER_BUILD_BENCHMARKS "Build the benchmarks, for this machine's CPU" OFF)
 
@@ -12,16 +14,29 @@ include(cmake/Settings.cmake)
 include(cmake/Fmt.cmake)
 include(cmake/Plugins.cmake)
 
-add_subdirectory(plugin_api)
-add_subdirectory(text)
-add_subdirectory(host)
-add_subdirectory(kernels/cpu)
-add_subdirectory(kernels/gpu)
-add_subdirectory(plugins)
-add_subdirectory(conformance)
-add_subdirectory(checkpoint)
-add_subdirectory(cli)
-include(cmake/Install.cmake)
+set(folders plugin_api text host kernels/cpu kernels/gpu plugins)
+if(MOER_BUILD_COMMAND OR MOER_BUILD_TESTS OR MOER_BUILD_BENCHMARKS)
+  list(APPEND folders conformance checkpoint cli)
+endif()
+if(MOER_INSTALL)
+  include(GNUInstallDirs)
+else()
+  set(unasked EXCLUDE_FROM_ALL) # CMake then drops the folder's install rules too
+endif()
+foreach(folder ${folders})
+  add_subdirectory(${folder} ${unasked})
+endforeach()
+
+if(MOER_BUILD_COMMAND)
+  set_target_properties(moer_cli PROPERTIES EXCLUDE_FROM_ALL OFF)
+endif()
+if(NOT PROJECT_IS_TOP_LEVEL OR NOT MOER_INSTALL)
+  # Nothing links the plugins, yet a program that links the host can't run without them.
+  add_dependencies(moer_host moer_plugins)
+endif()
+if(MOER_INSTALL)
+  include(cmake/Install.cmake)
+endif()
 
 if(SKBUILD)
   add_subdirectory(python)

@@ -5,9 +5,11 @@ include(CMakePackageConfigHelpers)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/moe_router)
 set(data_dir ${CMAKE_INSTALL_DATADIR}/moe_router)
 
-file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-set_target_properties(moer_cli PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
-install(TARGETS moer_cli RUNTIME COMPONENT runtime)
+if(TARGET moer_cli)
+  file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+  set_target_properties(moer_cli PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
+  install(TARGETS moer_cli RUNTIME COMPONENT runtime)
+endif()
 install(TARGETS moer_host moer_plugin_api EXPORT moe_router
         LIBRARY COMPONENT runtime NAMELINK_COMPONENT development)
 install(DIRECTORY configs DESTINATION ${data_dir} COMPONENT runtime)
@@ -25,6 +27,9 @@ install(FILES cmake/moe_router-config.cmake ${PROJECT_BINARY_DIR}/moe_router-con
 
 set(pkgconfig_dir ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig)
 file(RELATIVE_PATH pkgconfig_to_include ${pkgconfig_dir} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+if(SKBUILD) # the loader doesn't search a wheel's folder
+  set(pkgconfig_rpath " -Wl,-rpath,\${libdir}")
+endif()
 configure_file(cmake/moe_router.pc.in moe_router.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/moe_router.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig
         COMPONENT development)

@@ -14,7 +14,13 @@ function(moer_plugin_missing name reason)
   if(${option} STREQUAL "ON")
     message(FATAL_ERROR "${option} is ON, but ${reason}")
   endif()
-  message(STATUS "Leaving out the ${name} plugin: ${reason}")
+  set(notice "Leaving out the ${name} plugin: ${reason}")
+  message(STATUS "${notice}")
+  if(SKBUILD AND name STREQUAL "cuda")
+    # pip and uv hide the output of a build that succeeds, but leave it the terminal.
+    execute_process(COMMAND sh -c "printf '\\nmoe-router: %s\\n' \"$0\" >/dev/tty" "${notice}"
+                    ERROR_QUIET)
+  endif()
 endfunction()
 
 # A library libmoe_router_<name>.so in `directory` that exports the plugin symbol alone.

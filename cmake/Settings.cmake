@@ -2,8 +2,14 @@
 option(MOER_WERROR "Treat warnings as errors" OFF)
 set(MOER_SANITIZE "" CACHE STRING "A -fsanitize= list, such as address,undefined or thread")
 
-if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
-  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+if(PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+  endif()
+else()
+  # The build type is the parent's to choose. Without one, the kernels would not be optimized.
+  add_compile_options("$<$<CONFIG:>:-O3;-DNDEBUG>")
 endif()
 
 set(CMAKE_CXX_STANDARD 20)
@@ -14,7 +20,6 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
@@ -32,7 +37,6 @@ if(MOER_SANITIZE)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${moer_flags}>")
 
-include(GNUInstallDirs)
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME runtime)
 
 # Where the scripts keep toolchains, outside the checkout. scripts/lib.sh has the same rule.

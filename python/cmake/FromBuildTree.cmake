@@ -14,4 +14,4 @@ set_target_properties(moe_router::host PROPERTIES IMPORTED_LOCATION ${host_libra
   INTERFACE_INCLUDE_DIRECTORIES "${repository}/host/include;${repository}/plugin_api/include")
 
 # That script installs only the component that is asked for.
-install(SCRIPT ${MOER_BUILD_TREE}/cmake_install.cmake COMPONENT runtime)
+install(SCRIPT ${MOER_BUILD_TREE}/cmake_install.cmake ALL_COMPONENTS)

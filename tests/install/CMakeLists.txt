@@ -1,4 +1,4 @@
-if(NOT TARGET moe_router_cpu_generic)
+if(NOT MOER_INSTALL OR NOT TARGET moe_router_cpu_generic)
   return()
 endif()
 
@@ -10,6 +10,10 @@ foreach(name cpu_generic cpu_amx cuda xpu)
 endforeach()
 
 moer_add_test(install SOURCES install_test.cpp DEPENDS ${installed})
-target_compile_definitions(test_install PRIVATE MOER_CMAKE="${CMAKE_COMMAND}"
-  MOER_CC="${CMAKE_C_COMPILER}" MOER_CXX="${CMAKE_CXX_COMPILER}" MOER_SANITIZE="${MOER_SANITIZE}"
-  MOER_GENERATOR="${CMAKE_GENERATOR}" MOER_LIBDIR="${CMAKE_INSTALL_LIBDIR}")
+moer_add_test(subproject SOURCES subproject_test.cpp LABEL slow)
+foreach(test test_install test_subproject)
+  target_compile_definitions(${test} PRIVATE MOER_CMAKE="${CMAKE_COMMAND}"
+    MOER_CC="${CMAKE_C_COMPILER}" MOER_CXX="${CMAKE_CXX_COMPILER}" MOER_SANITIZE="${MOER_SANITIZE}"
+    MOER_GENERATOR="${CMAKE_GENERATOR}" MOER_LIBDIR="${CMAKE_INSTALL_LIBDIR}"
+    MOER_LAUNCHER="${CMAKE_CXX_COMPILER_LAUNCHER}" MOER_WERROR="${MOER_WERROR}")
+endforeach()

@@ -1,10 +1,8 @@
 // The install tree, after it has been moved.
-#include <doctest/doctest.h>
-
 #include <sstream>
 
+#include "succeed.hpp"
 #include "support/paths.hpp"
-#include "support/process.hpp"
 
 using namespace moe_router::test;
 namespace fs = std::filesystem;
@@ -13,21 +11,6 @@ namespace {
 
 // A program that loads a sanitized library must be sanitized too.
 const std::string kSanitize = sizeof(MOER_SANITIZE) > 1 ? "-fsanitize=" MOER_SANITIZE : "";
-constexpr const char* kClientOutput = "3 0.75 1 0.25\n";
-
-std::string succeed(const std::vector<std::string>& command,
-                    std::vector<std::string> environment = {}) {
-  environment.insert(environment.begin(),
-                     {"CC=" MOER_CC, "CMAKE_GENERATOR=" MOER_GENERATOR, "MOE_ROUTER_PLUGIN_PATH="});
-  const Finished finished = run(command, environment);
-  REQUIRE_MESSAGE(finished.exit_code == 0, command.front() << ":\n"
-                                                           << finished.out << finished.err);
-  return finished.out;
-}
-
-bool has(const std::string& text, const std::string& words) {
-  return text.find(words) != std::string::npos;
-}
 
 const fs::path& prefix() {
   static const TempDir folder;

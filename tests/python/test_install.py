@@ -2,10 +2,13 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -67,26 +70,41 @@ class Environment:
             "-c",
             "import importlib.util, sys, numpy, moe_router\n"
             "assert importlib.util.find_spec('torch') is None\n"
+            "assert moe_router.Router('deepseek-v3').info['routing']['num_experts'] == 256\n"
             f"router = moe_router.Router(routing={SMALL})\n"
             "maps = [line for line in open('/proc/self/maps') if 'yaml-cpp' in line]\n"
             "assert all(sys.prefix in line for line in maps), maps\n"
             "assert router.info['backend']['path'].startswith(sys.prefix)\n"
             "assert router.route(numpy.arange(16, dtype='f').reshape(2, 8))[1][1, 0] == 7\n",
         )
-        (self.folder / "router.yaml").write_text(f"routing: {SMALL}\n")
-        self.run("moe-router", "route", "router.yaml", "--random", "4", "--output", "routes")
+        self.run("moe-router", "route", "deepseek-v3", "--random", "4", "--output", "routes")
         assert (self.folder / "routes").stat().st_size > 0
 
 
-def test_a_wheel_carries_what_it_needs_and_routes(repository, tmp_path):
-    environment = Environment(tmp_path)
+class Built(NamedTuple):
+    raw: Path
+    repaired: Path
+    environment: Environment
+
+
+@pytest.fixture(scope="module")
+def built(repository, tmp_path_factory):
+    """A wheel as auditwheel leaves it, and an environment that has it installed."""
+    environment = Environment(tmp_path_factory.mktemp("wheel"))
     environment.pip("wheel", "--no-deps", repository)
     shutil.rmtree(repository / "build")
-    (wheel,) = tmp_path.glob("*.whl")
+    (raw,) = environment.folder.glob("*.whl")
+    tools = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    run("auditwheel", "repair", raw, cwd=environment.folder, env=tools)
+    (repaired,) = environment.folder.glob("wheelhouse/*manylinux*.whl")
+    environment.pip("install", repaired)
+    return Built(raw, repaired, environment)
 
-    with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(tmp_path / "unpacked")
-    package = tmp_path / "unpacked" / "moe_router"
+
+def test_a_wheel_carries_what_it_needs(built, tmp_path):
+    with zipfile.ZipFile(built.raw) as archive:
+        archive.extractall(tmp_path)
+    package = tmp_path / "moe_router"
     assert (package / "py.typed").exists()
     libraries = list(package.rglob("*.so*"))
     for binary in [*libraries, package / "bin" / "moe-router"]:
@@ -95,9 +113,43 @@ def test_a_wheel_carries_what_it_needs_and_routes(repository, tmp_path):
             assert RUNTIMES.fullmatch(needed) or needed in [lib.name for lib in libraries], binary
         for folders in re.findall(r"\(R(?:UN)?PATH\).*\[(.*)\]", dynamic):
             assert all(folder.startswith("$ORIGIN") for folder in folders.split(":")), binary
+    (metadata,) = tmp_path.glob("*.dist-info/METADATA")
+    assert (ROOT / "README.md").read_text() in metadata.read_text()
 
-    environment.pip("install", wheel)
-    environment.check_that_it_routes()
+
+def test_from_python_3_12_the_wheel_and_its_module_are_abi3(built):
+    with zipfile.ZipFile(built.raw) as archive:
+        has_abi3_module = "moe_router/_native.abi3.so" in archive.namelist()
+    assert has_abi3_module == ("-cp312-abi3-" in built.raw.name) == (sys.version_info >= (3, 12))
+
+
+def test_a_wheel_that_auditwheel_repaired_routes(built):
+    with zipfile.ZipFile(built.repaired) as archive:
+        assert not [name for name in archive.namelist() if ".libs/lib" in name]
+    built.environment.check_that_it_routes()
+
+
+def test_a_c_program_builds_against_the_wheel_and_runs(built, tmp_path):
+    def folder(kind):
+        return built.environment.run("moe-router", "paths", kind).strip()
+
+    variables = built.environment.variables
+    found = {**variables, "PKG_CONFIG_PATH": folder("pkgconfig")}
+    flags = run("pkg-config", "--cflags", "--libs", "moe_router", env=found).split()
+    run("cc", ROOT / "tests" / "abi" / "client.c", *flags, "-o", tmp_path / "by_pkg_config")
+    client = ROOT / "tests" / "install" / "client"
+    run("cmake", "-S", client, "-B", tmp_path, f"-Dmoe_router_DIR={folder('cmake')}")
+    run("cmake", "--build", tmp_path)
+    for program in ("by_pkg_config", "client"):
+        assert run(tmp_path / program, "cpu_generic", env=variables) == "3 0.75 1 0.25\n"
+
+
+def test_a_build_without_nvcc_says_so_on_the_terminal(tmp_path):
+    """As pip runs CMake: its output is hidden."""
+    options = "-DSKBUILD=2 -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON -DMOER_XPU=OFF"
+    configure = shlex.join(["cmake", "-S", str(ROOT), "-B", str(tmp_path), *options.split()])
+    terminal = run("script", "--quiet", "--command", f"{configure} >/dev/null 2>&1", "/dev/null")
+    assert "Leaving out the cuda plugin: nvcc was not found" in terminal
 
 
 def test_a_git_url_installs_and_routes(repository, tmp_path):
