@@ -14,9 +14,11 @@ os.environ.update(
     SGLANG_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
     CUDA_VISIBLE_DEVICES="",
+    TRITON_INTERPRET="1",  # runs the engines' Triton kernels on a CPU
+    VLLM_TARGET_DEVICE="cpu",
 )
 os.environ.pop("MOE_ROUTER_CONFIG", None)
-pytest.register_assert_rewrite("engine_support")
+pytest.register_assert_rewrite("engine_support", "sglang_support", "vllm_support")
 
 
 @pytest.fixture
@@ -24,14 +26,66 @@ def our_calls(monkeypatch):
     """The routers that were called. Without it, an adapter that did nothing would pass."""
     from moe_router import Router
 
-    calls, route = [], Router.route
+    calls = []
 
-    def counted(router, *args, **kwargs):
-        calls.append(router)
-        return route(router, *args, **kwargs)
+    def counted(method):
+        def call(router, *args, **kwargs):
+            calls.append(router)
+            return method(router, *args, **kwargs)
 
-    monkeypatch.setattr(Router, "route", counted)
+        return call
+
+    for name in ("route", "plan", "logits"):
+        monkeypatch.setattr(Router, name, counted(getattr(Router, name)))
     return calls
+
+
+@pytest.fixture(scope="session")
+def exact_gate_config(tmp_path_factory):
+    """The adapters do the most with this config."""
+    path = tmp_path_factory.mktemp("config") / "router.yaml"
+    path.write_text("exact_gate: true\n")
+    return path
+
+
+@pytest.fixture(scope="session")
+def vllm_config(minimax_m2, exact_gate_config, tmp_path_factory):
+    """vLLM with the adapter, as a worker has it."""
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.plugins import load_general_plugins
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MOE_ROUTER_CONFIG", str(exact_gate_config))
+        load_general_plugins()
+    config = EngineArgs(
+        str(minimax_m2), skip_tokenizer_init=True, enforce_eager=True, dtype="float32"
+    ).create_engine_config()
+    with set_current_vllm_config(config):
+        store = tmp_path_factory.mktemp("distributed") / "store"
+        distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
+        distributed.initialize_model_parallel(1, 1)
+        yield config
+
+
+@pytest.fixture(scope="session")
+def sglang_worker(minimax_m2, exact_gate_config, tmp_path_factory):
+    """SGLang with the adapter, as a worker has it."""
+    from sglang.srt import distributed, runtime_context
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import ServerArgs
+
+    arguments = ServerArgs(
+        model_path=str(minimax_m2), device="cpu", attention_backend="torch_native"
+    )
+    runtime_context.publish(arguments, role="scheduler", ranks=runtime_context.SpawnRanks(0))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MOE_ROUTER_CONFIG", str(exact_gate_config))
+        load_plugins()
+    store = tmp_path_factory.mktemp("distributed") / "store"
+    distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
+    distributed.initialize_model_parallel()
 
 
 @pytest.fixture(autouse=True)

@@ -4,11 +4,21 @@ import itertools
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 import torch
 
 EXPERTS, TOP_K, TOKENS = 64, 6, 37
+
+
+def release(engine):
+    return tuple(int(part) for part in metadata.version(engine).split(".")[:3])
+
+
+def since(engine, *first):
+    reason = f"{engine} has it from {'.'.join(map(str, first))}"
+    return pytest.mark.skipif(release(engine) < first, reason=reason)
 
 
 def batch(tokens=TOKENS, experts=EXPERTS):
@@ -34,7 +44,7 @@ def every(**choices):
         yield pytest.param(flags, id="-".join(f"{name}={value}" for name, value in flags.items()))
 
 
-def assert_same_routes(ours, native):
+def assert_same_routes(ours, native, rtol=1e-5):
     """The same experts with the same weights. The engines' order within a row is arbitrary."""
     assert (ours[0].dtype, ours[1].dtype) == (torch.float32, torch.int32)
     our_ids, our_order = ours[1].long().sort(stable=True)
@@ -44,9 +54,61 @@ def assert_same_routes(ours, native):
     torch.testing.assert_close(
         ours[0].gather(1, our_order)[live],
         native[0].float().gather(1, native_order)[live],
-        rtol=1e-5,
+        rtol=rtol,
         atol=1e-9,
     )
+
+
+def expert_case(slots_per_token=4, tokens=19, experts=6, hidden=32, width=16):
+    """Hidden states, each expert's matrix, and routes with empty slots and a repeated id."""
+    generator = torch.Generator().manual_seed(3)
+    ids = torch.randint(-1, experts, (tokens, slots_per_token), generator=generator).int()
+    ids[ids == 2] = 0  # leaves expert 2 without a slot, and gives expert 0 two blocks
+    return (
+        torch.randn(tokens, hidden, generator=generator),
+        torch.randn(experts, width, hidden, generator=generator),
+        torch.rand(ids.shape, generator=generator),
+        ids,
+    )
+
+
+def expert_products(hidden, matrices, weights, ids):
+    """What an expert kernel must write for each slot: zeros for an empty one."""
+    products = torch.einsum("th,tsnh->tsn", hidden.double(), matrices[ids.long()].double())
+    return (products * (weights * (ids >= 0))[..., None]).float()
+
+
+EXPERT_KERNEL = {
+    "config": {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 16, "BLOCK_SIZE_K": 32, "GROUP_SIZE_M": 1},
+    "use_fp8_w8a8": False,
+    "use_int8_w8a8": False,
+    "use_int8_w8a16": False,
+    "use_int4_w4a16": False,
+    "per_channel_quant": False,
+}
+
+
+def exact_logits(hidden, weight, gate_bias=None):
+    from moe_router import Router
+
+    routing = {"num_experts": len(weight), "top_k": 1, "scoring_func": "none", "renormalize": False}
+    router = Router(routing=routing, backend="cpu_generic", exact_gate=True)
+    gate = router.prepare_gate(weight, gate_bias)
+    return router.route(hidden_states=hidden, gate=gate, emit="logits")[2]
+
+
+def compiled_graphs(function, calls, **options):
+    """The graphs that the function compiles into, and what each call of it returns."""
+    graphs = []
+
+    def keep(graph, _inputs):
+        graphs.append(graph.code)
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend=keep, fullgraph=True, **options)
+    with torch.compiler.set_stance("default"):
+        return graphs, [compiled(*arguments) for arguments in calls]
 
 
 def run_python(*arguments, prefix=(), **environment):
@@ -59,3 +121,23 @@ def run_python(*arguments, prefix=(), **environment):
         timeout=900,
         check=False,
     )
+
+
+# SGLang and torch listen on every interface, so they get a network that has only loopback.
+# The session of its own keeps a failing engine's signals from the tests.
+ISOLATED = (
+    "unshare",
+    "--net",
+    "--map-root-user",
+    "sh",
+    "-c",
+    'ip link set lo up && exec setsid -w "$@"',
+    "-",
+)
+
+
+def run_isolated(*arguments, **environment):
+    probe = subprocess.run([*ISOLATED, "true"], capture_output=True, text=True, check=False)
+    if probe.returncode != 0:
+        pytest.skip(f"no private network namespace to serve in: {probe.stderr.strip()}")
+    return run_python(*arguments, prefix=ISOLATED, **environment)

@@ -1,39 +1,21 @@
 """The whole of SGLang, serving a tiny MiniMax-M2 on a CPU."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import pytest
-from engine_support import run_python
-
-# SGLang and torch listen on every interface, so they get a network that has only loopback.
-# The session of its own keeps a failing engine's signals from the tests.
-ISOLATED = (
-    "unshare",
-    "--net",
-    "--map-root-user",
-    "sh",
-    "-c",
-    'ip link set lo up && exec setsid -w "$@"',
-    "-",
-)
+from engine_support import run_isolated
 
 
 @pytest.fixture
 def serve(minimax_m2, tmp_path):
-    probe = subprocess.run([*ISOLATED, "true"], capture_output=True, text=True, check=False)
-    if probe.returncode != 0:
-        pytest.skip(f"no private network namespace to serve in: {probe.stderr.strip()}")
-
     def run(config):
         result = tmp_path / "result.json"
         result.unlink(missing_ok=True)
-        process = run_python(
+        process = run_isolated(
             Path(__file__).with_name("serve_sglang.py"),
             minimax_m2,
             result,
-            prefix=ISOLATED,
             MOE_ROUTER_CONFIG=str(config),
             TRITON_INTERPRET="0",
         )
@@ -42,8 +24,8 @@ def serve(minimax_m2, tmp_path):
     return run
 
 
-def test_it_generates_the_same_tokens_with_the_adapter(serve):
-    (native_run, native), (our_run, ours) = serve(""), serve("auto")
+def test_it_generates_the_same_tokens_with_the_adapter(serve, exact_gate_config):
+    (native_run, native), (our_run, ours) = serve(""), serve(exact_gate_config)
     assert native, native_run.stdout
     assert ours, our_run.stdout
     assert len(ours["tokens"]) == 32 and ours["tokens"] == native["tokens"]
@@ -51,6 +33,7 @@ def test_it_generates_the_same_tokens_with_the_adapter(serve):
     assert "moe-router in" not in native_run.stdout
     (line,) = [line for line in our_run.stdout.splitlines() if "moe-router in" in line]
     assert "took model.layers.{0,1}.block_sparse_moe.topk for <Router: 4 of 16 experts" in line
+    assert "took model.layers.{0,1}.block_sparse_moe.gate for <exact gate" in line
 
 
 def test_a_backend_that_refuses_in_the_worker_stops_it_at_start_up(serve, tmp_path):

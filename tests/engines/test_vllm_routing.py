@@ -1,11 +1,10 @@
 """vLLM's own routers, with the adapter and without."""
 
-import inspect
-import os
 import pickle
 
 import pytest
 import torch
+import vllm.envs
 from engine_support import (
     EXPERTS,
     TOKENS,
@@ -13,24 +12,21 @@ from engine_support import (
     assert_same_routes,
     batch,
     bias,
+    compiled_graphs,
     every,
+    release,
     run_python,
     token_table,
 )
-
-os.environ["VLLM_TARGET_DEVICE"] = "cpu"
-
-import vllm.envs
-from vllm import distributed
-from vllm.config import set_current_vllm_config
-from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.experts.cpu_int4_moe import CPUExpertsInt4
 from vllm.model_executor.layers.fused_moe.router import router_factory as routers
 from vllm.model_executor.model_loader import utils as loading
-from vllm.plugins import load_general_plugins
+from vllm_support import compare, loading_log, make, native, ours, taken
 
-from moe_router._engines import vllm_hooks
+from moe_router._engines import hooking, vllm_hooks, vllm_routers
+
+pytestmark = pytest.mark.usefixtures("vllm_config")
 
 FLAGS = {
     "scoring_func": ("softmax", "sigmoid"),
@@ -41,46 +37,8 @@ FLAGS = {
 CACHE_KEY_WITHOUT_US = vllm.envs.compile_factors()
 
 
-@pytest.fixture(scope="module", autouse=True)
-def vllm_config(minimax_m2, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MOE_ROUTER_CONFIG", "auto")
-        load_general_plugins()
-    config = EngineArgs(
-        str(minimax_m2), skip_tokenizer_init=True, enforce_eager=True, dtype="float32"
-    ).create_engine_config()
-    with set_current_vllm_config(config):
-        store = tmp_path_factory.mktemp("distributed") / "store"
-        distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
-        distributed.initialize_model_parallel(1, 1)
-        yield config
-
-
-def make(create, flags):
-    if flags.get("e_score_correction_bias"):
-        flags = flags | {"e_score_correction_bias": torch.nn.Parameter(bias())}
-    return create(**{"top_k": TOP_K, "global_num_experts": EXPERTS, **flags})
-
-
-def ours(**flags):
-    return make(routers.create_fused_moe_router, flags)
-
-
-def native(**flags):
-    return make(inspect.unwrap(routers.create_fused_moe_router), flags)
-
-
-def taken(gpu_class, **flags):
-    """On a CPU the factory makes only CPURouter, so a GPU's class is handed over by itself."""
-    router = make(gpu_class, flags)
-    vllm_hooks._take(router, EXPERTS)
-    return router
-
-
-def compare(our_router, native_router):
-    routes = our_router.select_experts(*batch())
-    assert_same_routes(routes, native_router.select_experts(*batch()))
-    return routes
+def test_this_release_has_every_name_that_we_use():
+    assert hooking.features_off == {}
 
 
 @pytest.mark.parametrize("flags", list(every(**FLAGS)))
@@ -92,6 +50,8 @@ def test_cpu_routing_is_vllms(flags, groups, our_calls):
             "num_expert_group": groups[0],
             "topk_group": groups[1],
         }
+    elif flags["scoring_func"] == "sigmoid" and release("vllm") < (0, 34):
+        pytest.skip("vLLM has ungrouped sigmoid on a CPU from 0.34")
     router, reference = ours(**flags), native(**flags)
     compare(router, reference)
     bias_ignored = (
@@ -103,7 +63,7 @@ def test_cpu_routing_is_vllms(flags, groups, our_calls):
 
 
 def test_the_cpu_router_writes_no_shared_slots_and_neither_do_we(our_calls):
-    flags = {"scoring_func": "sigmoid", "num_fused_shared_experts": 1, "shared_expert_weight": 0.4}
+    flags = {"num_fused_shared_experts": 1, "shared_expert_weight": 0.4}
     compare(ours(**flags), native(**flags))
     assert len(our_calls) == 1
 
@@ -111,7 +71,7 @@ def test_the_cpu_router_writes_no_shared_slots_and_neither_do_we(our_calls):
 @pytest.mark.parametrize("flags", list(every(**FLAGS)))
 @pytest.mark.parametrize("padded", [False, True])
 def test_the_gpus_grouped_routing_is_vllms(flags, padded, vllm_config, our_calls):
-    flags = flags | {"num_expert_group": 8, "topk_group": 3}
+    flags = flags | {"num_expert_group": 8, "topk_group": 3, "skip_padding": padded}
     padding = torch.arange(TOKENS + 3) % 4 == 1 if padded else None
     with set_forward_context(None, vllm_config, is_padding=padding):
         weights, ids = compare(
@@ -181,9 +141,9 @@ def test_minimax_m2s_routers_are_made_when_the_model_is_built(tokens, minimax_m2
     routes = router.select_experts(*batch(tokens, 16))
     assert our_calls == [router._moe_router] and routes[1].shape == (tokens, 4)
     if tokens:  # vLLM's own code fails on an empty batch
-        assert_same_routes(
-            routes, routers.CPURouter._compute_routing(router, *batch(tokens, 16), None)
-        )
+        flags = {"scoring_func": "sigmoid", "global_num_experts": 16, "top_k": 4}
+        reference = one_group(e_score_correction_bias=bias(16), **flags)
+        assert_same_routes(routes, reference.select_experts(*batch(tokens, 16)))
 
 
 @pytest.fixture(scope="module")
@@ -202,53 +162,36 @@ def test_a_layer_whose_expert_kernel_routes_is_given_back(minimax_m2_model):
 
 
 def test_loading_logs_once_what_was_taken_and_left(vllm_config, caplog):
-    model = torch.nn.ModuleList(
-        [
-            ours(),
-            ours(),
-            ours(custom_routing_function=print),
-            ours(
-                e_score_correction_bias="bias", zero_expert_type="identity", num_logical_experts=60
-            ),
-            ours(has_shared_expert_gate=True),
-            ours(global_num_experts=5000),
-            ours(),
-        ]
-    )
-    model[-1].bias_vl = bias()
-    for _ in range(2):
-        loading.process_weights_after_loading(model, vllm_config.model_config, torch.device("cpu"))
-    (record,) = {record for record in caplog.records if record.name == "vllm.moe_router"}
+    model = torch.nn.ModuleList(torch.nn.Module() for _ in range(4))
+    layers = ours(), ours(), ours(custom_routing_function=print), ours(global_num_experts=5000)
+    for block, router in zip(model, layers, strict=True):
+        block.router = router
+    loading_log(model, vllm_config, caplog)
+    line = loading_log(model, vllm_config, caplog)
     for part in (
-        "took {0,1} for <Router: 6 of 64 experts by softmax",
-        "left {2}: the model has its own routing function",
-        "left {3}: ZeroExpertRouter",
-        "left {4}: its logits hold the shared expert's gate",
-        "left {5}: num_experts is",
-        "left {6}: image tokens",
+        "took {0,1}.router for <Router: 6 of 64 experts by softmax",
+        "left {2}.router: the model has its own routing function, print",
+        "left {3}.router: num_experts is",
+        "took moe_align_block_size for <plan, cpu_",
     ):
-        assert part in record.getMessage()
-    assert [isinstance(router, vllm_hooks._Taken) for router in model] == [True] * 2 + [False] * 5
+        assert part in line
+    assert [isinstance(each, vllm_routers.Taken) for each in layers] == [True, True, False, False]
+
+
+def test_a_router_for_selection_alone_leaves_the_gate_out():
+    router = ours()._moe_router
+    assert not router.serves("hidden_states") and not router.config.get("exact_gate")
 
 
 def test_all_layers_compile_to_the_same_graph_with_our_operator():
     flags = {"scoring_func": "sigmoid", "e_score_correction_bias": "bias"}
-    graphs = []
-
-    def keep(graph, _inputs):
-        graphs.append(graph.code)
-        return graph
-
+    calls, seen = [batch(5), batch(9)], []
     for _ in range(2):
-        torch.compiler.reset()
-        compiled = torch.compile(
-            ours(**flags).select_experts, backend=keep, fullgraph=True, dynamic=True
-        )
-        for tokens in (5, 9):
-            with torch.compiler.set_stance("default"):
-                routes = compiled(*batch(tokens))
-            assert_same_routes(routes, native(**flags).select_experts(*batch(tokens)))
-    assert len(graphs) == 2 and graphs[0] == graphs[1] and "moe_router.route" in graphs[0]
+        graphs, results = compiled_graphs(ours(**flags).select_experts, calls, dynamic=True)
+        seen += graphs
+        for routes, inputs in zip(results, calls, strict=True):
+            assert_same_routes(routes, one_group(**flags).select_experts(*inputs))
+    assert len(seen) == 2 and seen[0] == seen[1] and "moe_router" in seen[0]
 
 
 def test_graphs_that_were_cached_without_us_are_not_reused():
@@ -260,19 +203,29 @@ def test_a_taken_router_pickles():
     compare(pickle.loads(pickle.dumps(ours())), native())
 
 
-@pytest.mark.parametrize(
-    ("prelude", "config", "message"),
-    [
-        ("", "absent.yaml", "absent.yaml"),
-        (
-            f"import {routers.__name__} as factory; del factory.create_fused_moe_router",
-            "auto",
-            "create_fused_moe_router",
-        ),
-    ],
-)
-def test_a_wrong_config_or_a_missing_hook_stops_vllm(prelude, config, message):
-    script = f"{prelude}\nimport vllm; vllm.EngineArgs(); print('SERVING')"
-    result = run_python("-c", script, MOE_ROUTER_CONFIG=config)
+def test_a_missing_way_in_stops_vllm():
+    script = (
+        f"import {routers.__name__} as factory; del factory.create_fused_moe_router\n"
+        "import vllm; vllm.EngineArgs(); print('SERVING')"
+    )
+    result = run_python("-c", script, MOE_ROUTER_CONFIG="auto")
     assert result.returncode == 1 and "SERVING" not in result.stdout
-    assert "moe_router._errors" in result.stdout and message in result.stdout
+    assert "moe_router._errors" in result.stdout and "create_fused_moe_router" in result.stdout
+
+
+WITHOUT_NAMES = f"""
+import torch, vllm._custom_ops, vllm._aiter_ops
+from vllm.model_executor.layers.fused_moe.router import zero_expert_router
+import {routers.__name__} as factory
+del vllm._custom_ops.moe_align_block_size, zero_expert_router.ZeroExpertRouter
+vllm.EngineArgs()
+print("ROUTED BY", factory.create_fused_moe_router(2, 8)._moe_router)
+"""
+
+
+def test_other_missing_names_turn_off_only_their_features():
+    result = run_python("-c", WITHOUT_NAMES, MOE_ROUTER_CONFIG="auto")
+    assert "ROUTED BY <Router: 2 of 8" in result.stdout
+    assert result.stdout.count("does without") == 2
+    assert "does without moe_align_block_size: vllm._custom_ops" in result.stdout
+    assert "does without the layers of ZeroExpertRouter" in result.stdout

@@ -9,14 +9,18 @@ from types import ModuleType
 
 import numpy as np
 import pytest
+from support import ROOT
 
 from moe_router import InvalidArgumentError, Router, RouterError, UnsupportedError, sglang, vllm
 from moe_router._engines import hooking, read_config
-from moe_router._engines.routers import Routers
-from moe_router._engines.sglang_rules import HashLayer, TopKLayer
+from moe_router._engines.align import AlignLayer
+from moe_router._engines.gates import GateLayer
+from moe_router._engines.routers import Custom, Routers
+from moe_router._engines.sglang_rules import Finish, HashLayer, TopKLayer
 from moe_router._engines.vllm_rules import RouterLayer
 
 GROUPS = {"grouped": True, "num_expert_group": 4, "topk_group": 2}
+OWN = "the model has its own routing function"
 
 
 def sglang_layer(device="cpu", **flags):
@@ -129,28 +133,26 @@ def test_the_scaling_factor_is_applied_where_the_engine_applies_it(layer, routed
     ],
 )
 def test_a_bias_changes_how_groups_are_scored(layer, scoring_func, group_score):
-    routing = layer.plan().routing
+    routing = layer.rule().routing
     assert (routing["scoring_func"], routing["group_score"]) == (scoring_func, group_score)
 
 
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
-        (sglang_layer(custom_function=True), "own routing function"),
-        (sglang_layer("cuda", bypassed=True), "routes by itself"),
-        (sglang_layer("cuda", biased=True), "ignores the layer's correction bias"),
+        (sglang_layer(custom=Custom(()), shared_slots=1), "knows nothing of the fused shared"),
+        (sglang_layer(per_rank_slots=1, paths_agree=False), "placeholder"),
         (sglang_layer("cuda", trtllm_routed=True, renormalize=False), "raw logits"),
         (sglang_layer("cuda", aiter=True), "AITER"),
-        (sglang_layer(unknown_flags="temperature"), "temperature"),
         (sglang_layer(shared_slots=1), "only in one CUDA kernel"),
         (sglang_layer(shared_slots=2, factor=1.0, **GROUPS), "several fused shared"),
         (sglang_layer(shared_slots=1, **GROUPS), "per token"),
         (sglang_layer(factor=0.0, factor_in_weights=True), "routed_scaling_factor"),
         (sglang_layer(grouped=True, num_expert_group=3, topk_group=2), "does not divide"),
         (HashLayer("cpu", 16, 4, 1, "softmax", 1.5), "per token"),
-        (vllm_layer(custom_function=True), "own routing function"),
+        (vllm_layer(zero_expert_type="copy"), "wanted identity"),
         (vllm_layer(biased=True), "ignores the layer's correction bias"),
-        (vllm_layer(image_bias=True), "image tokens"),
+        (vllm_layer(image_bias=True), "image bias"),
         (vllm_layer(hashed=True), "token table"),
         (vllm_layer("GroupedTopKRouter", shared_slots=1, **GROUPS), "fused shared"),
         (vllm_layer("GroupedTopKRouter", grouped=True, num_expert_group=16), "groups of one"),
@@ -161,7 +163,7 @@ def test_a_layer_that_we_cannot_reproduce_is_left_with_the_reason(layer, reason)
 
 
 def test_a_model_is_logged_once_and_its_calls_add_nothing(caplog):
-    routers, plain, custom = make_routers(), sglang_layer(), sglang_layer(custom_function=True)
+    routers, plain, custom = make_routers(), sglang_layer(), sglang_layer(left=OWN)
     layers = {"l.0.topk": plain, "l.1.topk": custom, "l.2.topk": plain}
     with caplog.at_level(logging.INFO):
         for _ in range(2):
@@ -169,7 +171,47 @@ def test_a_model_is_logged_once_and_its_calls_add_nothing(caplog):
         assert isinstance(routers.find(plain), Router) and routers.find(custom) is None
     (line,) = caplog.messages
     assert line.startswith("moe-router in Net took l.{0,2}.topk for <Router: 4 of 16 experts")
-    assert line.endswith("left l.{1}.topk: the model has its own routing function")
+    assert line.endswith("left l.{1}.topk: " + OWN)
+
+
+def test_sglangs_gpu_softmax_keeps_the_models_bias():
+    layer = sglang_layer("cuda", biased=True)
+    assert layer.rule().routing["use_correction_bias"] and layer.differs_from_sglang()
+
+
+def test_only_a_gates_router_asks_for_the_exact_gate():
+    routers = make_routers(exact_gate=True)
+    gate, selection = routers.decide(GateLayer("cpu", 16)), routers.decide(vllm_layer())
+    assert gate.config["exact_gate"] and gate.serves("gate_logits")
+    assert not selection.config.get("exact_gate") and not selection.serves("hidden_states")
+
+
+@pytest.fixture(scope="module")
+def released_backend(tmp_path_factory):
+    """The template, which serves none of what came after ABI 1.0."""
+    library = tmp_path_factory.mktemp("backend") / "libmoe_router_template.so"
+    api = ROOT / "plugin_api"
+    options = "-shared", "-fPIC", '-DBACKEND_NAME="template"', f"-I{api}/include"
+    subprocess.check_call(["cc", *options, *api.glob("template/*.c"), "-lm", "-o", library])
+    return str(library)
+
+
+@pytest.mark.parametrize(
+    ("layer", "lacking"),
+    [
+        (AlignLayer("cpu", aiter=False), "plan"),
+        (GateLayer("cpu", 16), "gate"),
+        (vllm_layer(custom=Custom((("scoring_func", "sparsemixer"), ("top_k", 2)))), "sparsemixer"),
+        (vllm_layer("ZeroExpertRouter", zero_expert_type="identity"), "expert_map"),
+        (sglang_layer(per_rank_slots=1, finish=Finish()), "expert_map"),
+    ],
+)
+def test_what_a_released_backend_lacks_is_left_and_it_still_selects(
+    layer, lacking, released_backend
+):
+    routers = make_routers(backend=released_backend, exact_gate=True)
+    assert lacking in routers.decide(layer)
+    assert isinstance(routers.decide(vllm_layer()), Router)
 
 
 @pytest.fixture
@@ -194,3 +236,13 @@ def test_a_hook_reaches_modules_that_imported_the_function_by_name(modules):
 def test_a_hook_that_is_missing_or_has_changed_is_refused(target, cause, modules):
     with pytest.raises(UnsupportedError, match=cause):
         hooking.hook(target, print, ["logits", "bias"])
+
+
+def test_a_name_that_only_a_feature_needs_turns_that_feature_off(modules, monkeypatch, caplog):
+    monkeypatch.setattr(hooking, "features_off", {})
+    assert hooking.optional("picking", "engine:gone", "engine:pick") is modules[0].pick
+    assert not hooking.hook("engine:pick", print, ["bias"], feature="biased picking")
+    make_routers().report_features_off(hooking.features_off)
+    assert caplog.messages == [
+        "moe-router does without biased picking: engine:pick has no parameter bias"
+    ]

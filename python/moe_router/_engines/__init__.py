@@ -1,7 +1,7 @@
 """The adapters for serving engines.
 
-Each engine has a `_rules` module, which turns a layer's flags into routing settings and needs
-neither the engine nor torch, and a `_hooks` module, which puts our routers into the engine.
+For each engine, `_release` holds the names that we use and what differs between its releases,
+`_rules` turns a layer's flags into routing settings, and `_hooks` puts us into the engine.
 """
 
 import importlib

@@ -5,15 +5,23 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
-from moe_router import _config, _layer_log, _torch
+import torch
+
+from moe_router import _config, _layer_log
 from moe_router._engines import VARIABLE
-from moe_router._errors import InvalidArgumentError
+from moe_router._errors import InvalidArgumentError, UnsupportedError
 from moe_router._router import Router
 
+AITER = "AITER's kernels pad, scale and share by rules of their own"
 
-class Plan(NamedTuple):
+
+class Rule(NamedTuple):
+    """What makes a router give the engine's own result."""
+
     routing: dict[str, Any]
     uses: tuple[str, ...] = ()
+    optional: bool = False  # a backend that lacks it leaves the work to the engine, with no error
+    router_class: type[Router] = Router
 
 
 class Layer(Protocol):
@@ -22,8 +30,15 @@ class Layer(Protocol):
     @property
     def device(self) -> str: ...
 
-    def plan(self) -> Plan | str:
-        """What gives the engine's own result, or why nothing does."""
+    def rule(self) -> Rule | str:
+        """The layer's rule, or why it has none."""
+
+
+class Custom(NamedTuple):
+    """A model's own routing function, as settings."""
+
+    settings: tuple[tuple[str, Any], ...]
+    uses: tuple[str, ...] = ()
 
 
 def group_settings(count: int | None, kept: int | None, *, biased: bool) -> dict[str, Any]:
@@ -33,8 +48,18 @@ def group_settings(count: int | None, kept: int | None, *, biased: bool) -> dict
     return {"num_expert_group": count, "topk_group": kept, "group_score": score}
 
 
+def plain_settings(num_experts: int, top_k: int = 1) -> dict[str, Any]:
+    return {
+        "num_experts": num_experts,
+        "top_k": top_k,
+        "scoring_func": "softmax",
+        "renormalize": False,
+    }
+
+
 class Routers:
     def __init__(self, config: dict[str, Any], logger: logging.Logger) -> None:
+        self.exact_gate = bool(config.get("exact_gate"))
         self._config = config
         self._logger = logger
         self._decided: dict[Layer, Router | str] = {}
@@ -46,12 +71,12 @@ class Routers:
             self._decided[layer] = self._create(layer)
         return self._decided[layer]
 
-    def find(self, layer: Layer) -> Router | None:
+    def find(self, layer: Layer, name: str = "a new kind of layer") -> Router | None:
         """For a call. Only a layer that was built outside the engine's loader is new here."""
         decided = self._decided.get(layer)
         if decided is None:
             decided = self.decide(layer)
-            self.report("a call", [("a new kind of layer", decided)])
+            self.report("a call", [(name, decided)])
         return None if isinstance(decided, str) else decided
 
     def report(self, model: str, layers: Iterable[tuple[str, Router | str]]) -> None:
@@ -62,8 +87,15 @@ class Routers:
         )
 
     def report_call_left(self, reason: str) -> None:
-        if not _torch.is_compiling():
-            self._once(reason, lambda: self._logger.warning("moe-router left a call: %s", reason))
+        self.warn(f"left a call: {reason}")
+
+    def report_features_off(self, features: dict[str, str]) -> None:
+        for feature, problem in features.items():
+            self.warn(f"does without {feature}: {problem}")
+
+    def warn(self, text: str) -> None:
+        if not torch.compiler.is_compiling():
+            self._once(text, lambda: self._logger.warning("moe-router %s", text))
 
     def _once(self, key: object, say: Callable[[], None]) -> None:
         if key not in self._said:
@@ -76,12 +108,20 @@ class Routers:
                 f"{VARIABLE}: device is {self._config['device']}, "
                 f"but the engine runs on {layer.device}"
             )
-        plan = layer.plan()
-        if isinstance(plan, str):
-            return plan
+        rule = layer.rule()
+        if isinstance(rule, str):
+            return rule
         try:
-            _config.load({"routing": plan.routing}, {}).describe()
+            _config.load({"routing": rule.routing}, {}).describe()
         except InvalidArgumentError as outside_limits:
             return re.sub(r"^config(:\d+)?: ", "", str(outside_limits))
-        uses = sorted({*self._config.get("uses", ()), *plan.uses})
-        return Router(self._config, routing=plan.routing, device=layer.device, uses=uses)
+        config = dict(self._config)
+        if "hidden_states" not in rule.uses:
+            config.pop("exact_gate", None)  # or a backend without it would lose the selection too
+        uses = sorted({*config.get("uses", ()), *rule.uses})
+        try:
+            return rule.router_class(config, routing=rule.routing, device=layer.device, uses=uses)
+        except UnsupportedError as lacking:
+            if not rule.optional:
+                raise
+            return " ".join(str(lacking).split())

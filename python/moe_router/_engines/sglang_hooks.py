@@ -1,219 +1,203 @@
-"""Puts our routers into SGLang.
+"""Puts our routers, our plan and our gate into SGLang.
 
-select_experts is handed our router as a custom routing function, so all that follows the pick
-(capture, placement, padding, per-rank shared slots, the recorder) stays SGLang's own code.
 The hooks bypass SGLang's HookRegistry, which only logs one that fails to apply.
 """
 
-import dataclasses
-import functools
 import logging
-import operator
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
-from moe_router._engines.hooking import hook, is_set, new_parameters, require
+from moe_router import Plan
+from moe_router._engines import (
+    align,
+    formulas,
+    sglang_gates,
+    sglang_hash,
+    sglang_layers,
+    sglang_select,
+)
+from moe_router._engines import sglang_release as release
+from moe_router._engines.hooking import features_off, hook, unknown_flags
 from moe_router._engines.routers import Routers
-from moe_router._engines.sglang_rules import HashLayer, TopKLayer
+from moe_router._engines.sglang_layers import CallKind
 from moe_router._router import Router
 
-_MOE = "sglang.srt.layers.moe"
-_FLAGS = (
-    "top_k",
-    "use_grouped_topk",
-    "topk_group",
-    "num_expert_group",
-    "renormalize",
-    "shared_experts",
-    "custom_routing_function",
-    "routed_scaling_factor",
-    "apply_routed_scaling_factor_on_output",
-    "output_format",
-    "runner_backend",
-    "scoring_func",
-    # The rest choose among equivalent kernels, or act after the pick.
-    "torch_native",
-    "fused_shared_experts_scaling_factor",
-    "routing_method_type",
-    "sqrtsoftplus_log1p",
-    "fused_gate_packed_ids",
-    "allow_routed_experts_capture",
-    "layer_id",
-)
-
-_TopK = require(f"{_MOE}.topk:TopK")
-_TopKConfig = require(f"{_MOE}.topk:TopKConfig", (*_FLAGS, "correction_bias"))
-_BYPASSED = require(f"{_MOE}.topk:TopKOutputFormat.BYPASSED")
-_HashTopK = require(f"{_MOE}.hash_topk:HashTopK")
-_FusedMoE = require(f"{_MOE}.fused_moe_triton.layer:FusedMoE")
-_shared_slots_are_per_rank = require(f"{_MOE}.utils:has_per_rank_fused_shared_slots")
-_context = require("sglang.srt.runtime_context")
-_AITER = bool(require("sglang.srt.utils.aiter:use_aiter")())
-_NEW_FLAGS = new_parameters(_TopKConfig, (*_FLAGS, "correction_bias"))
-_read_flags = operator.attrgetter(*_FLAGS)
+# Modules that route without select_experts.
+_OWN_KERNELS = {
+    "Inkling2Gate": "its kernel also sums the gate's partial products",
+    "InklingGate": "its kernel also scales and packs the weights, and at decode computes the gate",
+    "MuseSpark1xRouter": "its kernel also multiplies the logits, and packs the routes",
+    "TransformersFusedMoE": "transformers' own module routes",
+    "ZayaRouter": "it picks inside its gate, a small network",
+}
 
 _routers: Routers
+_aligns = False
 
 
 def install(config: dict[str, Any]) -> None:
-    global _routers
+    global _routers, _aligns
     _routers = Routers(config, logging.getLogger("moe_router.sglang"))
-    hook("sglang.srt.model_loader.loader:_initialize_model", _initialize_model)
     hook(
-        f"{_MOE}.topk:select_experts",
-        _select_experts,
-        ("hidden_states", "router_logits", "topk_config", "dynamic_expert_bias"),
+        f"{release.MOE}.topk:select_experts",
+        partial(sglang_select.select_experts, _routers),
+        ("hidden_states", "router_logits", "topk_config"),
+    )
+    if release.LOADING not in features_off:
+        target = "sglang.srt.model_loader.loader:_initialize_model"
+        hook(target, _initialize_model, feature=release.LOADING)
+    if _routers.exact_gate and release.LOADING in features_off:
+        features_off["the exact gate"] = features_off[release.LOADING]
+    hook(
+        "sglang.srt.multimodal.dsv41.vl_routing:vision_topk",
+        partial(sglang_select.vision_topk, _routers),
+        ("moe", "logits", "input_ids", "num_token_non_padded", "expert_location_dispatch_info"),
+        feature="DeepSeek-V4.1's image bias",
     )
     for method in ("_forward_torch", "_forward_xpu"):
-        hook(f"{_MOE}.hash_topk:HashTopK.{method}", _hash_method, ("router_logits", "input_ids"))
+        hook(
+            f"{release.MOE}.hash_topk:HashTopK.{method}",
+            partial(sglang_hash.method, _routers),
+            ("router_logits", "input_ids"),
+            feature=f"the hash layers' {method}",
+        )
     hook(
         "sglang.kernels.ops.moe.dsv4:hash_topk",
-        _hash_kernel,
+        partial(sglang_hash.kernel, _routers),
         ("tid2eid", "num_fused_shared_experts", "routed_scaling_factor", "scoring_func"),
+        feature="the hash layers' kernel",
     )
+    _aligns = hook(
+        f"{release.MOE}.moe_runner.triton_utils.{align.NAME}:{align.NAME}",
+        _align,
+        ("topk_ids", "block_size", "num_experts"),
+        feature=align.NAME,
+    )
+    _routers.report_features_off(features_off)
 
 
 def _initialize_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # Not in TopK's constructor: it lacks the expert count, and models change its flags afterwards.
     model = original(*args, **kwargs)
-    _routers.report(type(model).__name__, _build_routers(model, _context.get_device().device))
+    _routers.report(type(model).__name__, _take_model(model).items())
     return model
 
 
-def _build_routers(model: Any, device: str) -> Iterator[tuple[str, Router | str]]:
+def _take_model(model: Any) -> dict[str, Router | str]:
+    device = release.context.get_device().device
+    parts: dict[str, Router | str] = {}
     for name, module in model.named_modules():
-        if isinstance(module, _HashTopK):
-            yield name, _routers.decide(_hash_layer(module, device))
-        elif isinstance(module, _TopK):
-            block = model.get_submodule(name.rpartition(".")[0])
-            if (num_experts := _count_experts(module.topk_config, block)) is not None:
-                yield name, _routers.decide(_topk_layer(module.topk_config, num_experts, device))
+        if release.HashTopK is not None and isinstance(module, release.HashTopK):
+            parts[name] = _routers.decide(sglang_hash.read_layer(module, device))
+            parts |= _take_gates(model, name, module.num_experts, device, narrow=False)
+        elif isinstance(module, release.TopK):
+            parts |= _take_layer(model, name, module, device)
+        elif type(module).__name__ in _OWN_KERNELS:
+            parts[name] = _OWN_KERNELS[type(module).__name__]
+    if parts and _aligns:
+        parts[align.NAME] = _routers.decide(align.AlignLayer(device, release.AITER))
+    return parts
 
 
-def _count_experts(config: Any, block: Any) -> int | None:
+def _take_layer(
+    model: Any, name: str, topk: Any, device: str
+) -> Iterator[tuple[str, Router | str]]:
+    """Creates every router that the layer's calls will ask for."""
+    config, block = topk.topk_config, model.get_submodule(name.rpartition(".")[0])
+    settings = release.context.get_exec().moe
+    experts = _count_experts(config, block, settings.ep_num_redundant_experts)
+    if experts is None:  # so its first call creates them
+        return
+    fp4 = getattr(topk, "is_fp4_experts", False)
+    bypassed = device == "cuda" and release.kernel_routes(config, fp4_experts=fp4)
+    if not isinstance(sglang_layers.recognise(config), formulas.WithGate):
+        yield from _take_gates(model, name, experts, device, narrow=bypassed)
+    if bypassed:
+        yield name, "its expert kernel routes by itself"
+        return
+    if getattr(block, "use_block_routing", False):
+        yield name, "it picks for a block of tokens at once, under a capacity"
+        return
+    placed = settings.ep_dispatch_algorithm in sglang_select.PLACEMENTS
+    physical = experts + settings.ep_num_redundant_experts if placed else 0
+    for label, bias_by in _kinds_of_bias(block):
+        kind = CallKind(device, experts, bias_by, physical)
+        layer, _ = sglang_layers.read_layer(_routers, config, kind)
+        decided = _routers.decide(layer)
+        yield name + label, decided
+        if isinstance(decided, str) or not release.CAN_FINISH:
+            continue
+        # A draft model's layers are not placed.
+        for each in {kind, kind._replace(physical_experts=0)}:
+            whole = sglang_layers.finishing(layer, config, each)
+            if whole is not None and isinstance(lacking := _routers.decide(whole), str):
+                yield release.FINISHING, lacking
+
+
+def _kinds_of_bias(block: Any) -> Iterator[tuple[str, str]]:
+    yield "", ""
+    if getattr(block, "multi_gate", False):
+        yield " with a bias per token", "token"
+    if getattr(getattr(block, "gate", None), "e_score_correction_bias_vl", None) is not None:
+        yield " with images", "image"
+
+
+def _count_experts(config: Any, block: Any, replicas: int) -> int | None:
     if config.correction_bias is not None:
         return int(config.correction_bias.shape[-1])
     for experts in block.modules():
-        if isinstance(experts, _FusedMoE):
-            replicas = _context.get_exec().moe.ep_num_redundant_experts
+        if isinstance(experts, release.FusedMoE):
             return int(experts.num_global_routed_experts - replicas)
     return None
 
 
-def _topk_layer(config: Any, num_experts: int, device: str) -> TopKLayer:
-    shared, backend = config.num_shared_topk_slots, config.runner_backend
-    unknown = [name for name, usual in _NEW_FLAGS.items() if is_set(getattr(config, name), usual)]
-    return TopKLayer(
-        device=device,
-        num_experts=num_experts,
-        top_k=config.top_k - shared,
-        shared_slots=0 if _shared_slots_are_per_rank(shared) else shared,
-        scoring_func=config.scoring_func,
-        renormalize=bool(config.renormalize),
-        biased=config.correction_bias is not None,
-        grouped=bool(config.use_grouped_topk),
-        num_expert_group=config.num_expert_group,
-        topk_group=config.topk_group,
-        factor=config.routed_scaling_factor,
-        factor_in_weights=bool(config.apply_routed_scaling_factor_on_output),
-        custom_function=config.custom_routing_function is not None,
-        bypassed=config.output_format == _BYPASSED,
-        trtllm_routed=backend is not None and backend.is_flashinfer_trtllm_routed(),
-        aiter=_AITER,
-        unknown_flags=", ".join(unknown),
-    )
+def _take_gates(
+    model: Any, topk_name: str, experts: int, device: str, *, narrow: bool
+) -> Iterator[tuple[str, Router | str]]:
+    if _routers.exact_gate:
+        block_name = topk_name.rpartition(".")[0]
+        yield from sglang_gates.take(_routers, model, block_name, experts, device, narrow=narrow)
 
 
-def _select_experts(
+def _align(
     original: Callable[..., Any],
-    hidden_states: torch.Tensor,
-    router_logits: torch.Tensor,
-    topk_config: Any,
+    topk_ids: torch.Tensor,
+    block_size: int,
+    num_experts: int,
+    ignore_invalid_expert: bool = False,
     **options: Any,
 ) -> Any:
-    placement = options.get("expert_location_dispatch_info")
-    if options.get("dynamic_expert_bias") is not None:
-        _routers.report_call_left("it has a correction bias per token")
-    elif placement is not None and placement.ep_dispatch_algorithm == "fake":
-        _routers.report_call_left("fake dispatch replaces the logits and the bias")
-    elif torch.compiler.is_compiling():
-        topk_config = _redirect(topk_config, router_logits)
-    else:
-        topk_config = _remembered_redirect(topk_config, router_logits)
-    return original(hidden_states, router_logits, topk_config, **options)
+    """SGLang keeps the empty slots, in blocks of their own before expert 0's."""
+    # Our plan always fills the tail that pad_expert_ids asks for.
+    unknown = options.keys() - {"return_inactive_prefix_count", "pad_expert_ids"}
+    planner = None
+    if unknown:
+        _routers.report_call_left(unknown_flags(sorted(unknown)))
+    elif not (ignore_invalid_expert and any(options.values())):  # which SGLang refuses
+        planner = align.find_planner(
+            _routers, topk_ids, block_size, num_experts, aiter=release.AITER
+        )
+    if planner is None:
+        return original(topk_ids, block_size, num_experts, ignore_invalid_expert, **options)
 
-
-def _remembered_redirect(config: Any, logits: torch.Tensor) -> Any:
-    """Redirecting costs more than routing a token, so it is redone only when a flag changes."""
-    unbiased = config.correction_bias is None
-    state = id(config), _read_flags(config), unbiased, logits.shape[-1], logits.device
-    remembered = getattr(config, "_moe_router", None)
-    if remembered is None or remembered[0] != state:
-        remembered = config._moe_router = state, _redirect(config, logits)
-    return remembered[1]
-
-
-def _redirect(config: Any, logits: torch.Tensor) -> Any:
-    """The config under which select_experts calls our router, if we take the layer."""
-    router = _routers.find(_topk_layer(config, logits.shape[-1], logits.device.type))
-    if router is None:
-        return config
-    # Once the factor is in our weights, SGLang must see a layer that has none.
-    scaled = config.apply_routed_scaling_factor_on_output
-    return dataclasses.replace(
-        config,
-        use_grouped_topk=False,
-        custom_routing_function=functools.partial(_pick, router, config),
-        apply_routed_scaling_factor_on_output=False,
-        routed_scaling_factor=None if scaled else config.routed_scaling_factor,
+    # SGLang's own lengths, from which its runners size their grids and buffers.
+    slots = topk_ids.numel()
+    rows = slots + min(slots, num_experts + 1) * (block_size - 1)
+    rows += -rows % 4
+    empty = partial(torch.empty, dtype=torch.int32, device=topk_ids.device)
+    count_empty_blocks = options.get("return_inactive_prefix_count", False)
+    counts = empty(2 if count_empty_blocks else 1)
+    out = Plan(
+        sorted_slots=empty(rows),
+        block_experts=empty((rows + block_size - 1) // block_size),
+        num_padded=counts[:1],
+        offsets=empty(num_experts + 1) if count_empty_blocks else None,
     )
-
-
-def _pick(router: Router, config: Any, gating_output: torch.Tensor, **_: Any) -> Any:
-    return router.route(gating_output, correction_bias=config.correction_bias)
-
-
-def _hash_layer(module: Any, device: str) -> HashLayer:
-    return HashLayer(
-        device=device,
-        num_experts=module.num_experts,
-        top_k=module.tid2eid.shape[1],
-        shared_slots=module.num_shared_topk_slots,
-        scoring_func=module.score_func,
-        factor=module.routed_scaling_factor,
-    )
-
-
-def _hash_method(
-    original: Callable[..., Any], module: Any, router_logits: torch.Tensor, input_ids: torch.Tensor
-) -> Any:
-    router = _routers.find(_hash_layer(module, router_logits.device.type))
-    if router is None:
-        return original(module, router_logits, input_ids)
-    return router.route(router_logits, token_ids=input_ids, token_to_experts=module.tid2eid)
-
-
-def _hash_kernel(
-    original: Callable[..., Any],
-    router_logits: torch.Tensor,
-    input_ids: torch.Tensor,
-    tid2eid: torch.Tensor,
-    num_fused_shared_experts: int = 0,
-    routed_scaling_factor: float = 1.0,
-    scoring_func: str = "sqrtsoftplus",
-) -> Any:
-    layer = HashLayer(
-        device=router_logits.device.type,
-        num_experts=router_logits.shape[1],
-        top_k=tid2eid.shape[1],
-        shared_slots=num_fused_shared_experts,
-        scoring_func=scoring_func,
-        factor=routed_scaling_factor,
-    )
-    if (router := _routers.find(layer)) is not None:
-        return router.route(router_logits, token_ids=input_ids, token_to_experts=tid2eid)
-    return original(
-        router_logits, input_ids, tid2eid, layer.shared_slots, layer.factor, layer.scoring_func
-    )
+    empty_slots = "drop" if ignore_invalid_expert else "first"
+    planner.plan(align.as_slots(topk_ids), block_size, num_experts, None, empty_slots, out=out)
+    if out.offsets is not None:
+        torch.floor_divide(out.offsets[:1], block_size, out=counts[1:])
+    return out.sorted_slots, out.block_experts, counts

@@ -1,0 +1,47 @@
+"""What both engines' moe_align_block_size needs: a router that plans."""
+
+from typing import NamedTuple
+
+import torch
+
+from moe_router._engines.routers import AITER, Routers, Rule, plain_settings
+from moe_router._router import Router
+
+NAME = "moe_align_block_size"
+_MOST_EXPERTS, _LARGEST_BLOCK = 8192, 1024  # of a plan
+
+
+class _Planner(Router):
+    def __repr__(self) -> str:
+        return f"<plan, {self.info['backend']['name']} on {self.device}>"
+
+
+class AlignLayer(NamedTuple):
+    """One serves every layer, since each call brings its own sizes."""
+
+    device: str
+    aiter: bool
+
+    def rule(self) -> Rule | str:
+        return AITER if self.aiter else Rule(plain_settings(1), ("plan",), True, _Planner)
+
+
+def find_planner(
+    routers: Routers, ids: torch.Tensor, block_size: int, num_experts: int, *, aiter: bool
+) -> Router | None:
+    if not (1 <= num_experts <= _MOST_EXPERTS and 1 <= block_size <= _LARGEST_BLOCK):
+        routers.report_call_left(
+            f"{NAME} has {num_experts} experts in blocks of {block_size}, "
+            f"wanted at most {_MOST_EXPERTS} in blocks of at most {_LARGEST_BLOCK}"
+        )
+        return None
+    return routers.find(AlignLayer(ids.device.type, aiter), NAME)
+
+
+def as_slots(ids: torch.Tensor) -> torch.Tensor:
+    """The engines' kernels read any integers in flat order, and some all-to-alls give uint32."""
+    if ids.dtype == torch.uint32:
+        ids = ids.view(torch.int32)
+    elif ids.dtype not in (torch.int32, torch.int64):
+        ids = ids.int()
+    return ids.contiguous() if ids.dim() == 2 and ids.shape[1] else ids.reshape(-1, 1)

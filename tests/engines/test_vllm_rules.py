@@ -1,0 +1,241 @@
+"""The models' own routing functions and the special routers, against vLLM's real code."""
+
+import ast
+import importlib
+import inspect
+import pickle
+from types import MethodType, SimpleNamespace
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from engine_support import (
+    EXPERTS,
+    TOKENS,
+    TOP_K,
+    assert_same_routes,
+    batch,
+    bias,
+    compiled_graphs,
+    since,
+    token_table,
+)
+from vllm.model_executor.layers.fused_moe.router import (
+    aiter_shared_routed_fused_moe_router,
+    dsv4_topk,
+    fused_topk_bias_router,
+    zero_expert_router,
+)
+from vllm.model_executor.layers.fused_moe.router import router_factory as routers
+from vllm_support import compare, make, native, ours, taken
+
+from moe_router._engines import vllm_hooks, vllm_routers
+
+pytestmark = pytest.mark.usefixtures("vllm_config")
+
+
+def model(name):
+    return importlib.import_module(f"vllm.model_executor.models.{name}")
+
+
+def bound(method, **attributes):
+    return MethodType(method, SimpleNamespace(**attributes))
+
+
+def gemma():
+    return bound(model("gemma4").Gemma4Router.routing_function, per_expert_scale=1 + bias())
+
+
+def intern(groups):
+    block = model("interns1_pro").InternS1ProMoeSparseMoeBlock
+    return bound(
+        block._custom_routing_function, n_groups=groups, get_group_offsets=block.get_group_offsets
+    )
+
+
+def nemotron():
+    layer = importlib.import_module("vllm.models.nemotron_shortcut.nvidia.moe.layer")
+    gate = SimpleNamespace(e_score_correction_bias=10 * bias())
+    return bound(layer.NemotronShortcutMoE.route_logit_space, gate=gate, routed_scaling_factor=2.5)
+
+
+FUNCTIONS = [
+    pytest.param(lambda: model("llama4").Llama4MoE.custom_routing_function, 1, False, id="llama4"),
+    pytest.param(lambda: model("cohere2_moe").token_choice_with_bias, 6, False, id="cohere2"),
+    pytest.param(lambda: model("cohere2_moe").token_choice_with_bias, 6, True, id="cohere2-norm"),
+    pytest.param(lambda: model("phimoe").phimoe_routing_function, 2, False, id="phi"),
+    pytest.param(gemma, 6, True, id="gemma4"),
+    pytest.param(lambda: intern(4), 8, False, id="intern-groups"),
+    pytest.param(lambda: intern(-1), 8, True, id="intern"),
+    pytest.param(nemotron, 6, True, id="nemotron", marks=since("vllm", 0, 35)),
+    pytest.param(nemotron, 1, False, id="nemotron-top1", marks=since("vllm", 0, 35)),
+]
+
+
+@pytest.mark.parametrize(("function", "top_k", "renormalize"), FUNCTIONS)
+def test_a_known_function_is_taken_and_gives_its_own_routes(
+    function, top_k, renormalize, our_calls
+):
+    flags = {"custom_routing_function": function(), "top_k": top_k, "renormalize": renormalize}
+    for router in (ours(**flags), taken(routers.CustomRoutingRouter, **flags)):
+        our_calls.clear()
+        routes = compare(router, native(**flags))
+        assert our_calls[-1] is router._moe_router
+    (graph,), (compiled,) = compiled_graphs(router.select_experts, [batch()])
+    assert "moe_router" in graph and all(map(torch.equal, compiled, routes))
+
+
+def test_phi_shares_a_weight_among_close_logits():
+    function = model("phimoe").phimoe_routing_function
+    router = ours(custom_routing_function=function, top_k=2, renormalize=False)
+    hidden, logits = batch()
+    routes = router.select_experts(hidden, 10 + logits / 20)
+    assert_same_routes(routes, function(hidden, 10 + logits / 20, 2, False))
+    assert isinstance(router, vllm_routers.Taken) and routes[0].max() < 1
+    assert isinstance(pickle.loads(pickle.dumps(router)), vllm_routers.Taken)
+
+
+def test_the_trial_leaves_parameters_alone_and_later_ones_are_followed():
+    function = gemma()
+    router = ours(custom_routing_function=function)
+    assert torch.equal(function.__self__.per_expert_scale, 1 + bias())
+    function.__self__.per_expert_scale = torch.full((EXPERTS,), 3.0)
+    torch.testing.assert_close(
+        router.select_experts(*batch())[0].sum(1), torch.full((TOKENS,), 3.0)
+    )
+
+
+def test_a_known_function_that_has_changed_is_left(monkeypatch):
+    phi = model("phimoe")
+    monkeypatch.setattr(phi.sparsemixer, "__defaults__", (0.02,))
+    flags = {"custom_routing_function": phi.phimoe_routing_function, "top_k": 2}
+    router = ours(renormalize=False, **flags)
+    reason = vllm_routers.take(vllm_hooks._routers, router, router._moe_built)
+    assert "phimoe_routing_function, and ours disagree on trial rows" in reason
+    assert type(router) is routers.CPURouter
+
+
+@triton.jit
+def _log1p(x):
+    return tl.log(1 + x)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("shift", [0, -100])
+def test_inklings_gate_weighs_its_shared_experts_with_the_picks(
+    scaled, shift, monkeypatch, our_calls
+):
+    inkling = importlib.import_module("vllm.models.inkling.nvidia.moe")
+    # Triton's interpreter has no libdevice.
+    monkeypatch.setattr(inkling, "tldevice", SimpleNamespace(log1p=_log1p, exp=lambda x: tl.exp(x)))
+    gate = inkling.InklingGate(8, EXPERTS, 2, 6, 8.0, use_global_scale=scaled, use_gate_bias=True)
+    function = bound(inkling.InklingMoE._select_routed, gate=gate, _routed_sel=None)
+    router = ours(custom_routing_function=function, renormalize=False)
+    gate.bias.copy_(bias())
+    if scaled:
+        gate.global_scale.fill_(0.7)
+    hidden, logits = batch(5, len(gate.weight))
+    logits += shift
+    our_calls.clear()
+    weights, ids = inkling.InklingGate.select_experts(gate, logits)
+    assert_same_routes(gate.select_experts(logits), (weights, ids), rtol=1e-4)
+    routed = router.select_experts(hidden, logits)
+    assert_same_routes(routed, (weights[:, :6], ids[:, :6]), rtol=1e-4)
+    assert len(our_calls) == 2
+
+
+FIRST_IMAGE = 20
+DEEPSEEK_V4 = {
+    "scoring_func": "sqrtsoftplus",
+    "routed_scaling_factor": 1.5,
+    "bias_vl": bias().flip(0) * 5,
+    "image_sentinel_lo": FIRST_IMAGE,
+}
+
+
+@pytest.fixture
+def dsv4_kernel():
+    """vLLM defines its Triton kernel for DeepSeek-V4 only on a GPU."""
+    tree = ast.parse(inspect.getsource(dsv4_topk))
+    (kernel,) = [
+        each for each in ast.walk(tree) if getattr(each, "name", "") == "_dsv4_topk_kernel"
+    ]
+    exec(compile(ast.Module([kernel], []), dsv4_topk.__file__, "exec"), vars(dsv4_topk))
+    return dsv4_topk.dsv4_topk
+
+
+@pytest.mark.parametrize("hashed", [False, True])
+def test_image_rows_pick_with_their_own_bias(hashed, dsv4_kernel, our_calls):
+    table, tokens = token_table()[0], torch.arange(TOKENS)
+    hidden, logits = batch()
+    weights, ids = dsv4_kernel(
+        *(logits, bias(), torch.int32, 1.5),
+        input_ids=tokens,
+        bias_vl=DEEPSEEK_V4["bias_vl"],
+        image_sentinel_lo=FIRST_IMAGE,
+    )
+    if hashed:  # whose kernel is CUDA's
+        text = (tokens < FIRST_IMAGE) | (tokens >= FIRST_IMAGE + 5)
+        ids[text] = table[tokens[text]]
+        scores = torch.nn.functional.softplus(logits).sqrt().gather(1, ids.long())
+        weights = 1.5 * scores / scores.sum(1, keepdim=True)
+    flags = DEEPSEEK_V4 | {
+        "e_score_correction_bias": None if hashed else bias(),
+        "hash_indices_table": table if hashed else None,
+    }
+    router = taken(routers.FusedTopKBiasRouter, **flags)
+    assert_same_routes(router.select_experts(hidden, logits, input_ids=tokens), (weights, ids))
+    for_mega_moe = fused_topk_bias_router.fused_topk_bias(
+        hidden, logits, topk=TOP_K, renormalize=True, input_tokens=tokens, **flags
+    )
+    assert_same_routes(for_mega_moe, (weights, ids))
+    assert len(our_calls) == 2
+
+
+def test_zero_experts_become_expert_0_and_a_share_of_the_input(monkeypatch, our_calls):
+    flags = {
+        "e_score_correction_bias": bias() / 10,
+        "zero_expert_type": "identity",
+        "global_num_experts": 40,
+        "num_logical_experts": 40,
+        "renormalize": False,
+        "routed_scaling_factor": 6.0,
+    }
+    router, reference = ours(**flags), native(**flags)
+    hidden, logits = torch.randn(5, 256), batch(5)[1]
+    routes = router.select_experts(hidden, logits)
+    # With AITER on and its top-k off, vLLM's function runs its torch code.
+    aiter = SimpleNamespace(is_fused_moe_enabled=lambda: True, is_topk_gating_enabled=lambda: False)
+    monkeypatch.setattr(fused_topk_bias_router, "rocm_aiter_ops", aiter)
+    vllms = inspect.unwrap(fused_topk_bias_router.fused_topk_bias)
+    monkeypatch.setattr(zero_expert_router, "fused_topk_bias", vllms)
+    expected = reference.select_experts(hidden, logits)
+    assert our_calls == [router._moe_router] and (routes[0] == 0).any()
+    assert_same_routes(routes, expected)
+    torch.testing.assert_close(router.zero_expert_output, reference.zero_expert_output)
+
+
+def test_the_shared_experts_gate_is_the_last_column_of_the_logits(monkeypatch, our_calls):
+    from vllm.model_executor.layers.fused_moe.experts import rocm_aiter_moe
+
+    def softmax_kernel(_weights, _ids, _sources, logits, _renormalize):
+        best = logits.topk(TOP_K)
+        return best.values.softmax(1), best.indices
+
+    module = aiter_shared_routed_fused_moe_router
+    buffers = torch.ones(TOKENS, TOP_K + 1), torch.full((TOKENS, TOP_K + 1), EXPERTS)
+    monkeypatch.setattr(rocm_aiter_moe, "aiter_topK_meta_data", buffers)
+    monkeypatch.setattr(module, "dispatch_topk_softmax_func", lambda **_: softmax_kernel)
+    monkeypatch.setattr(module.rocm_aiter_ops, "fuse_sigmoid_in_kernel", lambda _: False)
+    flags = {"num_fused_shared_experts": 1}
+    candidates = []
+    if "has_shared_expert_gate" in inspect.signature(routers.create_fused_moe_router).parameters:
+        flags["has_shared_expert_gate"] = True
+        candidates.append(ours(**flags))
+    candidates.append(taken(module.AiterSharedRoutedFusedMoERouter, **flags))
+    inputs = batch(experts=EXPERTS + 1)
+    expected = make(module.AiterSharedRoutedFusedMoERouter, flags).select_experts(*inputs)
+    for router in candidates:
+        assert_same_routes(router.select_experts(*inputs), expected)
+    assert len(our_calls) == len(candidates)
