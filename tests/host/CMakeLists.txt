@@ -20,7 +20,7 @@ foreach(quirk OTHER_ABI NO_ENTRY UNDEFINED_SYMBOL NO_TABLE NO_ROUTE TINY_TABLE S
 endforeach()
 
 add_library(moer_host_fixture STATIC fixture.cpp stage.cpp)
-target_link_libraries(moer_host_fixture PUBLIC moer_test_main moe_router::host Threads::Threads)
+target_link_libraries(moer_host_fixture PUBLIC moer_test_main moer_conformance Threads::Threads)
 add_dependencies(moer_host_fixture moe_router_cpu_generic)
 
 # The pool is hidden in the host library, so its own tests compile it again.

@@ -52,15 +52,7 @@ TEST_CASE("the host passes every valid call on, at 1 and 2 threads") {
   for (uint64_t seed = 0; seed < 80; ++seed) {
     const auto test = conformance::make_case(seed, {.uses = served, .max_logits = 100000});
     const Router router(Config(test.routing).set("threads", seed % 2 == 0 ? "1" : "2"));
-    const auto verdict = conformance::check(
-        test,
-        {.route = [&](const moer_route_args& args) { router.route(args); },
-         .workspace = [&](auto& args) { args = router.workspace(args.max_tokens, args.gate); },
-         .prepare_gate =
-             [&](const moer_gate_args& args) {
-               const auto gate = std::make_shared<Gate>(router, *args.gate_weight, args.gate_bias);
-               return std::shared_ptr<moer_gate>(gate, const_cast<moer_gate*>(gate->get()));
-             }});
+    const auto verdict = conformance::check(test, conformance::host_target(router));
     const auto least =
         test.in["gate_weight"] ? conformance::Level::kRight : conformance::Level::kIdentical;
     CHECK_MESSAGE(verdict.level >= least, verdict.difference, test.describe());
@@ -246,7 +238,7 @@ TEST_CASE("outputs may interleave, and are refused exactly when they share a byt
   CHECK(refused > 50);
 
   Batch batch(router, kTokens);
-  batch.weights.data = &batch.input[kExperts];
+  batch.weights.data = &batch.input()[kExperts];
   check_call_refused(batch, {"weights: overlaps logits"});
 }
 
@@ -314,9 +306,9 @@ TEST_CASE("a client's shorter or longer structs work, unless they set an unknown
   Batch batch(router, kTokens);
   const std::vector<int32_t> expected = batch.route();
   const auto routes_the_same = [&](const moer_route_args& args) {
-    std::ranges::fill(batch.output, Batch::kUnwritten);
+    batch.clear_outputs();
     router.route(args);
-    return batch.output == expected;
+    return batch.output() == expected;
   };
   CHECK(routes_the_same(*shorter(batch.args, offsetof(moer_route_args, stream))));
   Longer args(batch.args);

@@ -3,18 +3,36 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <random>
-
+#include "cases/typical.hpp"
 #include "support/paths.hpp"
 
 namespace moe_router::test {
 namespace {
 
-std::vector<float> seeded(int64_t count) {
-  std::minstd_rand random(count + 1);
-  std::vector<float> values(count);
-  for (float& value : values) value = static_cast<float>(random() % 8192) / 1024 - 4;
-  return values;
+// In ordinary memory on any backend, and with the test's own gate.
+conformance::Target target_with(const Router& router, const Gate* gate,
+                                const moer_thread_pool* pool) {
+  conformance::Target target = conformance::host_target(router);
+  target.memory = {};
+  target.pool = pool;
+  target.workspace = [&router, gate](moer_workspace_args& args) {
+    args = router.workspace(args.max_tokens, gate != nullptr ? gate->get() : nullptr, args.pool);
+  };
+  return target;
+}
+
+// With no input but the rows.
+conformance::Case bare_case(const Router& router, int64_t tokens, const Gate* gate) {
+  conformance::Case test = conformance::typical_case(
+      tokens, router.routing(), {tokens, MOER_F32, gate != nullptr ? kHidden : 0});
+  test.in["gate_weight"] = test.in["correction_bias"] = {};
+  return test;
+}
+
+template <class Element>
+std::span<Element> elements(const moer_tensor* matrix) {
+  return {static_cast<Element*>(matrix->data),
+          static_cast<size_t>(matrix->shape[0] * matrix->shape[1])};
 }
 
 }  // namespace
@@ -31,22 +49,16 @@ Router router_with(const std::string& yaml) {
 }
 
 Batch::Batch(const Router& router, int64_t tokens, const Gate* gate, const moer_thread_pool* pool)
-    : router_(router),
-      workspace_(router, router.workspace(tokens, gate ? gate->get() : nullptr, pool).size) {
-  const int64_t width = gate != nullptr ? kHidden : router.routing().num_experts;
-  const int64_t slots = router.routing().top_k + router.routing().num_fused_shared_experts;
-  input = seeded(tokens * width);
-  output.resize(2 * tokens * slots, kUnwritten);
-  source = matrix(input.data(), MOER_F32, tokens, width);
-  weights = matrix(output.data(), MOER_F32, tokens, slots);
-  ids = matrix(output.data() + tokens * slots, MOER_I32, tokens, slots);
-  (gate != nullptr ? args.hidden_states : args.logits) = &source;
+    : target_(target_with(router, gate, pool)), call_(bare_case(router, tokens, gate), target_) {
+  args = call_.args();
+  const auto own = [](moer_tensor& copy, const moer_tensor*& argument) {
+    argument = &(copy = *argument);
+  };
+  own(source, gate != nullptr ? args.hidden_states : args.logits);
+  own(weights, args.weights);
+  own(ids, args.ids);
   args.gate = gate != nullptr ? gate->get() : nullptr;
-  args.weights = &weights;
-  args.ids = &ids;
-  args.workspace = workspace_.data();
-  args.workspace_size = workspace_.size();
-  args.pool = pool;
+  output_.reserve(2 * outputs()[0].size());  // so that route() allocates nothing
 }
 
 moer_tensor* Batch::add(moer_dtype dtype, int64_t rows, int64_t columns) {
@@ -55,19 +67,35 @@ moer_tensor* Batch::add(moer_dtype dtype, int64_t rows, int64_t columns) {
                                           : matrix(data, dtype, rows, columns));
 }
 
-bool Batch::untouched() const {
-  return std::ranges::count(output, kUnwritten) == std::ssize(output);
+std::span<float> Batch::input() const { return elements<float>(call_.args().logits); }
+
+std::array<std::span<int32_t>, 2> Batch::outputs() const {
+  return {elements<int32_t>(call_.args().weights), elements<int32_t>(call_.args().ids)};
+}
+
+bool Batch::untouched() const { return call_.outputs() == call_.test().out; }
+
+void Batch::clear_outputs() const {
+  for (const std::span<int32_t> bits : outputs()) std::ranges::fill(bits, kUnwritten);
+}
+
+const std::vector<int32_t>& Batch::output() {
+  output_.clear();
+  for (const std::span<int32_t> bits : outputs())
+    output_.insert(output_.end(), bits.begin(), bits.end());
+  return output_;
 }
 
 const std::vector<int32_t>& Batch::route() {
-  std::ranges::fill(output, kUnwritten);
-  router_.route(args);
-  return output;
+  clear_outputs();
+  target_.route(args);
+  return output();
 }
 
 Gate make_gate(const Router& router) {
-  const int64_t experts = router.routing().num_experts;
-  return {router, matrix(seeded(experts * kHidden).data(), MOER_F32, experts, kHidden)};
+  conformance::Case test = conformance::typical_case(0, router.routing(), {0, MOER_F32, kHidden});
+  conformance::Tensor& weight = test.in["gate_weight"];
+  return {router, weight.view(weight.bytes.data())};
 }
 
 void check_holds(std::string_view text, const std::vector<std::string>& words) {

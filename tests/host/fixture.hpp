@@ -7,7 +7,7 @@
 #include <functional>
 #include <vector>
 
-#include "moe_router/router.hpp"
+#include "suite/host_target.hpp"
 
 namespace moe_router::test {
 
@@ -22,10 +22,11 @@ Config config_with(const std::string& yaml = "");
 // The same on cpu_generic.
 Router router_with(const std::string& yaml = "");
 
-// A valid call on seeded f32 input, with its outputs full of kUnwritten.
+// A valid call on seeded f32 input, with its outputs full of kUnwritten, whose tensors and
+// arguments a test may spoil.
 class Batch {
  public:
-  static constexpr int32_t kUnwritten = -7;
+  static constexpr int32_t kUnwritten = conformance::kCanary * 0x01010101;
 
   Batch(const Router& router, int64_t tokens, const Gate* gate = nullptr,
         const moer_thread_pool* pool = nullptr);
@@ -34,18 +35,23 @@ class Batch {
 
   // A new tensor of zeros that lives as long as the batch. Without `columns`, a vector.
   moer_tensor* add(moer_dtype dtype, int64_t rows, int64_t columns = -1);
+  [[nodiscard]] std::span<float> input() const;
   [[nodiscard]] bool untouched() const;
-  // Clears the outputs, routes, and returns the bits of the weights and the ids.
+  void clear_outputs() const;
+  // The bits of the weights, then the ids.
+  const std::vector<int32_t>& output();
+  // Clears the outputs, routes, and returns output().
   const std::vector<int32_t>& route();
 
-  std::vector<float> input;
-  std::vector<int32_t> output;  // the weights, then the ids
   moer_tensor source, weights, ids;
-  moer_route_args args = sized<moer_route_args>();
+  moer_route_args args;
 
  private:
-  const Router& router_;
-  DeviceBuffer workspace_;
+  [[nodiscard]] std::array<std::span<int32_t>, 2> outputs() const;
+
+  conformance::Target target_;
+  conformance::Call call_;
+  std::vector<int32_t> output_;
   std::deque<std::vector<int64_t>> memory_;
   std::deque<moer_tensor> added_;
 };

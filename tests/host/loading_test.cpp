@@ -195,7 +195,7 @@ TEST_CASE("a device's backend gets the stream and no pool, and its failure reach
   batch.args.stream = &stream;
   const auto route = [&] { router.route(batch.args); };
   route();
-  CHECK(batch.output[kTopK] == kFakeMark);
+  CHECK(batch.output()[kTopK] == kFakeMark);
   stream.kind = MOER_STREAM_CUDA;
   check_refused(route, MOER_DEVICE_ERROR, {"that stream is not mine"});
   const auto pool = sized<moer_thread_pool>();

@@ -7,6 +7,7 @@
 #include <locale>
 #include <thread>
 
+#include "cases/typical.hpp"
 #include "host/fixture.hpp"
 #include "support/paths.hpp"
 #include "support/process.hpp"
@@ -54,7 +55,10 @@ std::string everything(const std::vector<float>& logits) {
 }
 
 std::vector<float> half_subnormal_logits() {
-  std::vector<float> logits = Batch(router_with(), kManyTokens).input;
+  std::vector<float> logits =
+      conformance::typical_case(1, router_with().routing(), {kManyTokens, MOER_F32})
+          .in["logits"]
+          .numbers();
   for (size_t i = 0; i < logits.size(); ++i) logits[i] *= i / kExperts % 2 == 0 ? 1e-41F : 1;
   return logits;
 }

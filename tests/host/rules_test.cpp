@@ -103,9 +103,9 @@ TEST_CASE("logits have a column for each shared expert that they weigh") {
   const Router router =
       router_with("routing: {num_fused_shared_experts: 2, shared_weight_func: sigmoid}");
   Batch batch(router, 3);
-  check_refused([&] { batch.route(); }, MOER_INVALID_ARGUMENT, {"wanted [T, 66] (T, E + n)"});
-  batch.args.logits = batch.add(MOER_F32, 3, kExperts + 2);
   CHECK(batch.route().back() == kExperts + 1);
+  batch.source.shape[1] = kExperts;
+  check_refused([&] { batch.route(); }, MOER_INVALID_ARGUMENT, {"wanted [T, 66] (T, E + n)"});
 }
 
 TEST_CASE("naming the gate in uses allows it in place and alone, and adds nothing to the list") {
