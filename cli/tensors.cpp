@@ -45,6 +45,20 @@ void check_rows_and_gate(const conformance::Inputs& in) {
   }
 }
 
+// The router would refuse these too, but in terms of a `uses` list that the user never wrote.
+void check_companions(const Case& call) {
+  const auto is_there = [&](std::string_view name) {
+    const auto* row = kit::find_row<moer_route_args>(name);
+    return row != nullptr && call.tensor(*row);
+  };
+  for (const auto& row : kRows) {
+    if (!call.tensor(row) || row.needs[0].empty() || std::ranges::any_of(row.needs, is_there))
+      continue;
+    refuse(fmt::format("{} needs {}{}{} in the input", row.name, row.needs[0],
+                       row.needs[1].empty() ? "" : " or ", row.needs[1]));
+  }
+}
+
 }  // namespace
 
 std::vector<std::string> extra_output_names() {
@@ -89,6 +103,7 @@ void add_outputs(Case& call, const OutputRequest& request) {
     conformance::add_output(call, row, 0,
                             row.member == &moer_route_args::ids ? request.ids_dtype : 0);
   }
+  check_companions(call);
 }
 
 checkpoint::Tensor for_file(conformance::Tensor tensor) {

@@ -69,6 +69,8 @@ TEST_CASE("a wrong call exits 2 and names what is wrong") {
 TEST_CASE("a refusal exits 1, with no raw control character") {
   check_fails(moe_router({"info", "absent\x1b[2J.yaml"}), 1, "absent\\x1b[2J.yaml: cannot read it");
   check_fails(moe_router({"info", mixtral(), "--set", "top_k=1"}), 1, "routing.top_k");
+  check_fails(moe_router({"route", mixtral(), "--random", "1", "--emit", "dropped_weight"}), 1,
+              "dropped_weight needs expert_map in the input");
   check_fails(moe_router({"info", mixtral(), "--device", "abacus"}), 1, "abacus");
   check_fails(in_shell(R"("$0" info "$1" >/dev/full)", {mixtral()}), 1, "cannot write");
 }
