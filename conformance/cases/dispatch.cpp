@@ -85,7 +85,8 @@ class Generator {
 
   // Often at or beside a power of two, where a kernel changes its method.
   int64_t random_count(int64_t most) {
-    const int64_t beside = (int64_t{1} << random_.between(1, 12)) + random_.between(-1, 1);
+    const int64_t power = int64_t{1} << random_.between(1, 12);
+    const int64_t beside = power + random_.between(-1, 1);
     return std::min(most, random_.percent(50) ? beside : random_.up_to(most));
   }
 
@@ -109,7 +110,8 @@ class Generator {
          std::min(most, 1024 / width + random_.between(0, 1))});
     if (is_large_) tokens = random_.between(most / 4 + 1, most);
     if (random_.percent(3)) tokens = 0;
-    Tensor ids = Tensor::matrix(draw_.index_type(), tokens, random_.percent(1) ? 0 : width);
+    const moer_dtype dtype = draw_.index_type();
+    Tensor ids = Tensor::matrix(dtype, tokens, random_.percent(1) ? 0 : width);
 
     const PlanSettings settings = random_settings(ids.rows * ids.columns, max_rows);
     Tensor map;

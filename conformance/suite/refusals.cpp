@@ -33,7 +33,6 @@ class Checks {
       : plugin_(plugin), device_(device), test_(test), served_(probe_backend(plugin, device)) {}
 
   RefusalReport run() {
-    check_undeclared();
     DeviceChoice odd = device_;
     odd.options.emplace_back("no_such_option", "1");
     must_refuse("an unknown backend option", [&] {
@@ -43,6 +42,7 @@ class Checks {
     check_growth("moer_routing", test_.routing, [&](const moer_routing& routing) {
       create_backend(plugin_, device_, routing, 0);
     });
+    check_undeclared();
     check_each_operation();
     return report_;
   }

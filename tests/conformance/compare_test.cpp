@@ -57,6 +57,28 @@ TEST_CASE("a weight one ulp off is right but not identical, and one further off 
   CHECK(is_wrong(compare(test, test.out), "ids[0, 0] was not written, wanted 2"));
 }
 
+TEST_CASE("under every rule, computed weights one ulp off are right") {
+  constexpr moer_uses kUses = kit::kKnown.uses & ~(MOER_USE_HIDDEN_STATES | MOER_USE_PACKED);
+  int inexact = 0;
+  for (uint64_t seed = 1; seed <= 300; ++seed) {
+    const Case test =
+        make_case(seed, {.uses = kUses, .max_logits = 3000, .settings = kit::kKnown.settings});
+    const bool shared_are_copied = test.routing.shared_weight_func == MOER_SHARED_WEIGHT_CONSTANT;
+    Outputs got = reference(test);
+    for (Tensor* tensor : {&got["weights"], &got["dropped_weight"]}) {
+      tensor->for_each([&](int64_t row, int64_t slot) {
+        const float weight = tensor->number(row, slot);
+        if (std::isinf(weight) || (slot >= test.routing.top_k && shared_are_copied)) return;
+        tensor->set_number(row, slot, std::nextafter(weight, 0.0F));
+      });
+    }
+    const Verdict verdict = compare(test, got);
+    CHECK_MESSAGE(verdict.level != Level::kWrong, verdict.difference << "\n" << test.describe());
+    inexact += verdict.level == Level::kRight ? 1 : 0;
+  }
+  CHECK(inexact > 200);
+}
+
 TEST_CASE("other picks are right only where rounding decides") {
   Case test = small_case({{0.5, 0.25, 0.25, 0.125}}, 2);
   add_bias(test, {0, 0.25, 0.25, 0});

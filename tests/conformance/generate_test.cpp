@@ -163,5 +163,5 @@ TEST_CASE("a seed gives the same case with every compiler") {
     add_to_digest(digest, make_combine_case(seed, {3000}));
   }
   // Renew this number when the generator or the exact arithmetic changes on purpose.
-  CHECK(digest == 8368747069980831499U);
+  CHECK(digest == 10974995632906927146U);
 }
