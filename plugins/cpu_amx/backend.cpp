@@ -54,7 +54,7 @@ class Backend : public cpu_gate::Router, public cpu_dispatch::Dispatcher {
       : Router(routing, machine.isa, device.exact_gate()), Dispatcher(isa()), machine_(machine) {
     // A handful of experts take a narrower kernel, whose panels oneDNN can't read.
     if (machine.unit && kernel().lanes == kPanelLanes) {
-      slabs_ = std::make_unique<Matmuls>(compile_slab_products(*machine.unit));
+      slabs_ = &slab_products(*machine.unit);
     }
   }
 
@@ -64,7 +64,7 @@ class Backend : public cpu_gate::Router, public cpu_dispatch::Dispatcher {
   }
 
   Machine machine_;
-  std::unique_ptr<const Matmuls> slabs_;  // null if oneDNN is not used
+  const Matmuls* slabs_ = nullptr;  // null if oneDNN is not used
 };
 
 }  // namespace

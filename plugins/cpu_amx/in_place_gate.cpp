@@ -1,5 +1,6 @@
 #include "cpu_amx/in_place_gate.hpp"
 
+#include <atomic>
 #include <functional>
 
 namespace moe_router::cpu_amx {
@@ -20,22 +21,28 @@ constexpr int64_t kMinRows = kPackingRows + 1;
 // oneDNN compiles its last small kernels in the first product that it runs, where that could
 // neither fail cleanly nor be safe from fork.
 void run_once(const Matmuls& slabs) {
-  static bool has_run = false;
   const Matmul* matmul = slabs.holding(1);
-  const CompileGuard guard;
-  if (has_run || matmul == nullptr) return;
+  if (matmul == nullptr) return;
   const std::vector<std::byte> zeros(std::max(kSlabBytes, matmul->rows() * kRowBytes));
   std::vector<float> logits(matmul->rows() * kSlabExperts);
   std::vector<std::byte> scratch(slabs.scratch_size());
-  has_run = matmul->run(zeros.data(), zeros.data(), logits.data(), scratch.data());
+  const CompileGuard guard;
+  if (!matmul->run(zeros.data(), zeros.data(), logits.data(), scratch.data())) {
+    throw Error(MOER_UNAVAILABLE, "oneDNN could not run a first product");
+  }
 }
 
 }  // namespace
 
-Matmuls compile_slab_products(const MatrixUnit& unit) {
-  Matmuls slabs(unit, {kSlabColumns, kSlabExperts, kSlabExperts}, kMinRows, kMaxRows);
-  run_once(slabs);
-  return slabs;
+// A static's own guard would stay locked in a child that is forked meanwhile.
+const Matmuls& slab_products(const MatrixUnit& unit) {
+  static constinit std::atomic<const Matmuls*> shared;
+  if (const Matmuls* found = shared) return *found;
+  auto made = std::make_unique<const Matmuls>(
+      unit, MatmulShape{kSlabColumns, kSlabExperts, kSlabExperts}, kMinRows, kMaxRows);
+  run_once(*made);
+  const Matmuls* earlier = nullptr;
+  return shared.compare_exchange_strong(earlier, made.get()) ? *made.release() : *earlier;
 }
 
 // oneDNN's own scratch, then the slab, its hidden states, and its share of the logits.

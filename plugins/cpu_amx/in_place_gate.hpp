@@ -1,7 +1,7 @@
 // A bf16 gate read in place, whose larger blocks go through oneDNN.
 //
 // A call may bring any shape, and must compile nothing. So the weight is packed a slab at a time:
-// one panel of a fixed number of columns, whose products were compiled when the router was created.
+// one panel of a fixed number of columns, whose products were compiled for the first router.
 #pragma once
 
 #include "cpu/gate/gate.hpp"
@@ -9,7 +9,8 @@
 
 namespace moe_router::cpu_amx {
 
-Matmuls compile_slab_products(const MatrixUnit& unit);
+// The first call compiles them, and they then last as long as the process.
+const Matmuls& slab_products(const MatrixUnit& unit);
 
 class InPlaceGate final : public cpu_gate::InPlaceGate {
  public:
