@@ -22,8 +22,6 @@ void add_bias(const kit::View& bias, const Block& block) {
 
 }  // namespace
 
-Gate::BlockRows Gate::block_rows() const { return {kernel_.tile_rows, kBlockRows}; }
-
 void Gate::project(const Block& block) const noexcept {
   const kit::StandardFloatMode float_mode;
   multiply(block);
@@ -47,6 +45,8 @@ void PreparedGate::copy_bias(const moer_tensor* bias) {
   bias_ = from ? kit::View{bias_values_.data(), 1, MOER_F32} : kit::View{};
 }
 
+Gate::BlockRows PreparedGate::block_rows() const { return {kernel_.tile_rows, kBlockRows}; }
+
 int64_t PreparedGate::scratch_size(int64_t rows) const {
   return kernel_scratch_size(rows, hidden_size(), /*in_place=*/false);
 }
@@ -59,6 +59,9 @@ InPlaceGate::InPlaceGate(const moer_tensor& weight, const moer_tensor* bias, con
     : Gate(weight, kernel), weight_(kit::view_of(&weight)) {
   bias_ = kit::view_of(bias);
 }
+
+// Each block transposes the whole weight, so there are fewer.
+Gate::BlockRows InPlaceGate::block_rows() const { return {kernel_.tile_rows, 2 * kBlockRows}; }
 
 int64_t InPlaceGate::scratch_size(int64_t rows) const {
   return kernel_scratch_size(rows, hidden_size(), /*in_place=*/true);

@@ -25,7 +25,7 @@ class Gate {
   struct BlockRows {
     int64_t unit, most;
   };
-  [[nodiscard]] virtual BlockRows block_rows() const;
+  [[nodiscard]] virtual BlockRows block_rows() const = 0;
   // Bytes that serve any block of up to `rows` rows; a multiple of kCacheLine.
   [[nodiscard]] virtual int64_t scratch_size(int64_t rows) const = 0;
 
@@ -51,6 +51,7 @@ class PreparedGate : public Gate {
   PreparedGate(const moer_gate_args& args, const Kernel& kernel);
 
   void refresh(const moer_gate_args& args);
+  [[nodiscard]] BlockRows block_rows() const override;
   [[nodiscard]] int64_t scratch_size(int64_t rows) const override;
 
  protected:
@@ -69,6 +70,7 @@ class InPlaceGate : public Gate {
  public:
   InPlaceGate(const moer_tensor& weight, const moer_tensor* bias, const Kernel& kernel);
 
+  [[nodiscard]] BlockRows block_rows() const override;
   [[nodiscard]] int64_t scratch_size(int64_t rows) const override;
 
  protected:
