@@ -82,6 +82,14 @@ MOER_INLINE void copy_slots(const Tile& tile, const Slot* from, const kit::View 
   }
 }
 
+inline HWY_NOINLINE void copy_as_i64(const Tile& tile, int list_size, const int32_t* ids) {
+  const kit::View tensor = tile.batch.ids;
+  const int top_k = tile.batch.routing.top_k;
+  for (int row = 0, count = tile.count; row < count; ++row, ids += list_size) {
+    std::copy_n(ids, top_k, tensor.row<int64_t>(tile.tokens[row]));
+  }
+}
+
 inline HWY_NOINLINE void scale(const Tile& tile, int list_size, const int32_t* ids,
                                float* weights) {
   const int top_k = tile.batch.routing.top_k;
@@ -121,13 +129,14 @@ inline HWY_NOINLINE void store_each(const Tile& tile, int list_size, const int32
 }
 
 // The shared experts' columns, for kCopiedUses.
-inline HWY_NOINLINE void store_shared(const Tile& tile) {
+template <class Id>
+HWY_NOINLINE void store_shared(const Tile& tile) {
   const moer_routing routing = tile.batch.routing;
   const kit::View ids = tile.batch.ids;
   const kit::View weights = tile.batch.weights;
   for (int i = 0; i < routing.num_fused_shared_experts; ++i) {
     for (int row = 0, count = tile.count; row < count; ++row) {
-      ids.row<int32_t>(tile.tokens[row])[routing.top_k + i] = routing.num_physical_experts + i;
+      ids.row<Id>(tile.tokens[row])[routing.top_k + i] = routing.num_physical_experts + i;
       weights.row<float>(tile.tokens[row])[routing.top_k + i] =
           shared_weight(tile, routing, row, i);
     }
@@ -155,9 +164,11 @@ MOER_INLINE void emit(const Tile& tile, Picks<K>& picks, const LoadCounter& load
   if (batch.expert_load) load.count(picks.ids, tile.count * K);
   if (!passes_only<kCopiedUses>(batch)) return store_each(tile, K, picks.ids, picks.values);
   if (batch.replica_count || tile.method == Method::kGiven) fill_empty_slots(tile, picks);
-  copy_slots<K>(tile, picks.ids, batch.ids);
+  const bool wide = batch.ids.dtype == MOER_I64;
+  wide ? copy_as_i64(tile, K, picks.ids) : copy_slots<K>(tile, picks.ids, batch.ids);
   copy_slots<K>(tile, picks.values, batch.weights);
-  if (batch.routing.num_fused_shared_experts != 0) store_shared(tile);
+  if (batch.routing.num_fused_shared_experts == 0) return;
+  wide ? store_shared<int64_t>(tile) : store_shared<int32_t>(tile);
 }
 
 }  // namespace moe_router::simd::MOER_ISA

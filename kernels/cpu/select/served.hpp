@@ -19,19 +19,20 @@ constexpr kit::Served kServes{
 constexpr moer_uses kCopiedUses =
     MOER_USE_EXPERT_SCALE | MOER_USE_FORCED_IDS | MOER_USE_TOKEN_TABLE | MOER_USE_PLACEMENT |
     MOER_USE_NUM_VALID_TOKENS | MOER_USE_PADDING_MASK | MOER_USE_LOGICAL_IDS |
-    MOER_USE_EXPERT_LOAD | MOER_USE_REPLICA_OFFSET | MOER_USE_BIAS_INDEX | MOER_USE_FORCED_MASK;
+    MOER_USE_EXPERT_LOAD | MOER_USE_REPLICA_OFFSET | MOER_USE_BIAS_INDEX | MOER_USE_FORCED_MASK |
+    MOER_USE_I64_IDS;
 
 // With these alone, rows may be screened. Any other takes every expert's exact key.
-constexpr kit::Served kScreened{kCopiedUses | MOER_USE_PACKED | MOER_USE_I64_IDS |
-                                    MOER_USE_EXPERT_MAP | MOER_USE_DROPPED_WEIGHT,
-                                MOER_SETTINGS_1_0 | MOER_SETTING_SHARED_SIGMOID |
-                                    MOER_SETTING_SHARED_JOINT | MOER_SETTING_ZERO_EPSILON};
+constexpr kit::Served kScreened{
+    kCopiedUses | MOER_USE_PACKED | MOER_USE_EXPERT_MAP | MOER_USE_DROPPED_WEIGHT,
+    MOER_SETTINGS_1_0 | MOER_SETTING_SHARED_SIGMOID | MOER_SETTING_SHARED_JOINT |
+        MOER_SETTING_ZERO_EPSILON};
 
 // Whether the call passes nothing but kUses. It looks only at the tensors that kUses leaves out.
 template <moer_uses kUses>
 MOER_INLINE bool passes_only(const kit::Batch& batch) {
   constexpr moer_uses kOthers = kServes.uses & ~kUses;
-  if ((kOthers & MOER_USE_I64_IDS) != 0 && batch.ids.dtype == MOER_I64) return false;
+  static_assert((kOthers & MOER_USE_I64_IDS) == 0, "that is a type, with no row to look at");
   return kit::all_rows<moer_route_args>([&](auto at) MOER_ROW_VISITOR {
     if constexpr ((decltype(at)::kRow.use & kOthers) != 0) return !(batch.*at.kRow.view);
     return true;
