@@ -1,7 +1,8 @@
 // Vectors for the instruction set that this file is being compiled for (MOER_ISA).
 //
 // Code that uses them stands between HWY_BEFORE_NAMESPACE() and HWY_AFTER_NAMESPACE(), in a
-// namespace that ends in MOER_ISA, with its #include lines before both. Lambdas need HWY_ATTR.
+// namespace that ends in MOER_ISA, with its #include lines before both. Lambdas need HWY_ATTR,
+// or MOER_LAMBDA, which also inlines them: a call would pass their vectors through memory.
 #pragma once
 
 #include <hwy/highway.h>
@@ -10,6 +11,8 @@
 #include <type_traits>
 
 #include "moe_router/kit/exact.hpp"
+
+#define MOER_LAMBDA HWY_ATTR __attribute__((always_inline))
 
 HWY_BEFORE_NAMESPACE();
 namespace moe_router::simd::MOER_ISA {

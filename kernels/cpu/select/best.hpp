@@ -119,9 +119,20 @@ inline HWY_NOINLINE const Ints* best_of_rows(const Tile& tile, const Depths& dep
                          tile.at<Ints>(tile.plan.row_lists), Log2OfDepths());
 }
 
+// Reads whole vectors.
+MOER_INLINE Ints highest_in_lanes(const int32_t* keys, int size) {
+  Ints highest = hn::Set(kInts, kNoKey);
+  HWY_UNROLL(4)
+  for (int offset = 0; offset < size; offset += kLanes) {
+    highest = hn::Max(highest, hn::Load(kInts, keys + offset));
+  }
+  return highest;
+}
+
 // How many of `size` keys are above `threshold`. Reads whole vectors.
 MOER_INLINE int count_above(const int32_t* keys, int size, int32_t threshold) {
   size_t count = 0;
+  HWY_UNROLL(4)
   for (int offset = 0; offset < size; offset += kLanes) {
     count +=
         hn::CountTrue(kInts, hn::Gt(hn::Load(kInts, keys + offset), hn::Set(kInts, threshold)));

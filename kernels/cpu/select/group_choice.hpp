@@ -63,7 +63,7 @@ MOER_INLINE int32_t* list_groups(GroupBits bits, int first, int32_t* chosen) {
 // Returns false, and lists other groups, if `margin` leaves the choice open.
 MOER_INLINE bool choose_by_pairs(const int32_t* scores, int groups, int kept,
                                  const GroupMargin* margin, int32_t* chosen) {
-  GroupBits sure = groups_with_few_above(scores, groups, kept, [margin](Ints score) HWY_ATTR {
+  GroupBits sure = groups_with_few_above(scores, groups, kept, [margin](Ints score) MOER_LAMBDA {
     return margin != nullptr ? margin->floor(score) : hn::Sub(score, hn::Set(kInts, 1));
   });
   if (int wanted = kept - std::popcount(sure); HWY_UNLIKELY(wanted != 0)) {
@@ -71,8 +71,8 @@ MOER_INLINE bool choose_by_pairs(const int32_t* scores, int groups, int kept,
       std::iota(chosen, chosen + kept, 0);
       return false;
     }
-    const GroupBits with_ties =
-        groups_with_few_above(scores, groups, kept - 1, [](Ints score) HWY_ATTR { return score; });
+    const GroupBits with_ties = groups_with_few_above(scores, groups, kept - 1,
+                                                      [](Ints score) MOER_LAMBDA { return score; });
     sure = break_ties(sure, with_ties & ~sure, wanted);
   }
   list_groups(sure, 0, chosen);

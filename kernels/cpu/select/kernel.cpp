@@ -42,8 +42,8 @@ HWY_NOINLINE void take_shortlist(Tile& tile, RowBits open, Picks<K>& picks) {
     shortlist.ids[slot] = hn::Set(kInts, kit::kNoExpert);
   }
   by_row<K>(shortlist.ids,
-            [&](int offset, Ints ids) HWY_ATTR { hn::Store(ids, kInts, picks.ids + offset); });
-  by_row<K>(shortlist.scores, [&](int offset, Ints scores) HWY_ATTR {
+            [&](int offset, Ints ids) MOER_LAMBDA { hn::Store(ids, kInts, picks.ids + offset); });
+  by_row<K>(shortlist.scores, [&](int offset, Ints scores) MOER_LAMBDA {
     hn::Store(hn::BitCast(kFloats, scores), kFloats, picks.values + offset);
   });
   while (open != 0) {

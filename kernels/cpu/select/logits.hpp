@@ -38,10 +38,10 @@ MOER_INLINE void for_each_vector(const Element* values, int size, const Body& bo
 }
 
 inline HWY_NOINLINE void clean(const void* from, moer_dtype dtype, int size, float* to) {
-  with_element(dtype, [&](auto* type) HWY_ATTR {
+  with_element(dtype, [&](auto* type) MOER_LAMBDA {
     for_each_vector(static_cast<decltype(type)>(from), size,
                     [to](ptrdiff_t offset, Floats z)
-                        HWY_ATTR { hn::StoreU(Exact::clean(z), kFloats, to + offset); });
+                        MOER_LAMBDA { hn::StoreU(Exact::clean(z), kFloats, to + offset); });
   });
 }
 
@@ -54,7 +54,7 @@ MOER_INLINE void transform(float* values, int size, const Step& step) {
 }
 
 inline HWY_NOINLINE void softcap(float* values, int size, float cap) {
-  transform(values, size, [cap](int, Floats z) HWY_ATTR { return Exact::softcap(z, cap); });
+  transform(values, size, [cap](int, Floats z) MOER_LAMBDA { return Exact::softcap(z, cap); });
 }
 
 // The row's logits, cleaned and capped, in scratch.
@@ -81,7 +81,7 @@ inline void load_bias(const kit::Batch& batch, int64_t index, float* bias) {
 // A row's cleaned bias. Scratch holds the bias's first row, and the other that was used last.
 MOER_INLINE const float* bias_of(Tile& tile, int row) {
   const int64_t index = tile.batch.bias_row(tile.tokens[row]);
-  if (HWY_LIKELY(index == 0)) return tile.at<float>(tile.plan.bias);
+  if (index == 0) return tile.at<float>(tile.plan.bias);
   auto* bias = tile.at<float>(tile.plan.other_bias);
   if (std::exchange(tile.other_bias_row, index) != index) load_bias(tile.batch, index, bias);
   return bias;

@@ -13,11 +13,7 @@ namespace moe_router::simd::MOER_ISA {
 
 // Removes the first of the highest keys, and returns its position.
 MOER_INLINE int take_highest(int32_t* keys, int size) {
-  Ints highest = hn::Set(kInts, kNoKey);
-  for (int offset = 0; offset < size; offset += kLanes) {
-    highest = hn::Max(highest, hn::Load(kInts, keys + offset));
-  }
-  highest = hn::MaxOfLanes(kInts, highest);
+  const Ints highest = hn::MaxOfLanes(kInts, highest_in_lanes(keys, size));
   for (int offset = 0;; offset += kLanes) {
     const Ints part = hn::Load(kInts, keys + offset);
     const intptr_t lane = hn::FindFirstTrue(kInts, hn::Eq(part, highest));
@@ -35,10 +31,15 @@ inline HWY_NOINLINE void rank_exactly(int32_t* keys, int size, int top_k, int32_
       std::swap(positions[i], positions[i - 1]);
     }
   }
-  const int32_t last = keys[positions[top_k - 1]];
+  const int32_t lowest_pick = keys[positions[top_k - 1]];
+  if (keys[positions[0]] == lowest_pick) {  // as saturated scores do, all picks tie
+    const auto above = hn::Gt(highest_in_lanes(keys, size), hn::Set(kInts, lowest_pick));
+    if (hn::AllFalse(kInts, above)) return;
+  }
   int picked_above = 0;
-  for (int slot = 0; slot < top_k; ++slot) picked_above += keys[positions[slot]] > last ? 1 : 0;
-  if (count_above(keys, size, last) == picked_above) return;
+  for (int slot = 0; slot < top_k; ++slot)
+    picked_above += keys[positions[slot]] > lowest_pick ? 1 : 0;
+  if (count_above(keys, size, lowest_pick) == picked_above) return;
   for (int slot = 0; slot < top_k; ++slot) positions[slot] = take_highest(keys, size);
 }
 
@@ -87,7 +88,7 @@ MOER_INLINE Values take_picks(const Tile& tile, const Ints* best, Picks<K>& pick
   const Ints tag_bits = hn::Set(kInts, tile.plan.tag_bits);
   const bool lossless = tags_lose_nothing(tile);
   const bool with_logits = lossless && tile.dtype != MOER_F32;
-  const auto store = [&](int offset, Ints tagged) HWY_ATTR __attribute__((always_inline)) {
+  const auto store = [&](int offset, Ints tagged) MOER_LAMBDA {
     const Ints slot =
         hn::And(hn::Add(hn::Iota(kInts, 0), hn::Set(kInts, offset % K)), hn::Set(kInts, K - 1));
     const Ints position =
@@ -121,13 +122,13 @@ MOER_INLINE Values pick(const Tile& tile, Picks<K>& picks) {
       Lists<K> best;
       best_in_lanes(tile.keys(0), plan.candidates, hn::Set(kInts, plan.tag_bits), best);
       merge_own_lanes<1>(best);
-      return take_picks<K, true>(tile, best.at, picks, [&](RowBits, Ints threshold) HWY_ATTR {
+      return take_picks<K, true>(tile, best.at, picks, [&](RowBits, Ints threshold) MOER_LAMBDA {
         return RowBits{count_above(tile.keys(0), plan.candidates, hn::GetLane(threshold)) > K};
       });
     }
   }
   return take_picks<K, false>(tile, best_of_rows(tile, plan.exact_depths), picks,
-                              [&](RowBits rows, Ints thresholds) HWY_ATTR {
+                              [&](RowBits rows, Ints thresholds) MOER_LAMBDA {
                                 return rows_with_more_above(tile, plan.exact_depths, rows,
                                                             thresholds, hn::Set(kInts, K),
                                                             Log2OfDepths());

@@ -86,16 +86,17 @@ bool can_screen(const moer_routing& routing) {
           routing.scoring_func == MOER_SCORING_SQRTSOFTPLUS);
 }
 
-// The screen saves on each vector of each row, and pays for each slot of the tile's shortlist.
+// The screen saves on each vector of each row, and pays for a tile and each slot of its shortlist.
 int rows_that_repay_screen(const moer_routing& routing, int candidates, int shortlist, int lanes) {
-  constexpr int kVectorsPerSlot = 6;
+  constexpr int kVectorsPerTile = 30;
+  constexpr int kVectorsPerSlot = 4;
   constexpr int kCandidatesPerSlot = 8;
   const bool pays = can_screen(routing) && lanes > 1 && candidates >= 2 * lanes &&
                     candidates >= 2 * shortlist &&
                     routing.num_experts >= kCandidatesPerSlot * shortlist;
   if (!pays) return std::numeric_limits<int>::max();
   const int vectors = divide_up(routing.num_experts, lanes);
-  return std::clamp(divide_up(kVectorsPerSlot * (shortlist + 4), vectors), 4, lanes);
+  return std::clamp(divide_up(kVectorsPerTile + kVectorsPerSlot * shortlist, vectors), 4, lanes);
 }
 
 }  // namespace

@@ -14,7 +14,7 @@ template <class Column>
 MOER_INLINE Floats gather_logits(const Tile& tile, const Column& column_of) {
   RowInts columns(hn::Set(kInts, kit::kNoExpert));
   HWY_ALIGN float logits[kLanes] = {};
-  with_element(tile.dtype, [&](auto* type) HWY_ATTR {
+  with_element(tile.dtype, [&](auto* type) MOER_LAMBDA {
     for (int row = 0; row < tile.count; ++row) {
       columns.of[row] = column_of(row);
       logits[row] =

@@ -40,7 +40,7 @@ class Screen {
   // Fills the tile's Shortlist, best first, and returns the rows that are left open.
   HWY_NOINLINE RowBits pick(const Tile& tile) const {
     if (bias_is_flat_ && first_row_is_flat(tile)) return tile.all_rows();
-    estimate_keys(tile, tile.count);
+    estimate_keys(tile, tile.count, tile.batch.routing.num_experts);
     const GroupMargin margin{1 - 2 * relative_error_, 4 * absolute_error_};
     const RowBits open = tile.plan.drops_groups ? keep_groups(tile, &margin) : 0;
     const Ints* best = best_of_rows(tile, tile.plan.screen_depths);
@@ -65,7 +65,7 @@ class Screen {
     const auto* bias = tile.at<float>(tile.plan.bias);
     Floats lows = load_floats(bias);
     Floats highs = lows;
-    for_each_vector(bias, experts, [&](ptrdiff_t, Floats part) HWY_ATTR {
+    for_each_vector(bias, experts, [&](ptrdiff_t, Floats part) MOER_LAMBDA {
       lows = hn::Min(lows, part);
       highs = hn::Max(highs, part);
     });
@@ -85,7 +85,7 @@ class Screen {
     bias_is_flat_ = span < 128 * absolute_error_;
 
     auto* addends = tile.at<float>(tile.plan.screen_bias);
-    for_each_vector(bias, experts, [&](ptrdiff_t offset, Floats part) HWY_ATTR {
+    for_each_vector(bias, experts, [&](ptrdiff_t offset, Floats part) MOER_LAMBDA {
       const Floats addend = hn::Sub(on_scale(part), hn::Set(kFloats, Cheap::kShift));
       hn::StoreU(addend, kFloats, addends + offset);
     });
@@ -106,9 +106,9 @@ class Screen {
 
   // Takes kBundled rows at a time, and those past the last repeat it. The last vectors overlap.
   template <class Cheap, class Element>
-  static HWY_NOINLINE HWY_FLATTEN void estimate_keys(const Tile& tile, int count) {
+  static HWY_NOINLINE void estimate_keys(const Tile& tile, int count, int experts) {
     const auto* addends = tile.at<float>(tile.plan.screen_bias);
-    const ptrdiff_t last = tile.batch.routing.num_experts - kLanes;
+    const ptrdiff_t last = experts - kLanes;
     const ptrdiff_t next_bundle = kBundled * tile.row_bytes;
     for (int first = 0; first < count; first += kBundled) {
       const Element* logits[kBundled];
@@ -134,22 +134,21 @@ class Screen {
     }
   }
 
-  static MOER_INLINE void estimate_keys(const Tile& tile, int count) {
-    with_element(tile.dtype, [&]<class Element>(const Element*) HWY_ATTR {
-      is_sigmoid(tile) ? estimate_keys<CheapSigmoid, Element>(tile, count)
-                       : estimate_keys<CheapSqrtSoftplus, Element>(tile, count);
+  static MOER_INLINE void estimate_keys(const Tile& tile, int count, int experts) {
+    with_element(tile.dtype, [&]<class Element>(const Element*) MOER_LAMBDA {
+      is_sigmoid(tile) ? estimate_keys<CheapSigmoid, Element>(tile, count, experts)
+                       : estimate_keys<CheapSqrtSoftplus, Element>(tile, count, experts);
     });
   }
 
-  // Without a bias to part them, saturated or tiny scores all look alike. This finds that early.
+  // Without a bias to part them, saturated or tiny scores all look alike. A sample finds that
+  // early.
   [[nodiscard]] HWY_NOINLINE bool first_row_is_flat(const Tile& tile) const {
-    estimate_keys(tile, 1);
+    constexpr int kSample = 2 * kLanes;
+    estimate_keys(tile, 1, kSample);
     const int32_t* keys = tile.all_keys(0);
-    const int size = tile.batch.routing.num_experts / kLanes * kLanes;
-    Ints highest = hn::Zero(kInts);
-    for (int i = 0; i < size; i += kLanes) highest = hn::Max(highest, hn::Load(kInts, keys + i));
-    const Ints threshold = floor(hn::BitCast(kFloats, hn::MaxOfLanes(kInts, highest)));
-    return count_above(keys, size, hn::GetLane(threshold)) > tile.batch.routing.top_k / 2 + 1;
+    const Ints highest = hn::MaxOfLanes(kInts, highest_in_lanes(keys, kSample));
+    return count_above(keys, kSample, hn::GetLane(floor(hn::BitCast(kFloats, highest)))) > 2;
   }
 
   template <bool kGrouped, class Element>
@@ -179,7 +178,7 @@ class Screen {
       shortlist.ids[slot] = position_of(best[slot], tag_bits);
       shortlist.scores[slot] = shortlist.keys[slot] = hn::Zero(kInts);
     }
-    with_element(tile.dtype, [&]<class Element>(const Element*) HWY_ATTR {
+    with_element(tile.dtype, [&]<class Element>(const Element*) MOER_LAMBDA {
       tile.plan.drops_groups ? fetch<true, Element>(tile, shortlist)
                              : fetch<false, Element>(tile, shortlist);
     });

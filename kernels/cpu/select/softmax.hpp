@@ -36,9 +36,9 @@ MOER_INLINE Floats load_softmax_row(const Tile& tile, int row, int size) {
     return highest_of(values, experts);
   }
   Floats highest = hn::Set(kFloats, kAbsent);
-  with_element(tile.dtype, [&](auto* type) HWY_ATTR {
+  with_element(tile.dtype, [&](auto* type) MOER_LAMBDA {
     for_each_vector(static_cast<decltype(type)>(tile.logits[row]), experts,
-                    [&](ptrdiff_t offset, Floats z) HWY_ATTR {
+                    [&](ptrdiff_t offset, Floats z) MOER_LAMBDA {
                       z = Exact::clean(z);
                       highest = hn::Max(highest, z);
                       hn::StoreU(z, kFloats, values + offset);
@@ -49,7 +49,7 @@ MOER_INLINE Floats load_softmax_row(const Tile& tile, int row, int size) {
 }
 
 // Notes the row's softmax in the tile, and returns its terms.
-inline HWY_NOINLINE HWY_FLATTEN const float* sum_softmax(Tile& tile, int row) {
+inline HWY_NOINLINE const float* sum_softmax(Tile& tile, int row) {
   constexpr int kStep = std::max(kPartialVectors, kBundled) * kLanes;
   static_assert(kStep <= kRowSlack);
   const int size = kit::round_up(tile.batch.routing.num_experts, kStep);

@@ -18,7 +18,7 @@ MOER_INLINE void fetch(const Element* logits, int row, Picks<K>& picks) {
 
 template <int K>
 MOER_INLINE void fetch_logits(const Tile& tile, Picks<K>& picks) {
-  with_element(tile.dtype, [&](auto* type) HWY_ATTR {
+  with_element(tile.dtype, [&](auto* type) MOER_LAMBDA {
     for (int row = 0; row < tile.count; ++row)
       fetch(static_cast<decltype(type)>(tile.logits[row]), row, picks);
   });
@@ -29,7 +29,7 @@ inline HWY_NOINLINE void score_slots(const moer_routing& routing, float* values,
   if (routing.logit_softcap != 0) softcap(values, size, routing.logit_softcap);
   if (routing.scoring_func == MOER_SCORING_SOFTMAX) return;
   transform(values, size,
-            [&](int, Floats z) HWY_ATTR { return Exact::score(routing.scoring_func, z); });
+            [&](int, Floats z) MOER_LAMBDA { return Exact::score(routing.scoring_func, z); });
 }
 
 // Takes picks.values from what `known` says to what score_slots leaves.
@@ -46,7 +46,7 @@ MOER_INLINE void find_scores(const Tile& tile, Picks<K>& picks, int size, Values
       return;
     }
     fetch_logits(tile, picks);
-    transform(picks.values, size, [](int, Floats z) HWY_ATTR { return Exact::clean(z); });
+    transform(picks.values, size, [](int, Floats z) MOER_LAMBDA { return Exact::clean(z); });
   }
   if (!is_softmax || routing.logit_softcap != 0) score_slots(routing, picks.values, size);
 }
@@ -60,7 +60,7 @@ MOER_INLINE void softmax_over_all(const Tile& tile, Picks<K>& picks, int size) {
     std::fill_n(highest + row * K, K, softmax.highest);
     std::fill_n(factor + row * K, K, softmax.factor);
   }
-  transform(picks.values, size, [&](int i, Floats z) HWY_ATTR {
+  transform(picks.values, size, [&](int i, Floats z) MOER_LAMBDA {
     const Floats score = hn::Mul(Exact::softmax_term(z, hn::Load(kFloats, highest + i)),
                                  hn::Load(kFloats, factor + i));
     return Exact::weight(tile.batch.routing, score, score);  // which is not renormalized
@@ -73,7 +73,7 @@ MOER_INLINE void normalize(const moer_routing& routing, Picks<K>& picks, int siz
   constexpr int kVectors = std::max(K / kLanes, 1);
   for (int start = 0; start < size; start += kVectors * kLanes) {
     Floats values[kVectors];
-    const auto replace_empty = [&](int i, Floats value, float empty) HWY_ATTR {
+    const auto replace_empty = [&](int i, Floats value, float empty) MOER_LAMBDA {
       const auto is_empty =
           hn::Lt(hn::Load(kInts, picks.ids + start + i * kLanes), hn::Zero(kInts));
       values[i] = hn::IfThenElse(hn::RebindMask(kFloats, is_empty), hn::Set(kFloats, empty), value);
