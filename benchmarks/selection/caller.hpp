@@ -34,8 +34,7 @@ class Caller {
   }
 
   [[nodiscard]] const Router& router() const { return router_; }
-  [[nodiscard]] const Settings& settings() const { return setup_.settings; }
-  [[nodiscard]] int64_t tokens() const { return setup_.tokens; }
+  [[nodiscard]] const Setup& setup() const { return setup_; }
   // Its args() hold the whole pool.
   [[nodiscard]] const conformance::Call& call() const { return call_; }
 

@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 
 #include <cstddef>
-#include <cstring>
 
 namespace moe_router::bench {
 namespace {
@@ -31,7 +30,7 @@ std::shared_ptr<moer_router> create_router(void* library, const Caller& ours) {
                                            MOER_PEER_FUNCTION(library, moer_config_destroy));
   detail::call(MOER_PEER_FUNCTION(library, moer_config_set_routing), config,
                &ours.router().routing());
-  for (const auto& [key, value] : ours.settings()) {
+  for (const auto& [key, value] : ours.setup().settings) {
     detail::call(MOER_PEER_FUNCTION(library, moer_config_set), config, key.c_str(), value.c_str());
   }
   moer_router* router = nullptr;
@@ -42,26 +41,23 @@ std::shared_ptr<moer_router> create_router(void* library, const Caller& ours) {
 }  // namespace
 
 Peer::Peer(const std::filesystem::path& library, const Caller& ours)
-    : library_(open_library(library)),
+    : twin_(ours.setup(), ours.call().test().in),
+      library_(open_library(library)),
       route_(MOER_PEER_FUNCTION(library_, moer_route)),
       router_(create_router(library_, ours)),
-      pool_(pool_args(ours)),
-      rotation_(pool_, ours.tokens()) {
+      pool_(pool_args()),
+      rotation_(pool_, ours.setup().tokens) {
   ours.call().run();
   const conformance::Outputs own = ours.call().outputs();
-  for (const moer_tensor* output : {pool_.ids, pool_.weights}) {
-    std::memset(output->data, 0,
-                output->shape[0] * output->row_stride * kit::size_of(output->dtype));
-  }
   route(pool_);
-  const conformance::Outputs theirs = ours.call().outputs();
+  const conformance::Outputs theirs = twin_.call().outputs();
   if (own["ids"] != theirs["ids"] || own["weights"] != theirs["weights"]) {
     throw std::runtime_error(library.string() + " gives other bits for " +
                              ours.call().test().describe());
   }
 }
 
-moer_route_args Peer::pool_args(const Caller& ours) {
+moer_route_args Peer::pool_args() {
   auto need = sized<moer_workspace_args>();
   need.max_tokens = conformance::kPoolRows;
   detail::call(MOER_PEER_FUNCTION(library_, moer_router_workspace), router_.get(), &need);
@@ -69,7 +65,7 @@ moer_route_args Peer::pool_args(const Caller& ours) {
   void* start = workspace_.data();
   size_t space = workspace_.size();
 
-  moer_route_args args = ours.call().args();
+  moer_route_args args = twin_.call().args();
   args.workspace = std::align(need.alignment, need.size, start, space);
   args.workspace_size = need.size;
   // A library of ABI 1.0 would spend time on a longer struct that its own callers never pass.

@@ -8,7 +8,8 @@
 
 namespace moe_router::bench {
 
-// Makes the calls that `ours` makes, on the same memory, through the other build.
+// Makes the calls that `ours` makes, through the other build. It has its own copy of the inputs,
+// or it would find the rows that `ours` has just brought into the cache.
 class Peer {
  public:
   // Throws unless the two builds give the same bits for the whole pool.
@@ -23,8 +24,9 @@ class Peer {
     if (route_(router_.get(), &args, nullptr) != MOER_OK)
       detail::call(route_, router_.get(), &args);  // throws why
   }
-  [[nodiscard]] moer_route_args pool_args(const Caller& ours);
+  [[nodiscard]] moer_route_args pool_args();
 
+  Caller twin_;    // holds the tensors
   void* library_;  // stays loaded
   decltype(&moer_route) route_;
   std::shared_ptr<moer_router> router_;
