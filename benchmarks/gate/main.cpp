@@ -1,81 +1,86 @@
-// Times the gate and selection beside oneDNN. It prints a line of JSON per case, then a table.
-#include <iostream>
-#include <sstream>
+// Times the CPU gates beside each other and oneDNN, and prints a Markdown table.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <CLI/CLI.hpp>
+#include <span>
 #include <thread>
 
-#include "report.hpp"
+#include "contenders.hpp"
 
 namespace moe_router::bench {
 namespace {
 
-constexpr const char* kUsage =
-    "usage: bench_gate bf16|f32 THREADS,... WEIGHTS,... TOKENS,... CONFIG H [CONFIG H]...\n"
-    "Calls take WEIGHTS copies of the gate's weight in turn: 1 is warm, 60 is a real model.\n";
-
-constexpr int kTurns = 15;
-constexpr double kTurnMicroseconds = 10000;
+// The first is given in microseconds, and the others as multiples of its time.
+constexpr std::array kColumns{"cpu_generic", "cpu_generic in place", "cpu_amx", "cpu_amx in place",
+                              "oneDNN"};
 
 // Longer than OpenMP's threads spin for, which would take a core from the next contender.
 constexpr std::chrono::milliseconds kRest{25};
 
-std::vector<int> numbers_in(const std::string& list) {
-  std::vector<int> numbers;
-  std::istringstream stream(list);
-  for (std::string item; std::getline(stream, item, ',');) {
-    numbers.push_back(std::stoi(item));
-    if (numbers.back() < 1) throw std::invalid_argument("found " + item + ", wanted 1 or more");
+std::map<std::string, double> measure(const Job& job) {
+  const auto named = contenders_for(job);
+  std::vector<conformance::Contender> contenders;
+  for (const auto& entry : named) contenders.push_back(entry.second);
+  // oneDNN's name sorts last.
+  if (job.threads > 1) {
+    contenders.push_back(conformance::repeating([] { std::this_thread::sleep_for(kRest); }));
   }
-  return numbers;
+  const auto times = conformance::time_in_turns(contenders, {.turn_microseconds = 8000});
+  std::map<std::string, double> microseconds;
+  auto time = times.begin();
+  for (const auto& entry : named) microseconds[entry.first] = time++->microseconds;
+  return microseconds;
 }
 
-Result measure(const Job& job) {
-  const Contenders named = contenders_for(job);
-  std::vector<Contender> contenders;
-  for (const auto& [name, contender] : named.by_name) {
-    if (job.threads > 1)
-      contenders.push_back(repeating([] { std::this_thread::sleep_for(kRest); }));
-    contenders.push_back(contender);
+void print_row(const Job& job) {
+  const std::map<std::string, double> times = measure(job);
+  const double base = times.at(kColumns[0]);
+  fmt::print("| {} × {} | {} | {} | {:.0f} |", job.experts, job.hidden_size,
+             job.dtype == MOER_F32 ? "f32" : "bf16", job.tokens, base);
+  for (const char* name : std::span(kColumns).subspan(1)) {
+    fmt::print(" {} |", times.contains(name) ? fmt::format("{:.2f}", times.at(name) / base) : "");
   }
-  const auto times = conformance::time_in_turns(contenders, {kTurns, kTurnMicroseconds});
-  Result result{job, {}, named.kernels};
-  const size_t step = times.size() / named.by_name.size();
-  size_t end = 0;
-  for (const auto& entry : named.by_name)
-    result.microseconds[entry.first] = times[(end += step) - 1].microseconds;
-  return result;
+  fmt::print("\n");
+  std::fflush(stdout);
 }
 
-void run(const std::vector<std::string>& words) {
-  const moer_dtype dtype = words[1] == "f32" ? MOER_F32 : MOER_BF16;
-  std::vector<Result> results;
-  for (size_t model = 5; model < words.size(); model += 2) {
-    const int hidden_size = numbers_in(words[model + 1]).at(0);
-    for (const int threads : numbers_in(words[2])) {
-      for (const int weights : numbers_in(words[3])) {
-        for (const int tokens : numbers_in(words[4])) {
-          results.push_back(measure({words[model], hidden_size, dtype, tokens, threads, weights}));
-          print_json_line(results.back());
-        }
+int run(int count, char** arguments) {
+  std::vector<int> shapes{256, 7168, 128, 2048};
+  std::vector<std::string> types{"bf16", "f32"};
+  std::vector<int> batches{1, 16, 256};
+  int threads = 1;
+  int weights = 60;
+  CLI::App app("Times the CPU gates beside each other and oneDNN");
+  app.add_option("--shape", shapes, "E H")->type_size(2)->check(CLI::PositiveNumber);
+  app.add_option("--dtype", types)->check(CLI::IsMember({"bf16", "f32"}));
+  app.add_option("--tokens", batches)->check(CLI::PositiveNumber);
+  app.add_option("--threads", threads)->check(CLI::PositiveNumber);
+  app.add_option("--weights", weights, "Copies of the weight that calls take in turn; 1 stays warm")
+      ->check(CLI::PositiveNumber);
+  CLI11_PARSE(app, count, arguments);
+
+  fmt::print("{}, --threads {}, --weights {}\n\n| E × H | type | T | {}, µs | {} |\n",
+             conformance::cpu_name(), threads, weights, kColumns[0],
+             fmt::join(std::span(kColumns).subspan(1), " | "));
+  fmt::print("|---|---|--:|--:|--:|--:|--:|--:|\n");
+  for (size_t i = 0; i + 1 < shapes.size(); i += 2) {
+    for (const std::string& type : types) {
+      for (const int tokens : batches) {
+        print_row({shapes[i], shapes[i + 1], type == "f32" ? MOER_F32 : MOER_BF16, tokens, threads,
+                   weights});
       }
     }
   }
-  print_table(results);
+  return 0;
 }
 
 }  // namespace
 }  // namespace moe_router::bench
 
-int main(int count, char** arguments) {
-  try {
-    const std::vector<std::string> words(arguments, arguments + count);
-    if (count < 7 || count % 2 == 0 || (words[1] != "bf16" && words[1] != "f32")) {
-      std::cerr << moe_router::bench::kUsage;
-      return 2;
-    }
-    moe_router::bench::run(words);
-    return 0;
-  } catch (const std::exception& failure) {
-    std::cerr << "bench_gate: " << failure.what() << '\n';
-    return 1;
-  }
+int main(int count, char** arguments) try {
+  return moe_router::bench::run(count, arguments);
+} catch (const std::exception& failure) {
+  std::fprintf(stderr, "bench_gate: %s\n", failure.what());
+  return 1;
 }
