@@ -4,6 +4,7 @@
 """
 
 import argparse
+import functools
 import itertools
 import os
 import statistics
@@ -112,18 +113,22 @@ def gate() -> None:
 @torch.inference_mode()
 def busy() -> None:
     """Two threads beside one, while other processes want every core. Waits show in the mean."""
-    routes, experts, bias = both("deepseek-v3")
+    routers = {"two threads": Router("deepseek-v3"), "one": Router("deepseek-v3", threads=1)}
     spin = [sys.executable, "-c", "while True: pass"]
     rivals = [subprocess.Popen(spin) for _ in os.sched_getaffinity(0)]
+    torch.set_num_threads(2)
     try:
         for tokens in (256, 4096):
-            logits, means = torch.randn(tokens, experts), {}
-            for threads in (2, 1):
-                torch.set_num_threads(threads)
-                times = in_turns({"": lambda z=logits: routes["ours"](z, bias)}, 10, seconds=0.1)  # type: ignore[misc]
-                means[threads] = 1e6 * statistics.mean(times[""])
-            print(f"busy, T = {tokens}: two threads {means[2]:.0f} µs, one {means[1]:.0f} µs")
+            logits, bias = torch.randn(tokens, 256), 0.05 * torch.randn(256)
+            calls = {
+                name: functools.partial(router.route, logits, correction_bias=bias)
+                for name, router in routers.items()
+            }
+            times = in_turns(calls, seconds=0.05)
+            means = (f"{name} {1e6 * statistics.mean(each):.0f} µs" for name, each in times.items())
+            print(f"deepseek-v3, T = {tokens}, busy machine: {', '.join(means)}")
     finally:
+        torch.set_num_threads(1)
         for rival in rivals:
             rival.kill()
             rival.wait()

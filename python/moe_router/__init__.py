@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from moe_router import _imports, _native
+from moe_router import _exit, _imports, _native
 from moe_router._config import backends
 from moe_router._errors import (
     InvalidArgumentError,
@@ -38,5 +38,6 @@ def __getattr__(name: str) -> ModuleType:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+_exit.register()
 # A saved graph names its operators, so they must exist before any router does.
 _imports.import_after("torch", "moe_router._torch.operators")

@@ -33,6 +33,7 @@ class Router:
         self._settings = _open.settings_of(self.config)
         self._native = _open.open_router(self._settings, loaded)
         self._device: str = json.loads(self._native.describe())["device"]
+        self._serves = self._native.serves()
 
     @property
     def config(self) -> dict[str, Any]:
@@ -78,9 +79,9 @@ class Router:
             outputs = _emit.WEIGHTS_AND_IDS
         else:
             outputs = _emit.outputs(emit, out)
-        options = {}
-        if ids_dtype is not None or out is not None:
-            options = _emit.options(ids_dtype, outputs["ids"])
+        options = (
+            {} if ids_dtype is None and out is None else _emit.options(ids_dtype, outputs["ids"])
+        )
         return self._call("route", tensors, options, outputs, gate)
 
     def logits(
@@ -162,7 +163,12 @@ class Router:
 
     def serves(self, *uses: str) -> bool:
         """Whether calls may use all that these names of the config's `uses` list stand for."""
-        return all(self._native.serves(name) for name in uses)
+        for name in uses:
+            if name not in self._serves:
+                raise InvalidArgumentError(
+                    f"serves names {name!r}, wanted any of {list(self._serves)}"
+                )
+        return all(self._serves[name] for name in uses)
 
     def prepare_gate(self, gate_weight: Array, gate_bias: Array | None = None) -> Gate:
         """Copies a gate, for route(hidden_states=..., gate=...).

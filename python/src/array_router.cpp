@@ -102,6 +102,7 @@ const Arrays& ArrayRouter::arrays_of(nb::handle array, const char* name) {
 }
 
 nb::object ArrayRouter::call(const Request& request) {
+  enter_call();
   return with_operation(request.operation, [&]<class Args>(const Args& /*blank*/) {
     Call<Args> call(request, router_.routing());
     const auto [first, name] = call.first();
@@ -112,6 +113,7 @@ nb::object ArrayRouter::call(const Request& request) {
 }
 
 nb::object ArrayRouter::try_call(const Request& request) {
+  enter_call();
   return with_operation(request.operation, [&]<class Args>(const Args& /*blank*/) -> nb::object {
     Call<Args> call(request, router_.routing());
     const auto [first, name] = call.first();
@@ -176,14 +178,17 @@ bool ArrayRouter::reads_in_place() const {
   return (router_.serves() & MOER_USE_GATE_IN_PLACE) != 0;
 }
 
-bool ArrayRouter::serves(const std::string& name) const {
-  const moer_uses bits = kit::use_named(name);
-  if (bits == 0) {
-    std::string known;
-    for (const std::string& use : kit::names_of_uses(kit::kKnown.uses)) known += " " + use;
-    refuse("serves", "names '" + name + "', wanted any of" + known);
-  }
-  return moer_router_require(router_.get(), bits, nullptr) == MOER_OK;
+nb::dict ArrayRouter::serves() const {
+  nb::dict served;
+  const auto add = [&](std::string_view name) {
+    const moer_uses bits = kit::use_named(name);
+    if (bits == 0) return;
+    served[nb::str(name.data(), name.size())] =
+        moer_router_require(router_.get(), bits, nullptr) == MOER_OK;
+  };
+  for (const auto& row : kit::kRouteTensors) add(row.name);
+  for (const kit::UseName& use : kit::kOtherUses) add(use.name);
+  return served;
 }
 
 // Absent where the host's own pool serves the call.
@@ -215,6 +220,7 @@ GateCopy ArrayRouter::prepare_gate(nb::handle weight, nb::handle bias) {
 
 void ArrayRouter::refresh_gate(GateCopy& gate, nb::handle weight, nb::handle bias,
                                const nb::callable& overwrite) {
+  enter_call();
   const GateTensors given(*gate.arrays, weight, bias);
   check_alike(router_.routing(), given, GateTensors(*gate.arrays, gate.weight, gate.bias));
   const WritingGate writing;

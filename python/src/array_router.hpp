@@ -29,8 +29,8 @@ class ArrayRouter {
   void refresh_gate(GateCopy& gate, nb::handle weight, nb::handle bias,
                     const nb::callable& overwrite);
 
-  // Whether calls may use what this name of the `uses:` list stands for.
-  [[nodiscard]] bool serves(const std::string& name) const;
+  // For each name that a `uses:` list may have, whether calls may use what it stands for.
+  [[nodiscard]] nb::dict serves() const;
 
   // For a router whose device is the CPU: calls then borrow up to this many of a library's threads.
   void borrow_threads(int64_t limit) { thread_limit_ = limit; }

@@ -1,13 +1,6 @@
 #include "arrays.hpp"
 
-#include <functional>
-#include <numeric>
-
 namespace moe_router::python {
-
-int64_t Extents::product() const {
-  return std::accumulate(begin(), end(), int64_t{1}, std::multiplies{});
-}
 
 Extents Extents::contiguous_strides() const {
   Extents strides = *this;

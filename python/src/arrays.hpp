@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <span>
 #include <string>
@@ -18,7 +20,7 @@ namespace moe_router::python {
 
 namespace nb = nanobind;
 
-inline constexpr size_t kMaxRank = 12;
+inline constexpr size_t kMaxRank = 8;
 
 // Sizes or strides, without an allocation.
 class Extents {
@@ -30,7 +32,9 @@ class Extents {
   int64_t operator[](size_t axis) const { return values_[axis]; }
   bool operator==(const Extents& other) const { return std::ranges::equal(*this, other); }
 
-  [[nodiscard]] int64_t product() const;
+  [[nodiscard]] int64_t product() const {
+    return std::accumulate(begin(), end(), int64_t{1}, std::multiplies{});
+  }
   [[nodiscard]] Extents contiguous_strides() const;
   [[nodiscard]] nb::tuple tuple() const;
   [[nodiscard]] std::string text() const;

@@ -22,7 +22,8 @@ State state;
 
 template <class Condition>
 void wait_while(const Condition& busy) {
-  while (busy()) {
+  // Once the interpreter is exiting, the threads that hold the lock never run again.
+  while (busy() && Py_IsInitialized() != 0) {
     const GilReleased unlocked;
     std::this_thread::sleep_for(std::chrono::microseconds(50));
   }

@@ -43,4 +43,10 @@ class GilReleased {
   PyThreadState* state_;
 };
 
+// torch aborts if a daemon thread is ended inside it, even while it only frees our outputs. So just
+// before the interpreter ends such threads, pause_other_threads lets those that route reach their
+// next enter_call, and holds them there.
+void enter_call();
+void pause_other_threads();
+
 }  // namespace moe_router::python

@@ -77,6 +77,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(raise_in_python);
   module.def("version", moer_version);
+  module.def("pause_other_threads", pause_other_threads);
   module.attr("TENSORS") = list_tensors();
   const nb::class_<Arrays> arrays(module, "Arrays");
   module.def("numpy_arrays", numpy_arrays);

@@ -64,8 +64,16 @@ class TorchArrays final : public Arrays {
   }
 
   [[nodiscard]] Allocation empty(const Extents& shape, moer_dtype dtype) const override {
+    // Most outputs have the shape of the one before.
+    if (!last_sizes_.is_valid() || shape != last_shape_) {
+      nb::object sizes = shape.tuple();
+      last_strides_ = shape.contiguous_strides().tuple();
+      last_sizes_ = std::move(sizes);
+      last_shape_ = shape;
+    }
+    // With references of its own, since another thread may run meanwhile.
     nb::object tensor =
-        empty_strided_(shape.tuple(), shape.contiguous_strides().tuple(), dtypes_.at(dtype));
+        empty_strided_(nb::object(last_sizes_), nb::object(last_strides_), dtypes_.at(dtype));
     void* data = data_of(tensor, "an output");
     return {std::move(tensor), data};
   }
@@ -183,6 +191,10 @@ class TorchArrays final : public Arrays {
   OpenMpParallel parallel_;
   std::vector<nb::object> watchers_;
   std::array<nb::object, kit::kDtypes.size() + 1> dtypes_;
+
+  mutable Extents last_shape_;
+  mutable nb::object last_sizes_;
+  mutable nb::object last_strides_;
 
   nb::object device_ = hooks_.attr("device");
   nb::object empty_strided_ = hooks_.attr("empty_strided");

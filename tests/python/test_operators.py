@@ -91,6 +91,13 @@ def test_a_compiled_route_writes_to_the_callers_buffers(whole):
     assert load.sum() == 8 + 10
 
 
+@pytest.mark.slow
+def test_inductors_cpp_wrapper_calls_the_operator():
+    router, logits = Router(routing=SMALL), randn(5, 8)
+    compiled = torch.compile(router.route, fullgraph=True, options={"cpp_wrapper": True})
+    assert_same(compiled(logits), router.route(logits))
+
+
 def test_rocm_is_told_that_amd_gpus_are_not_served(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     for settings in ({"device": "cuda"}, {"device": "cuda:1", "backend": "cuda"}):

@@ -42,6 +42,26 @@ time.sleep(0.1)
         run_python(START + source, DEEPSEEK)
 
 
+def test_python_exits_while_daemon_threads_route_torch_tensors_and_exit_functions_need_one():
+    source = """
+import torch
+logits, bias = torch.from_numpy(logits), torch.from_numpy(bias)
+def forever(logits):
+    while True:
+        router.route(logits, correction_bias=bias)
+        served.set()
+for given in (logits, logits[:1], logits[:9].clone().requires_grad_()):
+    threading.Thread(target=forever, args=(given,), daemon=True).start()
+time.sleep(0.2)
+"""
+    first = """
+import atexit, threading
+served = threading.Event()
+atexit.register(lambda: print(served.clear() or served.wait(1.5)))
+"""
+    assert run_python(first + START + source, DEEPSEEK) == "True\n"
+
+
 def test_a_forked_child_routes_and_refreshes_whatever_the_parents_threads_were_doing():
     source = """
 import torch

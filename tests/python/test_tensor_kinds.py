@@ -79,6 +79,12 @@ def test_one_tensor_on_meta_among_real_ones_is_refused(name, tokens):
         Router(routing=BIASED).route(**call | {name: call[name].to("meta")})
 
 
+def test_a_fake_tensor_on_another_device_is_refused():
+    router = Router(routing=SMALL)
+    with FakeTensorMode(), pytest.raises(InvalidArgumentError, match="logits is on cuda:0, wanted"):
+        router.route(torch.empty(6, 8, device="cuda:0"))
+
+
 def test_grouped_topk_and_gates_refuse_meta_too():
     with pytest.raises(InvalidArgumentError, match="meta"):
         grouped_topk(randn(6, 8), 2, 1, 2, True, 1.0, randn(8).to("meta"))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import urllib.parse
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,6 +69,8 @@ def unpack(
     options: list[int],
     output_names: str,
 ) -> tuple[Call, list[Any]]:
+    if settings.startswith("%"):  # as the lowering for cpp_wrapper leaves it
+        settings = urllib.parse.unquote(settings)
     named_options = dict(zip(_split(option_names), options, strict=True))
     call = Call(operation, settings, _split(input_names), named_options, _split(output_names))
     return call, inputs

@@ -20,7 +20,8 @@ def call(
 ) -> tuple[Any, ...]:
     """Takes and gives what _native.Router.call does."""
     roles = _ROLES[operation]
-    read, counts = {}, {}
+    read: dict[str, torch.Tensor] = {}
+    counts: dict[str, torch.Tensor] = {}
     for name, tensor in inputs.items():
         if roles.get(name, "output") == "output":
             raise TypeError(f"{operation} has no input named '{name}'")

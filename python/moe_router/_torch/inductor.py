@@ -5,6 +5,7 @@ generated code, so `bind` and the arguments of what it returns are as fixed as t
 """
 
 import hashlib
+import urllib.parse
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,14 +51,22 @@ def _generates_python() -> bool:
     return not (V.graph.cpp_wrapper or getattr(V.graph, "fx_wrapper", False))
 
 
+def _for_cpp(operation: str, settings: str, *others: Any) -> tuple[Any, ...]:
+    """Inductor puts a string into C++ source as it is, quotes and all."""
+    return operation, urllib.parse.quote(settings), *others
+
+
 def _lower_call_out(*arguments: Any) -> None:
-    kernel = _DirectCall if _generates_python() else ir.FallbackKernel
-    kernel.create(_CALL_OUT, *arguments)
+    if _generates_python():
+        _DirectCall.create(_CALL_OUT, *arguments)
+    else:
+        ir.FallbackKernel.create(_CALL_OUT, *_for_cpp(*arguments))
 
 
 def _lower_call(*arguments: Any) -> Sequence[Any]:
     if not _generates_python():
-        return list(lowering.fallback_handler(_CALL, add_to_fallback_set=False)(*arguments))
+        fallback = lowering.fallback_handler(_CALL, add_to_fallback_set=False)
+        return list(fallback(*_for_cpp(*arguments)))
     call, _ = unpack(*arguments)
     outputs = [
         _allocate(example, zeroed=call.is_counts(name))

@@ -86,7 +86,7 @@ def _autograd_call_out(keys: torch._C.DispatchKeySet, *arguments: Any) -> None:
 def _vmap_call(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Any, list[int]]:
     """One call for each sample, since any tensor may differ between them."""
     call, inputs = unpack(*arguments)
-    _, dims = unpack(*arguments[:3], in_dims[3], *arguments[4:])
+    dims = next(dims for dims, given in zip(in_dims, arguments, strict=True) if given is inputs)
     if info.batch_size == 0:
         raise UnsupportedError("moe_router can't be mapped over a dimension of size 0")
     samples = [

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx.experimental import symbolic_shapes
 
 from moe_router import _open
 from moe_router._errors import InvalidArgumentError
@@ -55,9 +54,11 @@ def outputs(call: Call, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     if call.operation == "plan":
         sizes |= _plan_sizes(given["ids"].numel(), int(rows["counts"][1][0]), call.options)
 
+    first: torch.Tensor = given[named[0]]
+
     def empty(dtype: str, dims: Sequence[str | int]) -> torch.Tensor:
         shape = [size for dim in dims for size in sizes.get(dim, (dim,))]
-        return given[named[0]].new_empty(shape, dtype=getattr(torch, dtype) if dtype else None)
+        return first.new_empty(shape, dtype=getattr(torch, dtype) if dtype else None)
 
     return [empty(*rows[name]) for name in call.outputs]
 
@@ -73,7 +74,8 @@ def _plan_sizes(slots: Any, experts: int, options: Mapping[str, int]) -> dict[st
 def _example(size: int | torch.SymInt) -> int | None:
     if isinstance(size, int):
         return size
-    return None if symbolic_shapes.free_unbacked_symbols(size) else int(size.node.hint)
+    node: Any = size.node
+    return int(node.hint) if node.has_hint() else None
 
 
 def _check_devices(call: Call, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -87,8 +89,9 @@ def _check_devices(call: Call, tensors: Mapping[str, torch.Tensor]) -> None:
             raise InvalidArgumentError(
                 f"{name} is on {tensor.device}, wanted {device} like {first}"
             )
-    # Only a backend's name may imply the device, and then the backend must be opened to tell.
-    config = json.loads(call.settings)
-    wanted = config.get("device", "cpu" if config.get("backend", "auto") == "auto" else None)
-    if wanted == "cpu" and device.type != "cpu":
-        raise InvalidArgumentError(f"{first} is on {device}, wanted the router's device, cpu")
+    # Any other kind of device may share the host's memory, which only its backend can tell.
+    router = _open.find_open(call.settings)
+    wanted = json.loads(router.describe() if router else call.settings).get("device", "")
+    kind = wanted.partition(":")[0]
+    if kind in ("cpu", "cuda") and device.type != kind:
+        raise InvalidArgumentError(f"{first} is on {device}, wanted the router's device, {wanted}")
