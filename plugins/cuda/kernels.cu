@@ -77,11 +77,16 @@ constexpr bool kFeedsNextKernel = requires {
   Kernel::kFeedsNextKernel;
 };
 
-// Left to itself (0), ptxas would spill the widest kernels in order to fit more blocks.
+// Blocks that must fit a multiprocessor, which caps a thread's registers at 256 over this. Left to
+// itself (0), ptxas spills the wider kernels for any call in order to fit more.
 template <class Kernel>
 constexpr int kMinBlocks = 0;
-template <int kKeys>
-constexpr int kMinBlocks<simt::Select<kKeys, simt::Kind::kAny>> = kKeys >= 16 ? 1 : 0;
+template <>
+constexpr int kMinBlocks<simt::Select<8, simt::Kind::kAny>> = 4;
+template <>
+constexpr int kMinBlocks<simt::Select<16, simt::Kind::kAny>> = 3;
+template <>
+constexpr int kMinBlocks<simt::Select<32, simt::Kind::kAny>> = 2;
 
 template <class Kernel>
 __global__ void __launch_bounds__(simt::kMaxThreads, kMinBlocks<Kernel>)

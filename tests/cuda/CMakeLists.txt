@@ -34,11 +34,14 @@ add_dependencies(moer_simulated_plugin moer_simulated_blas_12 moer_simulated_bla
 target_compile_options(moer_simulated_plugin PRIVATE -O0)
 target_compile_definitions(moer_simulated_plugin PRIVATE MOER_CUDA_LIBRARY_DIR="${folder}")
 
-# cuda_blas watches the process load libraries, so it has a program of its own.
-foreach(name simulated blas)
+# The last two depend on which libraries the process has loaded, so each is a program of its own.
+file(MAKE_DIRECTORY ${folder}/no_blas)
+file(CREATE_LINK ../libcuda.so.1 ${folder}/no_blas/libcublasLt.so.${CUDAToolkit_VERSION_MAJOR}
+     SYMBOLIC)
+foreach(name simulated blas no_blas)
   moer_add_test(cuda_${name} SOURCES ${name}_test.cpp
-                LIBRARIES moer_simt_cases moer_simulated_cuda DEPENDS moer_simulated_plugin
-                PROPERTIES ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${folder})
+    LIBRARIES moer_simt_cases moer_simulated_cuda DEPENDS moer_simulated_plugin PROPERTIES
+    ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${folder}/${name}:${folder})
   target_compile_definitions(test_cuda_${name} PRIVATE
     MOER_SIMULATED_PLUGIN="$<TARGET_FILE:moer_simulated_plugin>")
 endforeach()

@@ -35,9 +35,10 @@ class RegisterRow {
       clean(batch.correction_bias.dtype, bias_bits_, z);
       each([&](int j) { z[j] += scores[j]; });
     } else if (batch.routing.use_correction_bias != 0) {
-      float bias[kKeys];
-      clean(batch.correction_bias.dtype, bias_bits_, bias);
-      each([&](int j) { z[j] = Exact::biased_logit(z[j], bias[j]); });
+      // The scores' registers are free, and another array would spill.
+      each([&](int j) { scores[j] = z[j]; });
+      clean(batch.correction_bias.dtype, bias_bits_, z);
+      each([&](int j) { z[j] = Exact::biased_logit(scores[j], z[j]); });
     }
     RegisterKeys<Warp, kKeys, kFull> keys(warp_, job_, row_.scratch, [&](int j) {
       return holds(j) ? kit::ordered_bits(z[j]) : kOut;

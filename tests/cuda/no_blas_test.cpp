@@ -1,0 +1,17 @@
+// The library that has cuBLASLt's name here holds none of its functions.
+#include <doctest/doctest.h>
+
+#include "simulated/subject.hpp"
+
+namespace moe_router::test {
+namespace {
+
+TEST_CASE("without a usable cuBLASLt our own product serves every batch") {
+  const Case test =
+      gate_case(1, settings(64, 4, MOER_SCORING_SIGMOID), {70, 64, MOER_BF16, MOER_F32});
+  CHECK(rise(counts().launches, cuda(), test) == 2);
+  CHECK(counts().blas_handles == 0);
+}
+
+}  // namespace
+}  // namespace moe_router::test
