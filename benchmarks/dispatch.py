@@ -118,7 +118,7 @@ def parts_row(name: str, router: Router, tokens: int) -> str:
 
 
 def short(microseconds: float) -> str:
-    return f"{float(f'{microseconds:.2g}'):,g}"
+    return f"{float(f'{microseconds:.2g}'):,.0f}"
 
 
 def main() -> None:
