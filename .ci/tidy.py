@@ -26,7 +26,7 @@ OTHER_ISAS = ("-DMOER_ISA=sse4", "-DMOER_ISA=avx512")
 # Sources that only other builds compile, each with one whose flags it can take.
 BORROWERS = {
     "tests/fuzz/fuzzer.cpp": "tests/fuzz/targets.cpp",
-    "tests/cpu/neon/check.cpp": "conformance/cases/generate.cpp",
+    "tests/cpu/neon/check.cpp": "tests/cpu/select/select_test.cpp",
 }
 # Custom commands compile these and the .cu files, so CMake's database lacks them.
 SYCL_SOURCES = ("plugins/xpu/plugin.cpp", "tests/xpu/caller.cpp")

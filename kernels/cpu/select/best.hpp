@@ -72,11 +72,11 @@ HWY_NOINLINE void merge_round(const Ints* from, int count, Ints* to) {
     Ints* merged = to + left / 2 * kKept;
     Ints* result = kInRegisters ? both : merged;
     if constexpr (kDeepens) {
-      kInRegisters ? merge_halves<kKept>(result) : call_merge_halves<kKept>(result);
+      kInRegisters ? merge_halves<kKept>(result) : call<merge_halves<kKept>>(result);
     } else {
       HWY_UNROLL(8)
       for (int i = 0; i < kDepth; ++i) result[i] = hn::Max(both[i], both[2 * kDepth - 1 - i]);
-      kInRegisters ? sort_bitonic<kKept>(result) : call_sort_bitonic<kKept>(result);
+      kInRegisters ? sort_bitonic<kKept>(result) : call<sort_bitonic<kKept>>(result);
     }
     if constexpr (kInRegisters) {
       HWY_UNROLL(16)

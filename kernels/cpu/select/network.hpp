@@ -26,23 +26,20 @@ MOER_INLINE void order(Ints& high, Ints& low) {
   low = smaller;
 }
 
-// Sorts values that rise and then fall, or the reverse.
-template <int K>
-MOER_INLINE void sort_bitonic(Ints* values);
-
-template <int K>
-HWY_NOINLINE void call_sort_bitonic(Ints* values) {
-  sort_bitonic<K>(values);
+template <void (*Network)(Ints*)>
+HWY_NOINLINE void call(Ints* values) {
+  Network(values);
 }
 
+// Sorts values that rise and then fall, or the reverse.
 template <int K>
 MOER_INLINE void sort_bitonic(Ints* values) {
   if constexpr (K > 1) {
     HWY_UNROLL(16)
     for (int i = 0; i < K / 2; ++i) order(values[i], values[i + K / 2]);
     if constexpr (K > kMaxUnrolled) {
-      call_sort_bitonic<K / 2>(values);
-      call_sort_bitonic<K / 2>(values + K / 2);
+      call<sort_bitonic<K / 2>>(values);
+      call<sort_bitonic<K / 2>>(values + K / 2);
     } else {
       sort_bitonic<K / 2>(values);
       sort_bitonic<K / 2>(values + K / 2);
@@ -64,24 +61,11 @@ MOER_INLINE void merge_halves(Ints* values) {
 }
 
 template <int K>
-HWY_NOINLINE void call_merge_halves(Ints* values) {
-  merge_halves<K>(values);
-}
-
-template <int K>
-MOER_INLINE void sort(Ints* values);
-
-template <int K>
-HWY_NOINLINE void call_sort(Ints* values) {
-  sort<K>(values);
-}
-
-template <int K>
 MOER_INLINE void sort(Ints* values) {
   if constexpr (K > kMaxUnrolled) {
-    call_sort<K / 2>(values);
-    call_sort<K / 2>(values + K / 2);
-    call_merge_halves<K>(values);
+    call<sort<K / 2>>(values);
+    call<sort<K / 2>>(values + K / 2);
+    call<merge_halves<K>>(values);
   } else if constexpr (K > 1) {
     sort<K / 2>(values);
     sort<K / 2>(values + K / 2);

@@ -4,7 +4,7 @@ if(TARGET moe_router_cpu_generic)
   moer_add_per_isa_sources(moer_cheap_score_error cheap_score_error.cpp)
 
   find_package(Threads REQUIRED)
-  moer_add_test(cpu_select SOURCES cheap_score_test.cpp select_test.cpp
-                LIBRARIES moer_cheap_score_error moer_conformance Threads::Threads
-                DEPENDS moe_router_cpu_generic)
+  moer_add_test(cpu_select SOURCES select_test.cpp
+                LIBRARIES moer_simd moer_conformance Threads::Threads DEPENDS moe_router_cpu_generic)
+  moer_add_test(cheap_scores SOURCES cheap_score_test.cpp LIBRARIES moer_cheap_score_error LABEL slow)
 endif()

@@ -27,16 +27,13 @@ TEST_CASE("cheap scores keep their bounds on a sample of all floats, and on the 
   }
 }
 
-// Nearer to 0 the scores move by far less than the bounds. Further out the fits see a clamped z.
-TEST_CASE("cheap scores keep their bounds on every float where the fits matter") {
+TEST_CASE("cheap scores keep their bounds on every float") {
   const Isa isa = usable_isas().back();
   if (isa < Isa::kAvx2) {
     test::skip("the cheap scores on every float", "this CPU has no fused multiply-add");
     return;
   }
-  for (const float sign : {1.0F, -1.0F}) {
-    check_bounds(isa, {kit::bits_of(sign * 0x1p-10F), kit::bits_of(sign * 32), 1});
-  }
+  check_bounds(isa, {0, UINT32_MAX, 1});
 }
 
 }  // namespace

@@ -27,12 +27,19 @@ Router router_for(const Case& test, Isa isa) {
   return Router(config);
 }
 
+// The reference judges the first instruction set, and the others must equal that one.
 void check_everywhere(const Case& test) {
+  std::optional<conformance::Outputs> judged;
   for (const Isa isa : usable_isas()) {
+    INFO(std::string(name_of(isa)), "\n", test.describe());
     const Router router = router_for(test, isa);
-    const conformance::Verdict verdict = conformance::check(test, conformance::host_target(router));
-    INFO(std::string(name_of(isa)), ": ", verdict.difference, "\n", test.describe());
-    REQUIRE(verdict.level == conformance::Level::kIdentical);
+    const conformance::Target target = conformance::host_target(router);
+    const conformance::Call call(test, target);
+    call.run();
+    if (judged && call.outputs() == *judged && call.damage().empty()) continue;
+    const conformance::Verdict verdict = call.judge();
+    REQUIRE_MESSAGE(verdict.level == conformance::Level::kIdentical, verdict.difference);
+    judged = call.outputs();
   }
 }
 
