@@ -3,7 +3,9 @@
 benchmarks/run builds what this needs, and runs it.
 """
 
+import argparse
 import json
+import platform
 import re
 import statistics
 import subprocess
@@ -12,165 +14,209 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
-import python_calls
-from moe_router import Router
 from plot import plot_times
 from timing import cpu_name
 
 ROOT = Path(__file__).resolve().parents[1]
-MODELS = sorted(path.stem for path in python_calls.CONFIGS.glob("*.yaml"))
+CONFIGS = ROOT / "configs/models"
+MODELS = sorted(path.stem for path in CONFIGS.glob("*.yaml"))
 HEADLINE = ["deepseek-v3", "minimax-m2", "qwen3-30b-a3b"]
-BATCHES = [64, 4096]
+BIASED = [
+    "deepseek-v3",
+    "deepseek-v4-flash",
+    "glm-4.7-flash",
+    "kimi-k2",
+    "minimax-m2",
+    "nemotron-3-super",
+    "trinity-nano",
+]
+BATCHES = [1, 64, 4096]
 SWEEP = [1, 4, 16, 64, 256, 1024, 4096]
 OURS = "moe-router"
+
+# Changes to DeepSeek-V3's settings.
+SHAPES = {
+    "128 groups, of which 4 stay": "routing.num_expert_group=128",
+    "128 groups, of which 64 stay": "routing.num_expert_group=128,routing.topk_group=64",
+    "256 groups, of which 128 stay": "routing.num_expert_group=256,routing.topk_group=128",
+    "`top_k: 32`": "routing.top_k=32",
+    "`top_k: 64`": "routing.top_k=64",
+    "`renormalize_epsilon: 0`": "routing.renormalize_epsilon=0",
+}
+if platform.machine() == "x86_64":
+    SHAPES["`max_isa: avx2`"] = "backend_options.max_isa=avx2"
 
 
 @dataclass(frozen=True)
 class Timing:
+    suite: str
     model: str
     tokens: int
+    input: str
     isa: str
     microseconds: dict[str, float]
 
     def ratio(self, other: str) -> float:
+        """The other's time over ours."""
         return self.microseconds[other] / self.microseconds[OURS]
 
 
-def config_of(model: str) -> Path:
-    return python_calls.CONFIGS / f"{model}.yaml"
+def measure(suite: str, models: list[str], tokens: list[int], *options: str) -> list[Timing]:
+    print(f"timing {suite}", *options, file=sys.stderr)
+    command = [ROOT / "build/bin/bench_selection", *options, suite, ",".join(map(str, tokens))]
+    configs = [CONFIGS / f"{model}.yaml" for model in models]
+    output = subprocess.check_output([*map(str, command + configs)], text=True)
+    return [Timing(**json.loads(line)) for line in output.splitlines()]
 
 
-def native(suite: str, models: list[str], tokens: list[int]) -> list[Timing]:
-    print(f"timing {suite}", file=sys.stderr)
-    command = [ROOT / "build/bin/bench_selection", suite, ",".join(map(str, tokens))]
-    output = subprocess.check_output([*map(str, command), *map(config_of, models)], text=True)
-    rows = map(json.loads, output.splitlines())
-    return [Timing(row["model"], row["tokens"], row["isa"], row["microseconds"]) for row in rows]
+def where(timings: list[Timing], models: list[str], tokens: int) -> list[Timing]:
+    return [timing for timing in timings if timing.model in models and timing.tokens == tokens]
 
 
-def from_python(model: str, tokens: int) -> Timing:
-    print(f"timing torch on {model}, T = {tokens}", file=sys.stderr)
-    times = python_calls.measure(Router(config_of(model)), tokens, torch.bfloat16, 15, True)
-    return Timing(model, tokens, "", {OURS: times.pop("moe_router"), **times})
+def two_digits(value: float) -> str:
+    rounded = float(f"{value:.2g}")
+    return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:#.2g}"
 
 
-def where(timings: list[Timing], models: list[str], tokens: list[int]) -> list[Timing]:
-    return [timing for timing in timings if timing.model in models and timing.tokens in tokens]
-
-
-def mean_gain(timings: list[Timing]) -> str:
-    return f"{statistics.geometric_mean(timing.ratio('baseline') for timing in timings):.1f}×"
-
-
-def number(microseconds: float) -> str:
-    return f"{microseconds:,.0f}" if microseconds >= 100 else f"{microseconds:#.3g}"
+def times(ratio: float) -> str:
+    return f"{ratio:.0f}×" if ratio >= 9.95 else f"{ratio:.1f}×"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
-def summary_table(bf16: list[Timing], f32: list[Timing]) -> str:
-    def row(name: str, timings: list[Timing], tokens: list[int]) -> list[str]:
-        every = where(timings, MODELS, tokens)
-        least = min(every, key=lambda timing: timing.ratio("baseline"))
-        lowest = f"{least.ratio('baseline'):.1f}× ({least.model})"
-        return [name, mean_gain(where(timings, HEADLINE, tokens)), mean_gain(every), lowest]
+def by_batch(rows: dict[str, Callable[[int], str]], batches: list[int] = BATCHES) -> str:
+    """A column per batch size. Each row gives its cell for a number of tokens."""
+    header = ["", *(f"T = {tokens}" for tokens in batches)]
+    return table(header, ([name, *map(cell, batches)] for name, cell in rows.items()))
 
-    return table(
-        ["", "the three models", f"all {len(MODELS)} models", "lowest"],
-        [
-            row("bf16, T = 64 and 4096", bf16, BATCHES),
-            row("f32, T = 64 and 4096", f32, BATCHES),
-            row("bf16, T = 1", bf16, [1]),
-        ],
+
+def each_model(
+    timings: list[Timing], cell: Callable[[Timing], str]
+) -> dict[str, Callable[[int], str]]:
+    def row(model: str) -> Callable[[int], str]:
+        return lambda tokens: cell(where(timings, [model], tokens)[0])
+
+    return {model: row(model) for model in HEADLINE}
+
+
+def mean(timings: list[Timing], models: list[str], other: str) -> Callable[[int], str]:
+    return lambda tokens: times(
+        statistics.geometric_mean(t.ratio(other) for t in where(timings, models, tokens))
     )
 
 
-def model_table(bf16: list[Timing], f32: list[Timing]) -> str:
-    def row(model: str) -> list[str]:
-        own = where(bf16, [model], [1, *BATCHES]) + where(f32, [model], [4096])
-        cells = [f"{number(t.microseconds[OURS])} ({t.ratio('baseline'):.1f}×)" for t in own]
-        floors = [number(own[2].microseconds[name]) for name in ("scoring", "reading")]
-        return [model, *cells, *floors]
+def lowest(timings: list[Timing], other: str) -> Callable[[int], str]:
+    def cell(tokens: int) -> str:
+        least = min(where(timings, MODELS, tokens), key=lambda timing: timing.ratio(other))
+        return f"{times(least.ratio(other))} ({least.model}, {least.suite})"
 
-    header = ["model", "T = 1", "T = 64", "T = 4096", "f32, T = 4096", "scoring", "reading"]
-    return table(header, map(row, MODELS))
+    return cell
 
 
-def python_table(timings: list[Timing]) -> str:
-    def row(t: Timing) -> list[str]:
-        ours = [number(t.microseconds[name]) for name in (OURS, "moe_router_compiled")]
-        peers = [f"{number(t.microseconds[n])} ({t.ratio(n):.1f}×)" for n in ("eager", "compile")]
-        return [t.model, str(t.tokens), *ours, *peers]
+def summary_table(bf16: list[Timing]) -> str:
+    def cell(timing: Timing) -> str:
+        return f"{two_digits(timing.microseconds[OURS])} µs ({times(timing.ratio('baseline'))})"
 
-    header = ["model", "T", "`Router.route`", "the same, compiled", "eager", "`torch.compile`"]
-    return table(header, map(row, timings))
+    return by_batch(each_model(bf16, cell))
+
+
+def models_table(bf16: list[Timing], f32: list[Timing]) -> str:
+    return by_batch(
+        {
+            f"{len(BIASED)} biased models, bf16": mean(bf16, BIASED, "baseline"),
+            f"all {len(MODELS)} models, bf16": mean(bf16, MODELS, "baseline"),
+            f"all {len(MODELS)} models, f32": mean(f32, MODELS, "baseline"),
+            "the lowest": lowest(bf16 + f32, "baseline"),
+        }
+    )
+
+
+def peer_table(library: Path) -> str:
+    bf16, f16, f32 = (
+        measure(suite, MODELS, BATCHES, "--peer", str(library)) for suite in ("bf16", "f16", "f32")
+    )
+    return by_batch(
+        each_model(bf16, lambda timing: times(timing.ratio("peer")))
+        | {
+            f"{len(BIASED)} biased models": mean(bf16, BIASED, "peer"),
+            "the lowest of any model and type": lowest(bf16 + f16 + f32, "peer"),
+        }
+    )
 
 
 def hard_table(timings: list[Timing]) -> str:
     def row(kind: str) -> list[str]:
-        own = [timing for timing in timings if kind in timing.microseconds]
-        worst = max(own, key=lambda timing: timing.ratio(kind))
-        middle = statistics.median(timing.ratio(kind) for timing in own)
-        return [kind, f"{middle:.2f}×", f"{worst.ratio(kind):.2f}× ({worst.model})"]
+        costs = {t.model: 1 / t.ratio("usual") for t in timings if t.input == kind}
+        worst = max(costs, key=costs.__getitem__)
+        return [kind, times(statistics.median(costs.values())), f"{times(costs[worst])} ({worst})"]
 
-    kinds = sorted({name for timing in timings for name in timing.microseconds} - {OURS})
+    kinds = dict.fromkeys(timing.input for timing in timings)
     return table(["input", "median model", "worst model"], map(row, kinds))
 
 
-def sweep_table(timings: list[Timing], cell: Callable[[Timing], str]) -> str:
-    tokens = sorted({timing.tokens for timing in timings})
-    rows = ([model, *map(cell, where(timings, [model], tokens))] for model in HEADLINE)
-    return table(["model", *(f"T = {count}" for count in tokens)], rows)
+def shapes_table() -> str:
+    options = [word for changes in SHAPES.values() for word in ("--beside", changes)]
+    timings = measure("bf16", ["deepseek-v3"], BATCHES, *options)
+    return by_batch(
+        {name: mean(timings, ["deepseek-v3"], changes) for name, changes in SHAPES.items()}
+    )
 
 
-def added_time(timing: Timing) -> str:
-    return f"{timing.ratio('serving') - 1:+.0%}"
+def serving_table() -> str:
+    timings = measure("serving", HEADLINE, BATCHES)
+    return by_batch(each_model(timings, lambda timing: times(1 / timing.ratio("plain"))))
 
 
-def thread_gain(timing: Timing) -> str:
-    return f"{1 / timing.ratio('threads'):.2f}× ({1 / timing.ratio('apart'):.1f})"
+def threads_table() -> str:
+    def cell(timing: Timing) -> str:
+        return f"{times(1 / timing.ratio('threads'))} ({times(1 / timing.ratio('apart'))})"
+
+    batches = [256, 1024, 4096]
+    return by_batch(each_model(measure("threads", HEADLINE, batches), cell), batches)
 
 
 def rewrite(page: Path, sections: dict[str, str]) -> None:
     """Replaces what stands between <!-- NAME --> and <!-- end --> on the page."""
-    pattern = r"(<!-- (\w+) -->\n).*?(<!-- end -->)"
     text = page.read_text()
-    page.write_text(re.sub(pattern, lambda m: f"{m[1]}{sections[m[2]]}\n{m[3]}", text, flags=re.S))
+    for name, section in sections.items():
+        marked = re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", text, flags=re.S)
+        if marked:
+            text = f"{text[: marked.start(1)]}{section}\n{text[marked.end(1) :]}"
+    page.write_text(text)
+
+
+def plot(bf16: list[Timing], title: str) -> None:
+    def lines(model: str) -> dict[str, dict[int, float]]:
+        own = [timing for timing in bf16 if timing.model == model]
+        return {name: {t.tokens: t.microseconds[name] for t in own} for name in own[0].microseconds}
+
+    plot_times({model: lines(model) for model in HEADLINE}, title, ROOT / "docs/selection.png")
 
 
 def main() -> None:
-    torch.set_num_threads(1)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer", type=Path, help="the last release's libmoe_router.so")
+    peer = parser.parse_args().peer
+
     others = [model for model in MODELS if model not in HEADLINE]
-    bf16 = native("bf16", HEADLINE, SWEEP) + native("bf16", others, [1, *BATCHES])
-    f32 = native("f32", MODELS, BATCHES)
-    python = [from_python(model, tokens) for model in HEADLINE for tokens in [1, *BATCHES]]
-    machine = f"{cpu_name()}, `{bf16[0].isa}` code, torch {torch.__version__}"
+    bf16 = measure("bf16", HEADLINE, SWEEP, "--baseline")
+    bf16 += measure("bf16", others, BATCHES, "--baseline")
     sections = {
-        "machine": f"Measured on {machine}.",
-        "summary": summary_table(bf16, f32),
-        "models": model_table(bf16, f32),
-        "python": python_table(python),
-        "hard": hard_table(native("hard", MODELS, [4096])),
-        "serving": sweep_table(native("serving", HEADLINE, [1, *BATCHES]), added_time),
-        "threads": sweep_table(native("threads", HEADLINE, SWEEP), thread_gain),
+        "machine": f"Measured on {cpu_name()}, with `{bf16[0].isa}` code.",
+        "summary": summary_table(bf16),
+        "models": models_table(bf16, measure("f32", MODELS, BATCHES, "--baseline")),
+        "hard": hard_table(measure("hard", MODELS, [1024])),
+        "shapes": shapes_table(),
+        "serving": serving_table(),
+        "threads": threads_table(),
     }
+    if peer:
+        sections["peer"] = peer_table(peer)
     for page in ("docs/performance.md", "README.md"):
         rewrite(ROOT / page, sections)
-
-    def lines(model: str) -> dict[str, dict[int, float]]:
-        sources = dict.fromkeys(("eager", "compile"), python)
-        sources |= dict.fromkeys(("baseline", OURS, "scoring", "reading"), bf16)
-        return {
-            name: {t.tokens: t.microseconds[name] for t in where(timings, [model], SWEEP)}
-            for name, timings in sources.items()
-        }
-
-    title = f"One thread, bf16 logits: {machine.replace('`', '')}"
-    plot_times({model: lines(model) for model in HEADLINE}, title, ROOT / "docs/selection.png")
+    plot(bf16, f"One thread, bf16 logits: {cpu_name()}, {bf16[0].isa}")
 
 
 if __name__ == "__main__":

@@ -6,8 +6,6 @@ from matplotlib.figure import Figure
 
 # A contender's label, colour and line.
 STYLES = {
-    "eager": ("torch, eager", "#d55e00", "-"),
-    "compile": ("torch.compile", "#e69f00", "-"),
     "baseline": ("partial_sort baseline", "#009e73", "-"),
     "moe-router": ("moe-router", "#0050b2", "-"),
     "scoring": ("the baseline's scoring alone", "#777777", "--"),
@@ -39,5 +37,5 @@ def plot_times(models: dict[str, dict[str, dict[int, float]]], title: str, path:
         panel.grid(alpha=0.25)
     panels[0].set_ylabel("microseconds per call")
     figure.suptitle(title)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=100)
