@@ -55,7 +55,8 @@ void permute(const kit::PermuteBatch& batch, int64_t first, int64_t end, bool pa
       std::memset(to, 0, bytes);
     } else if (past_cache) {
       const int32_t next = std::max(batch.token_of(std::min(row + 1, end - 1)), 0);
-      stream_row(to, bytes_of_row(batch.hidden_states, token), bytes_of_row(batch.hidden_states, next), bytes);
+      stream_row(to, bytes_of_row(batch.hidden_states, token),
+                 bytes_of_row(batch.hidden_states, next), bytes);
     } else {
       std::memcpy(to, bytes_of_row(batch.hidden_states, token), bytes);
     }
@@ -127,7 +128,8 @@ void combine_column(const Token& token, int64_t column) {
   float sum = 0;
   for (int64_t slot = 0; slot < batch.width; ++slot) {
     if (!token.live.holds(token.rows[slot])) continue;
-    sum = std::fma(batch.weights.number(token.index, slot), batch.expert_outputs.number(token.rows[slot], column), sum);
+    sum = std::fma(batch.weights.number(token.index, slot),
+                   batch.expert_outputs.number(token.rows[slot], column), sum);
   }
   batch.store(token.index, column, sum);
 }
@@ -135,21 +137,25 @@ void combine_column(const Token& token, int64_t column) {
 template <class Element>
 void combine_tokens(const kit::CombineBatch& batch, int64_t first, int64_t end) {
   const kit::CombineBatch::Live live = batch.live_rows();
-  const auto rows_of = [&](int64_t index) { return batch.width > 0 ? batch.slot_rows.row<int32_t>(index) : nullptr; };
+  const auto rows_of = [&](int64_t index) {
+    return batch.width > 0 ? batch.slot_rows.row<int32_t>(index) : nullptr;
+  };
   for (int64_t index = first; index < end; ++index) {
     const Token token{batch, live, index, rows_of(index), rows_of(std::min(index + 1, end - 1))};
     int64_t column = 0;
     for (; column + kTileVectors * kLanes <= batch.columns; column += kTileVectors * kLanes) {
       combine_tile<kTileVectors, Element>(token, column);
     }
-    for (; column + kLanes <= batch.columns; column += kLanes) combine_tile<1, Element>(token, column);
+    for (; column + kLanes <= batch.columns; column += kLanes)
+      combine_tile<1, Element>(token, column);
     for (; column < batch.columns; ++column) combine_column(token, column);
   }
 }
 
 void combine(const kit::CombineBatch& batch, int64_t first, int64_t end) {
   const kit::StandardFloatMode float_mode;
-  with_element(batch.output.dtype, [&]<class Element>(const Element*) HWY_ATTR { combine_tokens<Element>(batch, first, end); });
+  with_element(batch.output.dtype, [&]<class Element>(const Element*)
+                                       HWY_ATTR { combine_tokens<Element>(batch, first, end); });
 }
 
 }  // namespace

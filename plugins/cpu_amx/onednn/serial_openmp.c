@@ -16,7 +16,8 @@ void moer_GOMP_parallel_end(void) {}
 void moer_GOMP_barrier(void) {}
 
 /* The one thread's first share of a loop is all of it. */
-bool moer_GOMP_loop_static_start(long start, long end, long step, long chunk, long* from, long* to) {
+bool moer_GOMP_loop_static_start(long start, long end, long step, long chunk, long* from,
+                                 long* to) {
   (void)chunk;
   *from = start;
   *to = end;
