@@ -86,7 +86,7 @@ constexpr int kMinBlocks<simt::Select<8, simt::Kind::kAny>> = 4;
 template <>
 constexpr int kMinBlocks<simt::Select<16, simt::Kind::kAny>> = 3;
 template <>
-constexpr int kMinBlocks<simt::Select<32, simt::Kind::kAny>> = 2;
+constexpr int kMinBlocks<simt::Select<32, simt::Kind::kAny>> = 1;
 
 template <class Kernel>
 __global__ void __launch_bounds__(simt::kMaxThreads, kMinBlocks<Kernel>)
