@@ -56,8 +56,7 @@ static moer_status probe(moer_probe_args* args, moer_error* error) {
   moer_probe_args known;
   if (!adopt(&known, sizeof known, args)) return too_new(error, "moer_probe_args");
   args->serves = SERVES;
-  /* Add the bit of each later setting that route_row honours. A host of ABI 1.0 has no such field.
-   */
+  /* Add the bit of each later setting that route_row honours. ABI 1.0's host has no such field. */
   if (args->struct_size > offsetof(moer_probe_args, serves_settings)) {
     args->serves_settings = MOER_SETTINGS_1_0;
   }
@@ -115,7 +114,11 @@ static moer_status workspace(const moer_backend* backend, moer_workspace_args* a
 static moer_status route(const moer_backend* backend, const moer_route_args* given,
                          moer_error* error) {
   moer_route_args args;
-  if (!adopt(&args, sizeof args, given)) return too_new(error, "moer_route_args");
+  /* As in create: only the fields that route_row was written for. */
+  memset(&args, 0, sizeof args);
+  if (!adopt(&args, offsetof(moer_route_args, gate_weight), given)) {
+    return too_new(error, "moer_route_args");
+  }
   /* Engines often run with subnormals flushed to zero. */
   fenv_t callers_mode;
   fegetenv(&callers_mode);

@@ -1,5 +1,5 @@
 // A third party's backend as the kit of ABI 1.0 described it, rebuilt on today's headers. It claims
-// every bit, and has a method whose name has since been given a meaning.
+// every bit, and has members whose names have since been given a meaning.
 #include "moe_router/kit/backend.hpp"
 #include "moe_router/kit/batch.hpp"
 
@@ -11,10 +11,9 @@ class Backend {
  public:
   static constexpr const char* kName = "kit";
   static constexpr const char* kDevice = "cpu";
+  static constexpr moer_uses kServes = ~moer_uses{0};
 
-  static moer_uses probe(const kit::Device& /*device*/, bool /*automatic*/) {
-    return ~moer_uses{0};
-  }
+  static moer_uses probe(const kit::Device& /*device*/, bool /*automatic*/) { return kServes; }
 
   Backend(const kit::Device& /*device*/, const moer_routing& routing, moer_uses /*uses*/)
       : routing_(routing) {}

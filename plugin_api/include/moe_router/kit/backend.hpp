@@ -29,6 +29,7 @@
 //   void synchronize(const moer_stream*) const;
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <initializer_list>
 #include <memory>
@@ -106,9 +107,13 @@ const Backend& self(const moer_backend* backend) {
   return *reinterpret_cast<const Backend*>(backend);
 }
 
+// A class from before Served may have a kServes of its own, of another type.
+template <class Backend>
+concept NamesWhatItServes = std::same_as<decltype(Backend::kServes), const Served>;
+
 template <class Backend>
 constexpr Served served_by() {
-  if constexpr (requires { Served{Backend::kServes}; }) {
+  if constexpr (NamesWhatItServes<Backend>) {
     return Backend::kServes | Served{};
   } else {
     return {kAllUses};
@@ -162,7 +167,11 @@ void add_core_slots(moer_plugin& table) {
     });
   };
   table.route = operation_slot<Backend, moer_route_args>(
-      [](const Backend& backend, const moer_route_args& args) { backend.route(args); });
+      [](const Backend& backend, const moer_route_args& args) {
+        // Its released binary refused later tensors by itself, also where no host stood before it.
+        if constexpr (!NamesWhatItServes<Backend>) require_served({kAllUses}, {uses_of(args)});
+        backend.route(args);
+      });
 }
 
 // A class gets only the slots that it names, so a method that merely has such a name is left alone.
