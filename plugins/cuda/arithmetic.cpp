@@ -3,25 +3,9 @@
 #include "queue.hpp"
 
 namespace moe_router::cuda {
-namespace {
-
-// While it lives, this thread may wait for a stream of its own without spoiling a capture.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { check(cudaThreadExchangeStreamCaptureMode(&mode_), "relaxing the capture"); }
-  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
-}  // namespace
 
 void require_exact_arithmetic(const Gpu& gpu) {
   constexpr const char* kDoing = "checking the device's arithmetic";
-  const RelaxedCapture relaxed;
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), kDoing);
   const std::shared_ptr<CUstream_st> owner(stream, cudaStreamDestroy);

@@ -4,8 +4,8 @@
 
 namespace moe_router::cuda {
 
-// Throws unless the device of the current context computes the host's bits. It leaves the caller's
-// streams alone, even one that is capturing a graph.
+// Throws unless the device of the current context computes the host's bits. It waits only for a
+// stream of its own.
 void require_exact_arithmetic(const Gpu& gpu);
 
 }  // namespace moe_router::cuda

@@ -151,11 +151,7 @@ void* Context::allocate(uint64_t size) const {
 }
 
 void Context::deallocate(void* memory) const noexcept {
-  // It fails only once the driver has shut down, which frees everything.
-  kit::guarded(nullptr, [&] {
-    const Scope scope(*this);
-    cudaFree(memory);
-  });
+  release([&] { cudaFree(memory); });
 }
 
 }  // namespace moe_router::cuda

@@ -28,6 +28,19 @@ struct Gpu {
   CUcontext callers_context = nullptr;  // null if the caller has none on this device
 };
 
+// While it lives, this thread may allocate, free, and wait for a stream of its own, without
+// spoiling a graph that is being captured.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { check(cudaThreadExchangeStreamCaptureMode(&mode_), "relaxing the capture"); }
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 class Context {
  public:
   // The caller's context, or else the device's primary one.
@@ -45,6 +58,17 @@ class Context {
    private:
     bool pushed_ = false;
   };
+
+  // For destructors, which a garbage collector may run on any thread and during a capture. It fails
+  // only once the driver has shut down, which frees everything.
+  template <class Free>
+  void release(Free free) const noexcept {
+    kit::guarded(nullptr, [&] {
+      const Scope scope(*this);
+      const RelaxedCapture relaxed;
+      free();
+    });
+  }
 
   [[nodiscard]] void* allocate(uint64_t size) const;
   void deallocate(void* memory) const noexcept;

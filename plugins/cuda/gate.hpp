@@ -21,7 +21,7 @@ struct Gate : simt::PreparedGate {
 // another, both are widened to f32 in the workspace.
 class Product {
  public:
-  // Up to here our kernel needs less time than cuBLASLt's shortest.
+  // One tile of our kernel. vLLM's own products give way to cuBLAS at about this size too.
   static constexpr int64_t kMaxOwnRows = 16;
 
   // `blas` is null until it is open, and `gate` for a weight that is read in place.

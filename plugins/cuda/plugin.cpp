@@ -34,11 +34,17 @@ class Backend : public simt::Operations<Backend> {
         context_(gpu_),
         exact_gate_(device.exact_gate()) {
     const Context::Scope scope(context_);
+    const RelaxedCapture relaxed;
     const bool serial = device.flag(kSerialLaunch);
     programmatic_ = allows_programmatic_launch(gpu_) && !serial;
     load_kernels(Queue(nullptr, programmatic_), uses);
     require_exact_arithmetic(gpu_);
     if (device.uses_named() && (uses & simt::kGateServes.uses) != 0) open_blas();
+  }
+
+  // Closing cuBLASLt waits for the current device, and would start a context where there is none.
+  ~Backend() {
+    if (own_blas_) context_.release([&] { own_blas_.reset(); });
   }
 
   [[nodiscard]] moer_backend_info describe() const noexcept {

@@ -9,7 +9,8 @@ namespace {
 TEST_CASE("without a usable cuBLASLt our own product serves every batch") {
   const Case test =
       gate_case(1, settings(64, 4, MOER_SCORING_SIGMOID), {70, 64, MOER_BF16, MOER_F32});
-  CHECK(rise(counts().launches, cuda(), test) == 2);
+  const conformance::Target target = cuda().target(test);
+  CHECK(rise(counts().launches, conformance::Call(test, target)) == 2);
   CHECK(counts().blas_handles == 0);
 }
 

@@ -1,6 +1,7 @@
 // What the plugin asks of CUDA, seen from the simulated device. gpu_check covers its answers.
 #include <doctest/doctest.h>
 
+#include <optional>
 #include <thread>
 
 #include "gpu_check/outcome.hpp"
@@ -21,6 +22,14 @@ std::string refusal_of(int64_t index, const moer_stream* stream = nullptr) {
   moer_probe_args args{sizeof(args), &device, 0, 0, 0};
   cuda().plugin.probe(&args, &error);
   return message;
+}
+
+// A router whose `uses` were named, unless the flags say otherwise.
+std::shared_ptr<moer_backend> create(moer_uses uses, uint64_t flags = MOER_DEVICE_USES_NAMED) {
+  const moer_device_args device{sizeof(device), -1, nullptr, 0, nullptr, nullptr, flags, uses};
+  moer_create_args args{sizeof(args), &device, &kRouting, uses, nullptr};
+  REQUIRE(cuda().plugin.create(&args, nullptr) == MOER_OK);
+  return {args.backend, cuda().plugin.destroy};
 }
 
 TEST_CASE("route neither allocates, waits nor searches for an algorithm") {
@@ -72,11 +81,8 @@ TEST_CASE(
 
 TEST_CASE("cuBLASLt is opened at create only if uses names the gate") {
   const auto opens = [](uint64_t flags, moer_uses uses) {
-    const moer_device_args device{sizeof(device), -1, nullptr, 0, nullptr, nullptr, flags, uses};
-    moer_create_args create{sizeof(create), &device, &kRouting, uses, nullptr};
     const int before = counts().blas_handles;
-    REQUIRE(cuda().plugin.create(&create, nullptr) == MOER_OK);
-    cuda().plugin.destroy(create.backend);
+    const auto router = create(uses, flags);
     return counts().blas_handles > before;
   };
   CHECK(opens(MOER_DEVICE_USES_NAMED, MOER_USE_HIDDEN_STATES));
@@ -94,19 +100,40 @@ TEST_CASE("a device that rounds differently is refused at create") {
 TEST_CASE("a router may be created while a stream captures a graph") {
   const Stream stream;
   CHECK(stream.capture([&] { CHECK(cuda(stream.get()).refusal().empty()); }).nodes == 0);
+  std::shared_ptr<moer_backend> with_blas;
+  CHECK(stream.capture([&] { with_blas = create(MOER_USE_HIDDEN_STATES); }).nodes == 0);
+}
+
+TEST_CASE("a gate and device memory may be freed while a stream captures a graph") {
+  const Stream stream;
+  const Case test = gate_case(1, kRouting, {5, 40, MOER_F32, MOER_BF16});
+  const conformance::Target target = cuda(stream.get()).target(test);
+  const int held = counts().allocations - counts().frees;
+  std::optional<conformance::Call> call(std::in_place, test, target);
+  CHECK(stream.capture([&] { call.reset(); }).nodes == 0);
+  CHECK(counts().allocations - counts().frees == held);
+}
+
+TEST_CASE("a router closes cuBLASLt in its own context, from any thread") {
+  const int open = counts().blas_handles;
+  require(cudaSetDevice(1));
+  std::shared_ptr<moer_backend> router = create(MOER_USE_HIDDEN_STATES);
+  require(cudaSetDevice(0));
+  std::thread([&] {
+    router.reset();
+    CHECK(simulated::current_device() == -1);
+  }).join();
+  CHECK(counts().blas_handles == open);
 }
 
 TEST_CASE("no rows launch nothing, even without the host") {
   const Case test = plain_case(1, kRouting, 0, MOER_F32);
   const moer_plugin& plugin = cuda().plugin;
-  const moer_device_args device{sizeof(device), -1, nullptr, 0, nullptr, nullptr, 0, 0};
-  moer_create_args create{sizeof(create), &device, &test.routing, 0, nullptr};
-  REQUIRE(plugin.create(&create, nullptr) == MOER_OK);
+  const auto router = create(0);
   const conformance::Target memory;
   const int before = counts().launches;
-  CHECK(plugin.route(create.backend, &conformance::Call(test, memory).args(), nullptr) == MOER_OK);
+  CHECK(plugin.route(router.get(), &conformance::Call(test, memory).args(), nullptr) == MOER_OK);
   CHECK(counts().launches == before);
-  plugin.destroy(create.backend);
 }
 
 TEST_CASE("the workspace stops growing, and a larger batch is routed in parts") {

@@ -75,11 +75,14 @@ const char* cublasLtGetStatusString(cublasStatus_t /*status*/) { return "a simul
 
 // A handle belongs to the context that was current when it was made.
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
+  if (!spares_captures()) return CUBLAS_STATUS_NOT_INITIALIZED;
   ++counts().blas_handles;
   *handle = reinterpret_cast<cublasLtHandle_t>(new int(current_device()));
   return CUBLAS_STATUS_SUCCESS;
 }
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
+  if (read<int>(handle) != current_device()) return CUBLAS_STATUS_NOT_INITIALIZED;
+  --counts().blas_handles;
   delete reinterpret_cast<int*>(handle);
   return CUBLAS_STATUS_SUCCESS;
 }

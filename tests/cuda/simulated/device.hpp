@@ -16,7 +16,8 @@ namespace moe_router::test::simulated {
 // What has been asked of it so far.
 struct Counts {
   std::atomic<int> launches, programmatic_launches, products, algorithm_searches;
-  std::atomic<int> allocations, frees, waits, blas_handles;
+  std::atomic<int> allocations, frees, waits;
+  std::atomic<int> blas_handles;  // that are open
 };
 Counts& counts();
 
@@ -29,6 +30,10 @@ Faults& faults();
 
 // The device of this thread's current context, or -1.
 int current_device();
+
+// For a call that CUDA deems unsafe during a capture. False if it spoiled one, by being made
+// outside the relaxed mode.
+bool spares_captures();
 
 // Runs `work` now, or adds it to the graph that the stream is capturing.
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work);

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "device.hpp"
@@ -26,6 +27,7 @@ namespace {
 CUctx_st contexts[] = {{0, 9, 0}, {1, 8, 0}, {2, 7, 5}};
 thread_local std::vector<CUcontext> context_stack;
 std::atomic<int> captures;
+std::atomic<bool> spoiled;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 std::mutex memory_lock;
@@ -62,6 +64,12 @@ void* device_samples() {
 }
 
 int current_device() { return context_stack.empty() ? -1 : context_stack.back()->device; }
+
+bool spares_captures() {
+  if (captures == 0 || capture_mode == cudaStreamCaptureModeRelaxed) return true;
+  spoiled = true;
+  return false;
+}
 
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
   CUcontext context = context_in_use();
@@ -148,7 +156,7 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaMalloc(void** memory, size_t size) {
   context_in_use();
-  if (captures > 0) return cudaErrorStreamCaptureUnsupported;
+  if (!spares_captures()) return cudaErrorStreamCaptureUnsupported;
   if (posix_memalign(memory, 256, size) != 0) return cudaErrorMemoryAllocation;
   std::memset(*memory, 0xFF, size);  // NaN in every float type
   ++counts().allocations;
@@ -158,6 +166,7 @@ cudaError_t cudaMalloc(void** memory, size_t size) {
 }
 cudaError_t cudaFree(void* memory) {
   context_in_use();
+  if (!spares_captures()) return cudaErrorStreamCaptureUnsupported;
   const std::lock_guard lock(memory_lock);
   counts().frees += static_cast<int>(allocations.erase(static_cast<char*>(memory)));
   std::free(memory);
@@ -188,9 +197,8 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) { return destroy(stream); }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   context_in_use();
   ++counts().waits;
-  const bool allowed = capture_mode == cudaStreamCaptureModeRelaxed && stream != nullptr &&
-                       stream->capture == nullptr;
-  return captures > 0 && !allowed ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
+  const bool captured = stream != nullptr ? stream->capture != nullptr : captures > 0;
+  return spares_captures() && !captured ? cudaSuccess : cudaErrorStreamCaptureUnsupported;
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
@@ -203,10 +211,11 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*
   return cudaSuccess;
 }
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
-  *graph = stream->capture;
-  stream->capture = nullptr;
+  *graph = std::exchange(stream->capture, nullptr);
   --captures;
-  return cudaSuccess;
+  if (!spoiled.exchange(false)) return cudaSuccess;
+  destroy(std::exchange(*graph, nullptr));
+  return cudaErrorStreamCaptureInvalidated;
 }
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* /*nodes*/, size_t* count) {
   *count = graph->nodes.size();
