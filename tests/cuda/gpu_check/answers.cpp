@@ -49,6 +49,21 @@ void check_order(const Subject& cuda, const Stream& stream, int64_t tokens) {
   require_identical(later.judge(), last);
 }
 
+// Preparing any gate opens cuBLASLt, which then also takes weights that are read in place.
+void check_blas_in_place(const Subject& cuda, int64_t hidden_size) {
+  const moer_routing routing = settings(61, 4, MOER_SCORING_SOFTMAX);
+  const Case prepared = gate_case(0, routing, {1, 8, MOER_BF16, MOER_BF16});
+  const conformance::Target target = cuda.target(prepared);
+  const conformance::Call opener(prepared, target);
+  uint64_t seed = 0;
+  for (const moer_dtype hidden : kFloats) {
+    for (const moer_dtype weight : kFloats) {
+      const Case test = in_place(gate_case(++seed, routing, {45, hidden_size, hidden, weight}));
+      require_identical(conformance::check(test, target), test);
+    }
+  }
+}
+
 }  // namespace
 
 int run_checks(const Subject& cuda, const Stream& stream, bool brief) {
@@ -61,6 +76,7 @@ int run_checks(const Subject& cuda, const Stream& stream, bool brief) {
       {"the number of launches", [&] { check_launches(cuda, stream); }},
       {"launches keep their order", [&] { check_order(cuda, stream, brief ? 8 : 2048); }},
       {"the gate's types", [&] { check_gate_types(cuda); }},
+      {"cuBLASLt on a weight in place", [&] { check_blas_in_place(cuda, hidden_size); }},
       {"the exact gate",
        [&] {
          check_exact_gate(cuda);
