@@ -1,5 +1,9 @@
+from pathlib import Path
+
 import ml_dtypes
 import pytest
+
+from moe_router import Router
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +34,21 @@ def array(request, monkeypatch):
         return tensor.numpy()
 
     return as_numpy if request.param == "numpy" else lambda tensor: tensor
+
+
+@pytest.fixture(scope="session")
+def older(tmp_path_factory):
+    """The settings of a router whose backend serves only what ABI 1.0 had."""
+    from support import ROOT, SMALL, run  # which imports torch
+
+    folder = tmp_path_factory.mktemp("older")
+    inner = Router(routing=SMALL, backend="cpu_generic").info["backend"]["path"]
+    source, include = Path(__file__).with_name("older_plugin.c"), ROOT / "plugin_api" / "include"
+    library = folder / "libmoe_router_older.so"
+    run(
+        "cc", "-shared", "-fPIC", f'-DINNER="{inner}"', "-I", include, source, "-o", library, "-ldl"
+    )
+    return {"routing": SMALL, "backend": "older", "plugin_dirs": [folder]}
 
 
 @pytest.fixture

@@ -2,26 +2,12 @@
 
 import copy
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
 
 from moe_router import InvalidArgumentError, Router, UnsupportedError
-from support import ROOT, SMALL, assert_same, randn, run, run_python
-
-
-@pytest.fixture(scope="module")
-def older(tmp_path_factory):
-    """The settings of a router whose backend serves only what ABI 1.0 had."""
-    folder = tmp_path_factory.mktemp("older")
-    inner = Router(routing=SMALL, backend="cpu_generic").info["backend"]["path"]
-    source, include = Path(__file__).with_name("older_plugin.c"), ROOT / "plugin_api" / "include"
-    library = folder / "libmoe_router_older.so"
-    run(
-        "cc", "-shared", "-fPIC", f'-DINNER="{inner}"', "-I", include, source, "-o", library, "-ldl"
-    )
-    return {"routing": SMALL, "backend": "older", "plugin_dirs": [folder]}
+from support import SMALL, assert_same, randn, run_python
 
 
 @pytest.fixture(params=["in place", "copied"])
