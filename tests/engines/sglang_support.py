@@ -59,9 +59,9 @@ TINY = {
 }
 
 
-def tiny_qwen():
+def tiny_qwen(experts=24):
     return transformers.Qwen3MoeConfig(
-        architectures=["Qwen3MoeForCausalLM"], moe_intermediate_size=32, num_experts=24, **TINY
+        architectures=["Qwen3MoeForCausalLM"], moe_intermediate_size=32, num_experts=experts, **TINY
     )
 
 

@@ -18,17 +18,10 @@ MOST_FILES_LEFT = {"vllm": 9, "sglang": 7}
 NO_MODEL = re.compile(r"MTP|NextN|Eagle|DSpark|DFlash|DFly|^Transformers|_dspark")
 # These share code with an MoE model, and have no experts or take any model as their text_config.
 WITHOUT_OWN_EXPERTS = (
-    *("Clef", "Cohere2Vision", "ColQwen", "Cosmos3", "EmbeddingGemma", "Ernie4_5_For"),
-    *("Gemma4Assistant", "Gemma4UnifiedAssistant", "HunYuanDense", "InternS1For", "InternVL"),
-    *(
-        "MiniCPMOcr",
-        "MiniCPMV",
-        "NemotronH_",
-        "PaddleOCR",
-        "PanguEmbedded",
-        "Pixtral",
-        "Qwen3_5For",
-    ),
+    *("Alpamayo2Edge", "Clef", "Cohere2Vision", "ColQwen", "Cosmos3", "EmbeddingGemma"),
+    *("Ernie4_5_For", "Gemma4Assistant", "Gemma4UnifiedAssistant", "HunYuanDense", "InternS1For"),
+    *("InternVL", "MiniCPMOcr", "MiniCPMV", "NemotronH_", "OmniEVIE", "PaddleOCR"),
+    *("PanguEmbedded", "Pixtral", "Qwen3_5For"),
 )
 
 
@@ -78,18 +71,25 @@ def test_every_moe_architecture_has_a_row():
     assert missing == []
 
 
+def plain_blocks():
+    from moe_router._engines import vllm_functions  # which imports vLLM
+
+    return vllm_functions.PLAIN_BLOCKS.keys()
+
+
 def routes_by_itself(tree):
     """Whether a model file passes a function that we don't know, or builds no usual router."""
+    names = {getattr(node, "name", None) for node in ast.walk(tree)}
+    if ENGINE == "vllm" and names & plain_blocks():
+        return False
     layers = engine_sources.calls(
         tree, {"TopK"} if ENGINE == "sglang" else engine_sources.EXPERT_LAYERS
     )
     keywords = {keyword.arg for call in layers for keyword in call.keywords}
     if not layers or "router" in keywords:
         return True
-    nodes = list(ast.walk(tree))
-    if not any(getattr(node, "arg", "") == "custom_routing_function" for node in nodes):
+    if not any(getattr(node, "arg", "") == "custom_routing_function" for node in ast.walk(tree)):
         return False
-    names = {getattr(node, "name", None) for node in nodes}
     known = (re.sub(r"\.<locals>", "", name).split(".") for name in formulas._KNOWN)
     return not any(names.issuperset(parts) for parts in known)
 

@@ -9,7 +9,7 @@ from sglang.srt import runtime_context
 from sglang.srt.eplb import expert_distribution
 from sglang.srt.eplb.expert_location_dispatch import ExpertLocationDispatchInfo
 from sglang.srt.layers.moe import route_quant_handoff, topk
-from sglang.srt.layers.moe.utils import MoeA2ABackend
+from sglang.srt.layers.moe.utils import MoeA2ABackend, MoeRunnerBackend
 from sglang.srt.state_capturer import routed_experts
 from sglang_support import GROUPS, compare, make_config, native_select
 
@@ -121,7 +121,12 @@ def test_sglang_lays_out_the_shared_slots_of_a_placed_layer(rank_2_of_4, our_cal
 def test_packed_ids_are_those_of_sglangs_triton_router(our_calls):
     from sglang.kernels.ops.moe.moe_fused_gate import moe_fused_gate
 
-    config = make_config(biased=True, scoring_func="sqrtsoftplus", fused_gate_packed_ids=True)
+    config = make_config(
+        biased=True,
+        scoring_func="sqrtsoftplus",
+        fused_gate_packed_ids=True,
+        runner_backend=MoeRunnerBackend.FLASHINFER_MXFP4,
+    )
     ours = topk.select_experts(*batch(), config, num_token_non_padded=UNPADDED)
     packed = torch.empty(TOKENS, TOP_K, dtype=torch.int32)
     moe_fused_gate(

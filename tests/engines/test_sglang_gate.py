@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from engine_support import compiled_graphs, exact_logits
+from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang_support import TINY, build_model, tiny_qwen
 
 from moe_router._engines import sglang_gates, sglang_hooks
@@ -29,6 +30,28 @@ def test_a_models_gates_give_exact_logits_in_their_own_form(config, paired, tmp_
     for result in (gate(hidden), compiled):
         assert isinstance(result, tuple) == paired and "moe_router" in graph
         assert torch.equal(result[0] if paired else result, exact_logits(hidden, gate.weight))
+
+
+def test_an_f32_gate_of_a_bf16_model_is_taken(minimax_m2, tmp_path, caplog):
+    with (
+        caplog.at_level(logging.INFO, "moe_router.sglang"),
+        set_default_torch_dtype(torch.bfloat16),
+    ):
+        model = build_model(transformers.AutoConfig.from_pretrained(minimax_m2), tmp_path)
+    assert model.model.layers[0].block_sparse_moe.gate.weight.dtype == torch.float32
+    assert "took model.layers.{0,1}.block_sparse_moe.gate for <exact gate" in caplog.text
+
+
+def test_a_decoder_layers_other_gates_are_not_mistaken_for_the_routers():
+    layer = torch.nn.ModuleDict(
+        {
+            "moe": torch.nn.Identity(),
+            "router": torch.nn.ModuleDict({"proj": torch.nn.Linear(300, 8)}),
+            "per_layer_input_gate": torch.nn.Linear(300, 8),
+        }
+    )
+    parts = sglang_gates.take(sglang_hooks._routers, layer, "moe", 8, "cpu", narrow=False)
+    assert dict(parts).keys() == {"router.proj"}
 
 
 class Squashed(torch.nn.Linear):

@@ -19,6 +19,7 @@ from engine_support import (
 )
 from sglang.srt.environ import envs
 from sglang.srt.layers.moe import topk
+from sglang.srt.layers.moe.utils import MoeRunnerBackend
 from sglang_support import (
     GROUPS,
     OLDEST,
@@ -31,7 +32,7 @@ from sglang_support import (
 )
 
 from moe_router import Router
-from moe_router._engines import hooking
+from moe_router._engines import hooking, sglang_release
 from moe_router._engines.sglang_rules import TopKLayer
 
 pytestmark = pytest.mark.usefixtures("sglang_worker")
@@ -198,6 +199,36 @@ def test_a_reloaded_or_replaced_bias_is_followed():
     assert (compare(config).topk_ids[:, 0] == 4).all()
 
 
+def test_a_bias_may_be_one_row_as_ernies_is(our_calls):
+    config = make_config(biased=True)
+    expected = native_select(*batch(), config)
+    config.correction_bias = config.correction_bias[None]
+    assert_same_routes(topk.select_experts(*batch(), config), expected)
+    assert len(our_calls) == 1
+
+
+@pytest.mark.parametrize("runner", [MoeRunnerBackend.TRITON, MoeRunnerBackend.FLASHINFER_MXFP4])
+@pytest.mark.parametrize("scoring_func", ["sigmoid", "sqrtsoftplus"])
+def test_ids_are_packed_only_where_sglang_packs_them(runner, scoring_func, monkeypatch):
+    layer = topk.TopK(TOP_K, layer_id=0, scoring_func=scoring_func, fused_gate_packed_ids=True)
+    if OLDEST:
+        monkeypatch.setattr(topk, "get_moe_runner_backend", lambda: runner)
+    else:
+        layer.bind_runner_backend(runner)
+    monkeypatch.setattr(topk, "_is_cuda", True)
+    asked = layer.topk_config.fused_gate_packed_ids
+    packs = topk._fused_gate_emits_packed_ids(scoring_func, 0, None, False, asked)
+    assert sglang_release.wants_packed(layer.topk_config) == packs
+
+
+@pytest.mark.parametrize("flags", [{}, GROUPS, {"biased": True}, {"scoring_func": "sigmoid"}])
+def test_loras_fused_pack_is_for_plain_softmax_alone(flags, monkeypatch):
+    monkeypatch.setattr(topk, "_SGLANG_EXPERIMENTAL_LORA_OPTI", True)
+    monkeypatch.setenv("SGLANG_EXPERIMENTAL_LORA_OPTI", "1")
+    monkeypatch.setenv("SGLANG_OPT_LORA_FUSED_TOPK_PACK", "1")
+    assert sglang_release.wants_packed(make_config(**flags)) == (not flags)
+
+
 def test_a_flag_that_changes_between_calls_is_followed(our_calls):
     config = make_config(scoring_func="sigmoid", routed_scaling_factor=2.5, **GROUPS)
     compare(config)
@@ -225,10 +256,10 @@ def test_a_layer_compiles_into_one_graph_with_our_operator(dynamic):
 
 def test_every_router_is_made_when_a_model_without_a_bias_is_built(tmp_path, caplog):
     with caplog.at_level(logging.INFO, "moe_router.sglang"):
-        model = build_model(tiny_qwen(), tmp_path)
-        model.model.layers[1].mlp.topk(*batch(experts=24))
+        model = build_model(tiny_qwen(20), tmp_path)  # another test's model is logged already
+        model.model.layers[1].mlp.topk(*batch(experts=20))
     (line,) = [message for message in caplog.messages if message.startswith("moe-router")]
-    assert "took model.layers.{0,1}.mlp.topk for <Router: 3 of 24 experts" in line
+    assert "took model.layers.{0,1}.mlp.topk for <Router: 3 of 20 experts" in line
     assert "took moe_align_block_size for <plan, cpu_" in line
 
 

@@ -54,3 +54,15 @@ def test_a_gate_whose_narrow_logits_feed_an_expert_kernel_is_given_back(vllm_con
     first, second = dict(vllm_gates.review(vllm_hooks._routers, model)).values()
     assert "takes logits of the gate's own type" in first
     assert repr(second).startswith("<exact gate, cpu_")
+
+
+class GoesRoundItsGate(torch.nn.Module):
+    def forward(self, x):
+        return x @ self.gate.weight.t()
+
+
+def test_a_block_that_goes_round_its_gate_is_named_without_vllms_experts_too(caplog):
+    block = GoesRoundItsGate()
+    block.gate = make_gate()
+    assert dict(vllm_gates.review(vllm_hooks._routers, block)).keys() == {"gate"}
+    assert "cannot make every gate product of GoesRoundItsGate exact" in caplog.text

@@ -206,7 +206,7 @@ def test_a_taken_router_pickles():
 def test_a_missing_way_in_stops_vllm():
     script = (
         f"import {routers.__name__} as factory; del factory.create_fused_moe_router\n"
-        "import vllm; vllm.EngineArgs(); print('SERVING')"
+        "import vllm; vllm.EngineArgs('.'); print('SERVING')"
     )
     result = run_python("-c", script, MOE_ROUTER_CONFIG="auto")
     assert result.returncode == 1 and "SERVING" not in result.stdout
@@ -218,7 +218,7 @@ import torch, vllm._custom_ops, vllm._aiter_ops
 from vllm.model_executor.layers.fused_moe.router import zero_expert_router
 import {routers.__name__} as factory
 del vllm._custom_ops.moe_align_block_size, zero_expert_router.ZeroExpertRouter
-vllm.EngineArgs()
+vllm.EngineArgs('.')
 print("ROUTED BY", factory.create_fused_moe_router(2, 8)._moe_router)
 """
 

@@ -21,6 +21,7 @@ from engine_support import (
     since,
     token_table,
 )
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.router import (
     aiter_shared_routed_fused_moe_router,
     dsv4_topk,
@@ -28,7 +29,7 @@ from vllm.model_executor.layers.fused_moe.router import (
     zero_expert_router,
 )
 from vllm.model_executor.layers.fused_moe.router import router_factory as routers
-from vllm_support import compare, make, native, ours, taken
+from vllm_support import compare, loading_log, make, native, ours, taken
 
 from moe_router._engines import vllm_hooks, vllm_routers
 
@@ -54,10 +55,16 @@ def intern(groups):
     )
 
 
+NEMOTRON = "vllm.models.nemotron_shortcut.nvidia.moe.layer"
+
+
 def nemotron():
-    layer = importlib.import_module("vllm.models.nemotron_shortcut.nvidia.moe.layer")
-    gate = SimpleNamespace(e_score_correction_bias=10 * bias())
-    return bound(layer.NemotronShortcutMoE.route_logit_space, gate=gate, routed_scaling_factor=2.5)
+    return bound(
+        importlib.import_module(NEMOTRON).NemotronShortcutMoE.route_logit_space,
+        gate=SimpleNamespace(e_score_correction_bias=10 * bias()),
+        routed_scaling_factor=2.5,
+        fused_topk=False,
+    )
 
 
 FUNCTIONS = [
@@ -84,6 +91,37 @@ def test_a_known_function_is_taken_and_gives_its_own_routes(
         assert our_calls[-1] is router._moe_router
     (graph,), (compiled,) = compiled_graphs(router.select_experts, [batch()])
     assert "moe_router" in graph and all(map(torch.equal, compiled, routes))
+
+
+@since("vllm", 0, 36)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_nemotron_empties_padded_rows_only_with_data_parallelism(ranks, vllm_config, monkeypatch):
+    monkeypatch.setattr(f"{NEMOTRON}.get_dp_group", lambda: SimpleNamespace(world_size=ranks))
+    flags, padding = {"custom_routing_function": nemotron()}, torch.arange(TOKENS) >= 30
+    router = taken(routers.CustomRoutingRouter, **flags)
+    with set_forward_context(None, vllm_config, is_padding=padding):
+        ids = compare(router, native(**flags))[1]
+    assert torch.equal(ids[:, 0] < 0, padding & (ranks > 1))
+
+
+@pytest.mark.parametrize(
+    ("source", "block", "renormalize", "more"),
+    [
+        ("minicpm", "MiniCPMMoE", True, {}),
+        ("bert_with_rope", "NomicMoE", False, {"hidden_act": "gelu"}),
+    ],
+)
+def test_a_block_without_a_router_is_taken_before_it_compiles(
+    source, block, renormalize, more, vllm_config, caplog
+):
+    source = model(source)
+    layers = torch.nn.ModuleDict({"mlp": getattr(source, block)(EXPERTS, TOP_K, 8, 8, **more)})
+    assert "took mlp for <Router: 6 of 64" in loading_log(layers, vllm_config, caplog)
+    (graph,), (routes,) = compiled_graphs(
+        lambda *inputs: source.fused_topk(*inputs, TOP_K, renormalize=renormalize), [batch()]
+    )
+    assert "moe_router" in graph
+    assert_same_routes(routes, native(renormalize=renormalize).select_experts(*batch()))
 
 
 def test_phi_shares_a_weight_among_close_logits():

@@ -11,7 +11,8 @@ from moe_router._engines import gates, trial
 from moe_router._engines.routers import Routers
 from moe_router._router import Router
 
-_GATE_PATH = re.compile(r"(\w*_)?(gate|router)(\.\w+)?")
+_INSIDE = re.compile(r"(\w*_)?(gate|router)(\.\w+)?")
+_BESIDE = re.compile(r"(gate|router)(\.\w+)?")  # a decoder layer has other gates too
 
 
 def take(
@@ -19,12 +20,12 @@ def take(
 ) -> Iterator[tuple[str, Router | str]]:
     """Takes a block's gates. With `narrow`, the logits must keep the type that they have."""
     # Gemma 4's router is the block's neighbour.
-    for owner_name in (block_name, block_name.rpartition(".")[0]):
+    for owner_name, paths in ((block_name, _INSIDE), (block_name.rpartition(".")[0], _BESIDE)):
         owner = model.get_submodule(owner_name)
         found = {
             f"{owner_name}.{path}".lstrip("."): module
             for path, module in owner.named_modules()
-            if _GATE_PATH.fullmatch(path) and _has_rows(module, num_experts)
+            if paths.fullmatch(path) and _has_rows(module, num_experts)
         }
         if found:
             for name, gate in found.items():
@@ -51,7 +52,8 @@ def _take(routers: Routers, gate: Any, device: str, narrow: bool) -> Router | st
     def agrees() -> bool:
         # Sixteenths are exact in every type, and rows of either sign catch an activation.
         x = ((trial.uniform(4, gate.weight.shape[1]) * 32).floor() / 16 - 1).to(gate.weight.device)
-        x = x.to(torch.get_default_dtype())
+        # A model converts for a linear layer, and other gates convert for themselves.
+        x = x.to(gate.weight.dtype if linear else torch.get_default_dtype())
         results.append(gate(x))
         theirs = results[0][0] if isinstance(results[0], tuple) else results[0]
         results.append(theirs.dtype)

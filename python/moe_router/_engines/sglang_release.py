@@ -111,11 +111,17 @@ def kernel_routes(config: Any, *, fp4_experts: bool) -> bool:
 
 
 def wants_packed(config: Any) -> bool:
-    if getattr(topk, "_SGLANG_EXPERIMENTAL_LORA_OPTI", False) and config.scoring_func == "softmax":
+    """Only where SGLang's own router packs: other runners unpack exactly three results."""
+    if config.use_grouped_topk or config.custom_routing_function is not None:
+        return False
+    if getattr(config, "fused_gate_packed_ids", False) and config.scoring_func == "sqrtsoftplus":
+        return runner_is(config, "flashinfer_mxfp4")
+    if getattr(topk, "_SGLANG_EXPERIMENTAL_LORA_OPTI", False):
         from sglang.srt.lora.trtllm_lora_temp.environ import lora_envs
 
-        return bool(lora_envs.SGLANG_OPT_LORA_FUSED_TOPK_PACK.get())
-    return bool(getattr(config, "fused_gate_packed_ids", False))
+        plain = config.scoring_func == "softmax" and config.correction_bias is None
+        return plain and bool(lora_envs.SGLANG_OPT_LORA_FUSED_TOPK_PACK.get())
+    return False
 
 
 def call_needs_own_steps() -> bool:

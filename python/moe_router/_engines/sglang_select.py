@@ -43,8 +43,8 @@ def select_experts(
     if bias is not None:
         rows = torch.arange(len(bias), device=bias.device)
         inputs = {"correction_bias": bias, "bias_index": rows}
-    elif site.formula is None:
-        inputs = {"correction_bias": config.correction_bias}
+    elif site.formula is None and (usual := config.correction_bias) is not None:
+        inputs = {"correction_bias": usual if usual.dim() == 1 else usual.flatten()}  # ERNIE's row
     return _select(site, original, hidden_states, router_logits, config, inputs, others)
 
 

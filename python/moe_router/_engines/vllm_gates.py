@@ -56,10 +56,12 @@ def review(routers: Routers, model: Any) -> Iterator[tuple[str, Router | str]]:
         beside = [module for module in block.modules() if hasattr(module, "_moe_gate")]
         if not beside:
             yield f"{name}'s gate", "it is no GateLinear"
-        gates.warn_if_bypassed(routers, block)
         for gate in beside:
             if getattr(runner, "_fse_fuse_gate", False):
                 gate._moe_gate = "vLLM multiplies it together with the shared expert's gate"
             elif runner.is_monolithic and (gate.out_dtype or gate.weight.dtype) != torch.float32:
                 gate._moe_gate = gates.NARROW_LOGITS
-    yield from ((name, gate._moe_gate) for name, gate in found.items())
+    for name, gate in found.items():
+        if not isinstance(gate._moe_gate, str):
+            gates.warn_if_bypassed(routers, modules[name.rpartition(".")[0]])
+        yield name, gate._moe_gate

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from moe_router import Plan, _native
-from moe_router._engines import VARIABLE, align, vllm_gates, vllm_routers
+from moe_router._engines import VARIABLE, align, vllm_functions, vllm_gates, vllm_routers
 from moe_router._engines import vllm_release as release
 from moe_router._engines.hooking import (
     features_off,
@@ -70,7 +70,7 @@ def install(config: dict[str, Any]) -> None:
     if release.HAS_PADDING_MASK:
         hook(
             f"{release.MOE}.router.fused_topk_bias_router:fused_topk_bias",
-            functools.partial(vllm_routers.fused_topk_bias, _routers),
+            functools.partial(vllm_functions.fused_topk_bias, _routers),
             ("gating_output", "hash_indices_table", "bias_vl", "image_sentinel_lo"),
             feature="the layers that route for MegaMoE",
         )
@@ -115,6 +115,8 @@ def _review(model: Any) -> Iterator[tuple[str, Router | str]]:
     """Only now are the expert kernels chosen, and models have finished changing their routers."""
     owners = {}
     for name, module in model.named_modules():
+        if type(module).__name__ in vllm_functions.PLAIN_BLOCKS:
+            yield name, vllm_functions.take_plain_block(_routers, module)
         for attribute, router in release.routers_in(module).items():
             # A model may hold its router too. The runner comes later, and knows the kernel.
             owners[router] = f"{name}.{attribute}".lstrip("."), module

@@ -1,13 +1,19 @@
 """The names that we use in vLLM, and all that differs between its releases."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from moe_router._engines.formulas import name_of
 from moe_router._engines.hooking import optional, require
 
 MOE = "vllm.model_executor.layers.fused_moe"
 FACTORY = f"{MOE}.router.router_factory:create_fused_moe_router"
+HIDDEN_MASK = "it masks padded rows, and this release hides the mask from us"
+
+# Gives the padded rows of a batch of so many tokens.
+Padding = Callable[[int], torch.Tensor | None]
 
 platform = require("vllm.platforms:current_platform")
 compile_cache_key = optional(
@@ -21,6 +27,11 @@ _padding_mask = optional(
     f"{MOE}.router.fused_topk_router:_get_padding_mask",  # before 0.34
 )
 HAS_PADDING_MASK = _padding_mask is not None
+fused_topk = optional(
+    "the layers of MiniCPM, Nomic and Qwen4's MegaMoE",
+    f"{MOE}.router.fused_topk_router:fused_topk",
+    parameters=("hidden_states", "gating_output", "topk", "renormalize"),
+)
 ROUTER_CLASSES = [
     found
     for target in (
@@ -51,8 +62,16 @@ def padding_mask(tokens: int) -> torch.Tensor | None:
     return mask if mask is not None and mask.shape[0] == tokens else None
 
 
-def masks_padding(router: Any, kind: str, function: str) -> bool:
-    """Whether the router's own kernels empty the padded rows."""
+def padding_of(router: Any, kind: str) -> Padding | None:
+    """How the router finds the padded rows, if it empties them."""
+    function: Any = getattr(router, "custom_routing_function", None)
+    if name_of(function) == "NemotronShortcutMoE.route_logit_space":  # from 0.36
+        own: Padding | None = function.__globals__.get("dp_padding_rows")
+        return own
+    return padding_mask if _masks_padding(router, kind, name_of(function)) else None
+
+
+def _masks_padding(router: Any, kind: str, function: str) -> bool:
     if function == "Gemma4Router.routing_function":  # on a GPU, from 0.34
         shared_mask = getattr(_padding_mask, "__name__", "") == "get_moe_padding_mask"
         return shared_mask and bool(platform.is_cuda_alike())

@@ -12,7 +12,6 @@ import torch
 
 from moe_router._engines import formulas, tables, trial
 from moe_router._engines import vllm_release as release
-from moe_router._engines.hooking import unknown_flags
 from moe_router._engines.routers import Routers
 from moe_router._engines.vllm_rules import RouterLayer
 from moe_router._router import Router
@@ -33,6 +32,7 @@ class Taken:
     _moe_router: Router
     _moe_layer: RouterLayer
     _moe_formula: formulas.Formula | None
+    _moe_padding: release.Padding | None
 
     def _compute_routing(
         self: Any,
@@ -43,11 +43,11 @@ class Taken:
         input_ids: torch.Tensor | None = None,
     ) -> Any:
         layer, router = self._moe_layer, self._moe_router
-        inputs = _output_form(layer, router_logits, indices_type)
+        inputs = output_form(self._moe_padding, router_logits, indices_type)
         if self._moe_formula is not None:
             return self._moe_formula.route(router, hidden_states, router_logits, **inputs)
         if layer.hashed or layer.image_bias:
-            inputs |= _token_inputs(
+            inputs |= token_inputs(
                 layer,
                 input_ids,
                 self.e_score_correction_bias,
@@ -68,16 +68,18 @@ class Taken:
         return weights, ids
 
 
-def _output_form(layer: RouterLayer, logits: torch.Tensor, ids_dtype: Any) -> dict[str, Any]:
-    if not layer.masks_padding:
+def output_form(
+    padding: release.Padding | None, logits: torch.Tensor, ids_dtype: Any
+) -> dict[str, Any]:
+    if padding is None:
         return {}
     return {
-        "padding_mask": release.padding_mask(logits.shape[0]),
+        "padding_mask": padding(logits.shape[0]),
         "ids_dtype": torch.int64 if ids_dtype == torch.int64 else None,
     }
 
 
-def _token_inputs(
+def token_inputs(
     layer: RouterLayer, tokens: Any, bias: Any, table: Any, image_bias: Any, first_image: int
 ) -> dict[str, Any]:
     """DeepSeek-V4's inputs that depend on the token."""
@@ -109,9 +111,10 @@ def take(routers: Routers, router: Any, built: Built) -> Router | str:
     router._moe_built = built
     if native not in _OURS:
         return leave(router, f"{native.__name__} has a rule of its own")
-    layer = _layer(router, native.__name__, built)
-    if layer.masks_padding and not release.HAS_PADDING_MASK:
-        return leave(router, "it masks padded rows, and this release hides the mask from us")
+    padding = release.padding_of(router, native.__name__)
+    if padding is release.padding_mask and not release.HAS_PADDING_MASK:
+        return leave(router, release.HIDDEN_MASK)
+    layer = _layer(router, native.__name__, built, masks_padding=padding is not None)
     formula = _formula(routers, router, layer)
     if isinstance(formula, str):
         return leave(router, formula)
@@ -121,6 +124,7 @@ def take(routers: Routers, router: Any, built: Built) -> Router | str:
     if isinstance(decided, str):
         return leave(router, decided)
     router._moe_router, router._moe_layer, router._moe_formula = decided, layer, formula
+    router._moe_padding = padding
     if isinstance(formula, formulas.InklingGate):
         formula.gate.select_experts = functools.partial(formula.select_experts, decided)
     else:
@@ -147,12 +151,11 @@ def _formula(routers: Routers, router: Any, layer: RouterLayer) -> formulas.Form
     return trial.try_formula(routers, formula, function, plain, layer.renormalize) or formula
 
 
-def _layer(router: Any, kind: str, built: Built) -> RouterLayer:
+def _layer(router: Any, kind: str, built: Built, *, masks_padding: bool) -> RouterLayer:
     """A flag that a class does not keep is one that it ignores."""
     hashed = getattr(router, "_hash_indices_table", None) is not None
     bias = getattr(router, "e_score_correction_bias", None)
     zero_expert_type = getattr(router, "zero_expert_type", None)
-    function = formulas.name_of(getattr(router, "custom_routing_function", None))
     return RouterLayer(
         kind=kind,
         device=release.platform.device_type,
@@ -170,60 +173,10 @@ def _layer(router: Any, kind: str, built: Built) -> RouterLayer:
         shared_weight=getattr(router, "shared_expert_weight", 1.0),
         shared_gate=built.gated_shared_slots > 0 or release.has_shared_gate(router, kind),
         first_shared_id=router.global_num_experts,
-        masks_padding=release.masks_padding(router, kind, function),
+        masks_padding=masks_padding,
         image_bias=kind == "FusedTopKBiasRouter"
         and getattr(router, "bias_vl", None) is not None
         and router.image_sentinel_lo > 0,
         zero_expert_type=zero_expert_type,
         aiter=release.uses_aiter(),
-    )
-
-
-def fused_topk_bias(
-    routers: Routers,
-    original: Callable[..., Any],
-    hidden_states: torch.Tensor,
-    gating_output: torch.Tensor,
-    scoring_func: str,
-    e_score_correction_bias: torch.Tensor | None,
-    topk: int,
-    renormalize: bool,
-    indices_type: torch.dtype | None = None,
-    input_tokens: torch.Tensor | None = None,
-    hash_indices_table: torch.Tensor | None = None,
-    routed_scaling_factor: float = 1.0,
-    bias_vl: torch.Tensor | None = None,
-    image_sentinel_lo: int = 0,
-    **unknown: Any,
-) -> Any:
-    """With MegaMoE, DeepSeek-V4 and MiniMax-M3 have no router, and call this function."""
-    bias, table = e_score_correction_bias, hash_indices_table
-    layer = RouterLayer(
-        kind="fused_topk_bias",
-        device=gating_output.device.type,
-        num_experts=gating_output.shape[-1],
-        top_k=topk,
-        scoring_func=scoring_func,
-        renormalize=bool(renormalize),
-        factor=routed_scaling_factor,
-        biased=bias is not None and table is None,
-        hashed=table is not None,
-        masks_padding=True,
-        image_bias=bias_vl is not None and image_sentinel_lo > 0,
-        aiter=release.uses_aiter(),
-    )
-    if unknown:
-        routers.report_call_left(unknown_flags(unknown))
-    elif (router := routers.find(layer, layer.kind)) is not None:
-        inputs = _output_form(layer, gating_output, indices_type)
-        if layer.hashed or layer.image_bias:
-            inputs |= _token_inputs(layer, input_tokens, bias, table, bias_vl, image_sentinel_lo)
-        else:
-            inputs["correction_bias"] = bias
-        weights, ids = router.route(gating_output, **inputs)
-        return weights, ids.to(indices_type or torch.int32)
-    return original(
-        *(hidden_states, gating_output, scoring_func, bias, topk, renormalize, indices_type),
-        *(input_tokens, table, routed_scaling_factor, bias_vl, image_sentinel_lo),
-        **unknown,
     )
