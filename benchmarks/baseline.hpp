@@ -1,5 +1,5 @@
 // The usual way to route on a CPU, which speeds are measured against: scores in vector code, then
-// std::partial_sort. It serves steps 3 to 7 for finite logits, and promises no order among ties.
+// std::partial_sort. It scores, picks and weighs finite logits, and promises no order among ties.
 #pragma once
 
 #include <cstddef>

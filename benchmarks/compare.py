@@ -182,8 +182,9 @@ def rewrite(page: Path, sections: dict[str, str]) -> None:
     text = page.read_text()
     for name, section in sections.items():
         marked = re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", text, flags=re.S)
-        if marked:
-            text = f"{text[: marked.start(1)]}{section}\n{text[marked.end(1) :]}"
+        if not marked:
+            sys.exit(f"{page} has no <!-- {name} -->")
+        text = f"{text[: marked.start(1)]}{section}\n{text[marked.end(1) :]}"
     page.write_text(text)
 
 
@@ -214,8 +215,7 @@ def main() -> None:
     }
     if peer:
         sections["peer"] = peer_table(peer)
-    for page in ("docs/performance.md", "README.md"):
-        rewrite(ROOT / page, sections)
+    rewrite(ROOT / "docs/performance.md", sections)
     plot(bf16, f"One thread, bf16 logits: {cpu_name()}, {bf16[0].isa}")
 
 
