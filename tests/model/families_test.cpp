@@ -150,9 +150,38 @@ TEST_CASE("a key that looks like routing and that the family doesn't read is not
   CHECK(model_of(config_of("mixtral", harmless))["notes"].empty());
 }
 
+TEST_CASE("a key that would turn a part of the family's rule off is noted") {
+  for (const std::string key :
+       {"moe_renormalize", "route_norm", "use_expert_bias", "use_grouped_topk"}) {
+    check_note(config_of("deepseek_v3", fmt::format(R"("{}": false)", key)), key);
+    CHECK(model_of(config_of("deepseek_v3", fmt::format(R"("{}": true)", key)))["notes"].empty());
+  }
+  check_note(config_of("axk1", R"("topk_method": "none")"), "topk_method has no effect");
+}
+
+TEST_CASE("where a wrapper and its text config disagree, a note says which counted") {
+  const auto with_both = [](std::string_view type, int outer) {
+    return config_of(
+        type, fmt::format(R"("num_experts": {}, "text_config": {{"num_experts": 16}})", outer));
+  };
+  check_routing(with_both("qwen3_5_moe", 32), {{"num_experts", 16}});
+  check_note(with_both("qwen3_5_moe", 32), "'num_experts' has no effect");
+  check_routing(with_both("qwen3_moe", 32), {{"num_experts", 32}});
+  check_note(with_both("qwen3_moe", 32), "'text_config.num_experts' has no effect");
+  CHECK(model_of(with_both("qwen3_5_moe", 16))["notes"].empty());
+}
+
+TEST_CASE("a fault in the drafts' keys stops only a draft layer") {
+  const std::string text = config_of("nemotron_h", R"("hybrid_override_pattern": "ME",
+      "num_nextn_predict_layers": 1, "mtp_hybrid_override_pattern": null)");
+  check_routing(text, {{"num_experts", 8}}, "1");
+  check_note(text, "the draft layers are left out");
+  check_refused(text, "mtp_hybrid_override_pattern is null", "3");
+}
+
 TEST_CASE("a pruned or a Puzzle model's layer gets its own counts") {
-  const std::string pruned =
-      sized("glm4_moe", R"("n_routed_experts": 32, "n_routed_experts_per_layer": [0, 16, 32, 24])");
+  const std::string pruned = sized(
+      "glm4_moe", R"("n_routed_experts": 32, "n_routed_experts_per_layer": [null, 16, 32, 24])");
   check_routing(pruned, {{"num_experts", 24}}, "3");
   check_routing(pruned, {{"num_experts", 32}});
   check_note(pruned, "n_routed_experts_per_layer gives each layer its own");

@@ -7,6 +7,7 @@
 
 #include "model/drafts.hpp"
 #include "model/unread.hpp"
+#include "moe_router/kit/error.hpp"
 
 namespace moe_router::model {
 namespace {
@@ -41,14 +42,13 @@ class Reader {
  public:
   explicit Reader(const Identified& model)
       : keys_(model.keys.unrecorded()),
+        passed_over_(model.passed_over),
         family_(*model.family),
         drafts_(drafts_of(family_.model_type)),
         kinds_(layer_kinds(keys_, family_.sizes.layers, family_.layers)),
         num_layers_(std::ssize(kinds_)) {
-    std::ranges::copy(draft_kinds(keys_, drafts_, num_layers_), std::back_inserter(kinds_));
-    for (const int64_t layer : with_experts()) {
-      if (keys_.at_layer(layer).count(family_.experts, 0) == 0) kinds_[layer] = LayerKind::kDense;
-    }
+    find_dense_from(0);
+    add_drafts();
     if (layers_in(kinds_, 0, num_layers_).empty()) {
       keys_.fail(fmt::format("this {} model is dense: none of its layers has experts",
                              family_.model_type));
@@ -75,16 +75,28 @@ class Reader {
   }
 
  private:
-  [[nodiscard]] std::vector<int64_t> with_experts() const {
-    return layers_in(kinds_, 0, std::ssize(kinds_));
+  // A layer that counts no experts is dense.
+  void find_dense_from(int64_t first) {
+    for (const int64_t layer : layers_in(kinds_, first, std::ssize(kinds_))) {
+      if (keys_.at_layer(layer).count(family_.experts, 0) == 0) kinds_[layer] = LayerKind::kDense;
+    }
   }
 
-  [[nodiscard]] std::vector<int64_t> pruned_counts() const {
-    auto counts =
-        keys_.is_list(kPrunedCounts) ? keys_.counts(kPrunedCounts) : std::vector<int64_t>();
-    // A shorter list may leave out the dense layers, or the last ones.
-    if (std::ssize(counts) < num_layers_) counts.clear();
-    return counts;
+  // A model runs without its drafts, so a fault in their keys stops only whoever asks for one.
+  void add_drafts() {
+    try {
+      std::ranges::copy(draft_kinds(keys_, drafts_, num_layers_), std::back_inserter(kinds_));
+      find_dense_from(num_layers_);
+    } catch (const Error& fault) {
+      kinds_.resize(num_layers_);
+      draft_fault_ = fault;
+    }
+  }
+
+  // A shorter list may leave out the dense layers, or the last ones, so it counts for none.
+  [[nodiscard]] int64_t num_pruned_layers() const {
+    const int64_t length = keys_.length(kPrunedCounts);
+    return length < num_layers_ ? 0 : length;
   }
 
   // By the family's own keys.
@@ -100,6 +112,7 @@ class Reader {
   }
 
   [[nodiscard]] Routing own_routing(int64_t layer) const {
+    if (layer >= num_layers_ && draft_fault_) throw Error(*draft_fault_);
     if (layer < 0 || layer >= std::ssize(kinds_)) {
       keys_.fail(fmt::format("there is no layer {}: this model's layers are 0-{}{}", layer,
                              kinds_.size() - 1,
@@ -110,11 +123,11 @@ class Reader {
                              spans(layers_in(kinds_, 0, num_layers_))));
     }
     Routing routing = routing_of(layer);
-    if (const auto counts = pruned_counts(); layer < std::ssize(counts)) {
-      if (counts[layer] < 1) {
+    if (layer < num_pruned_layers()) {
+      routing.num_experts = keys_.at_layer(layer).count({kPrunedCounts});
+      if (routing.num_experts < 1) {
         keys_.reject(kPrunedCounts, fmt::format("which gives layer {} no experts", layer));
       }
-      routing.num_experts = counts[layer];
     }
     return routing;
   }
@@ -136,7 +149,7 @@ class Reader {
   [[nodiscard]] std::vector<std::string> notes(const Routing& routing, std::optional<int64_t> layer,
                                                double gate_scale) const {
     std::vector<std::string> notes;
-    if (keys_.has(kPrunedCounts) && pruned_counts().empty()) {
+    if (keys_.has(kPrunedCounts) && num_pruned_layers() == 0) {
       notes.push_back(
           fmt::format("{} has no effect: wanted a list with a count for each of {} layers",
                       kPrunedCounts, num_layers_));
@@ -148,6 +161,12 @@ class Reader {
     }
     std::ranges::copy(unread_keys(keys_, routing), std::back_inserter(notes));
     std::ranges::copy(keys_.disagreements(), std::back_inserter(notes));
+    for (const Keys& other : passed_over_) {
+      std::ranges::copy(keys_passed_over(other, keys_), std::back_inserter(notes));
+    }
+    if (draft_fault_) {
+      notes.push_back(fmt::format("the draft layers are left out: {}", draft_fault_->what()));
+    }
     if (!routing.note.empty()) notes.emplace_back(routing.note);
     if (layer && !family_.tensors.note.empty()) notes.emplace_back(family_.tensors.note);
     if (gate_scale != 1) {
@@ -189,10 +208,12 @@ class Reader {
   }
 
   Keys keys_;
+  std::vector<Keys> passed_over_;
   const Family& family_;
   const Drafts& drafts_;
   LayerKinds kinds_;  // the model's own layers, then its drafts
   int64_t num_layers_;
+  std::optional<Error> draft_fault_;
 };
 
 }  // namespace

@@ -13,8 +13,10 @@ namespace {
 constexpr std::string_view kType = "model_type";
 constexpr std::string_view kArchitectures = "architectures";
 
+constexpr std::string_view kTextConfigs = "text_config thinker_config llm_config language_config";
+
 std::optional<Keys> text_config(const Keys& keys) {
-  for (const auto key : {"text_config", "thinker_config", "llm_config", "language_config"}) {
+  for (const auto key : split_names(kTextConfigs)) {
     if (auto child = keys.child(key)) return child;
   }
   return {};
@@ -87,10 +89,13 @@ class Search {
           MOER_UNSUPPORTED);
     }
     const Family* family = find_family(type);
-    if (family != nullptr && mentions_experts(keys))
-      return {keys, family, architecture_, overruled_};
+    if (family != nullptr && mentions_experts(keys)) {
+      if (keys.is_object(kTextConfigs)) passed_over_.push_back(*text_config(keys));
+      return found(keys, *family);
+    }
     const std::optional<Keys> text = text_config(keys);
-    if (family != nullptr) return {text.value_or(keys), family, architecture_, overruled_};
+    if (text) passed_over_.push_back(keys);
+    if (family != nullptr) return found(text.value_or(keys), *family);
 
     const Alias* alias = find_alias(type);
     if (text) {
@@ -108,7 +113,12 @@ class Search {
   }
 
  private:
+  [[nodiscard]] Identified found(const Keys& keys, const Family& family) const {
+    return {keys, &family, architecture_, overruled_, passed_over_};
+  }
+
   GoBy preferred_;
+  std::vector<Keys> passed_over_;
   std::string_view architecture_;
   std::string_view overruled_;
 };

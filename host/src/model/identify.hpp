@@ -14,6 +14,8 @@ struct Identified {
   // The last `architectures` entry that took the place of a `model_type`, and that type.
   std::string_view architecture{};
   std::string_view overruled{};
+  // The wrappers around `keys`, and a text config inside it. Others may take settings from these.
+  std::vector<Keys> passed_over{};
 };
 
 // Where the preferred key is missing or unknown, the other counts. A dense model, an unknown

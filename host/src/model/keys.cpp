@@ -219,6 +219,14 @@ bool Keys::is_list(std::string_view keys) const {
   return has(keys) && find(keys).value->is_array();
 }
 
+bool Keys::is_object(std::string_view keys) const {
+  return has(keys) && find(keys).value->is_object();
+}
+
+int64_t Keys::length(std::string_view keys) const {
+  return is_list(keys) ? static_cast<int64_t>(find(keys).value->size()) : 0;
+}
+
 bool Keys::is_word(std::string_view keys) const {
   return has(keys) && find(keys).value->is_string();
 }
@@ -262,6 +270,15 @@ std::vector<std::string> Keys::names() const {
     if (!value.is_null()) names.push_back(name);
   }
   return names;
+}
+
+std::vector<std::string> Keys::names_unlike(const Keys& other) const {
+  std::vector<std::string> unlike = names();
+  std::erase_if(unlike, [&](const std::string& name) {
+    const json& value = object_->at(name);
+    return value.is_object() || (other.object_->contains(name) && other.object_->at(name) == value);
+  });
+  return unlike;
 }
 
 template <class Value, class Convert>

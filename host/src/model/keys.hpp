@@ -43,11 +43,18 @@ class Keys {
   // Whether the deciding key is there and not null.
   [[nodiscard]] bool has(std::string_view keys) const;
   [[nodiscard]] bool is_list(std::string_view keys) const;
+  [[nodiscard]] bool is_object(std::string_view keys) const;
   [[nodiscard]] bool is_word(std::string_view keys) const;
   // Whether it is false, 0, or an empty string, list or object.
   [[nodiscard]] bool is_off(std::string_view keys) const;
   [[nodiscard]] std::optional<double> if_number(std::string_view keys) const;
+  // 0 for anything but a list.
+  [[nodiscard]] int64_t length(std::string_view keys) const;
   [[nodiscard]] std::vector<std::string> names() const;
+  // The keys with a plain value or a list, where `other` has another or none.
+  [[nodiscard]] std::vector<std::string> names_unlike(const Keys& other) const;
+  // Such as "text_config.", or "" at the top.
+  [[nodiscard]] const std::string& path() const { return path_; }
 
   // The same object, with a record of its own in which nothing has been read.
   [[nodiscard]] Keys unrecorded() const;
@@ -101,7 +108,7 @@ class Keys {
   std::shared_ptr<const LayerObjects> per_layer_;
   std::shared_ptr<Record> record_ = std::make_shared<Record>();
   std::string origin_;
-  std::string path_;  // such as "text_config."
+  std::string path_;
   std::optional<int64_t> layer_;
 };
 

@@ -9,6 +9,8 @@
 namespace moe_router::model {
 namespace {
 
+constexpr size_t kMostNotes = 32;
+
 bool holds_any(std::string_view key, std::string_view parts) {
   return std::ranges::any_of(split_names(parts), [&](std::string_view part) {
     return key.find(part) != std::string_view::npos;
@@ -21,7 +23,8 @@ bool looks_like_routing(std::string_view key) {
       "intermediate hidden _dim _size latent share dtype fp32 loss aux_ output_ jitter dropout "
       "parallel implementation layer_freq index sparse_ mtp nextn dspark use_grouped_topk "
       "zero_expert_type residual swiglu layer_step";
-  return holds_any(key, "expert rout moe topk multi_gate") && !holds_any(key, kOtherMatters);
+  return (key == "n_group" || holds_any(key, "expert rout moe topk multi_gate scoring_func")) &&
+         !holds_any(key, kOtherMatters);
 }
 
 // Other families' names for a setting, and the value that it has here.
@@ -51,6 +54,23 @@ std::vector<Synonyms> synonyms_in(const Keys& keys, const Routing& routing) {
        keeps_all ? *stated : static_cast<double>(routing.num_expert_group)},
       {"topk_group", "topk_group num_limited_groups",
        keeps_all ? *stated : static_cast<double>(routing.topk_group)},
+  };
+}
+
+// The same for flags. Here a key that is off may ask for another routing too.
+struct Switch {
+  std::string_view setting;
+  std::string_view keys;
+  bool on;
+};
+
+std::vector<Switch> switches_of(const Routing& routing) {
+  return {
+      {"renormalize",
+       "norm_topk_prob route_norm norm_expert_weight moe_renormalize norm_after_topk renormalize",
+       routing.renormalize},
+      {"use_correction_bias", "use_expert_bias router_enable_expert_bias",
+       routing.use_correction_bias},
   };
 }
 
@@ -91,29 +111,50 @@ std::vector<std::string> unread_keys(const Keys& keys, const Routing& routing) {
   // Whether `key` is among them. It is then dealt with.
   const auto take = [&](std::string_view key) { return std::erase(unread, key) != 0; };
   std::vector<std::string> notes;
-  for (const auto key : split_names("norm_topk_prob route_norm norm_expert_weight")) {
-    if (take(key) && keys.flag({key}) != routing.renormalize) {
-      notes.push_back(fmt::format("{} has no effect: this family's router {} renormalizes", key,
-                                  routing.renormalize ? "always" : "never"));
+  const auto note = [&](std::string_view key, std::string_view setting, auto value) {
+    notes.push_back(fmt::format("{} has no effect: this family doesn't read it, and {} is {}", key,
+                                setting, value));
+  };
+  for (const auto& [setting, names, on] : switches_of(routing)) {
+    for (const auto key : split_names(names)) {
+      if (take(key) && keys.is_off(key) == on) note(key, setting, on);
     }
   }
   for (const auto& [setting, names, value] : synonyms_in(keys, routing)) {
     for (const auto key : split_names(names)) {
-      if (!take(key) || keys.if_number(key) == value) continue;
-      notes.push_back(fmt::format("{} has no effect: this family doesn't read it, and {} is {}",
-                                  key, setting, value));
+      if (take(key) && keys.if_number(key) != value) note(key, setting, value);
+    }
+  }
+  if (take("use_grouped_topk") && keys.is_off("use_grouped_topk") && routing.num_expert_group > 1) {
+    note("use_grouped_topk", "num_expert_group", routing.num_expert_group);
+  }
+  // The engines build a correction bias only for noaux_tc. A greedy method has been dealt with.
+  if (routing.use_correction_bias && keys.is_word("topk_method")) {
+    const std::string_view method = keys.word({"topk_method"});
+    if (method != "noaux_tc" && !method.ends_with("greedy")) {
+      note("topk_method", "use_correction_bias", true);
     }
   }
   // These values ask for a plain top-k.
   for (const auto& [key, plain] : {std::pair{"topk_method", "greedy"}, {"router_type", "topN"}}) {
     if (keys.is_word(key) && keys.word({key}) == plain) take(key);
   }
-  constexpr size_t kMostNotes = 32;
   for (const std::string& key : unread) {
     if (!looks_like_routing(key) || notes.size() == kMostNotes || keys.is_off(key)) continue;
     if (keys.is_word(key) && keys.word({key}) == routing.scoring_func) continue;
     notes.push_back(
         fmt::format("{} has no effect: this family's router doesn't read it", in_quotes(key)));
+  }
+  return notes;
+}
+
+std::vector<std::string> keys_passed_over(const Keys& other, const Keys& keys) {
+  std::vector<std::string> notes;
+  for (const std::string& key : other.names_unlike(keys)) {
+    if (!looks_like_routing(key) || notes.size() == kMostNotes) continue;
+    notes.push_back(fmt::format("{} has no effect: the settings come from {}",
+                                in_quotes(other.path() + key),
+                                keys.path().empty() ? "the top level" : keys.path() + "*"));
   }
   return notes;
 }

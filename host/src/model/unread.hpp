@@ -12,4 +12,7 @@ void refuse_another_method(const Keys& keys, const Routing& routing);
 // A note for each key that nothing has read so far, and that may ask for another routing.
 std::vector<std::string> unread_keys(const Keys& keys, const Routing& routing);
 
+// The same for the keys of another object, such as a wrapper, that disagree with `keys`.
+std::vector<std::string> keys_passed_over(const Keys& other, const Keys& keys);
+
 }  // namespace moe_router::model
