@@ -2,27 +2,42 @@
 
 #include <algorithm>
 #include <bit>
+#include <random>
 
 #include "moe_router/kit/structs.hpp"
 
 namespace moe_router::conformance {
 namespace {
 
-void add_gate(Random& random, Case& test, const TypicalShape& shape) {
+// Users keep what `route --random T --seed N` gave them, so the engine, the distributions and the
+// order of the draws must not change.
+using Engine = std::mt19937_64;
+
+template <class Draw>
+Tensor filled(Tensor tensor, Draw draw) {
+  tensor.for_each([&](int64_t row, int64_t column) { tensor.set_number(row, column, draw()); });
+  return aligned(std::move(tensor));
+}
+
+Tensor drawn(Engine& engine, Tensor tensor, float deviation = 1) {
+  std::normal_distribution<float> next(0, deviation);
+  return filled(std::move(tensor), [&] { return next(engine); });
+}
+
+void add_gate(Engine& engine, Case& test, const TypicalShape& shape) {
   const int64_t rows = kit::extent(kit::Dim::kLogits, test.routing);
   const moer_dtype dtype = shape.weight_dtype != 0 ? shape.weight_dtype : shape.dtype;
-  test.in["gate_weight"] = normal(random, Tensor::matrix(dtype, rows, shape.hidden_size, shape.gap),
-                                  1 / std::sqrt(static_cast<float>(shape.hidden_size)));
+  test.in["gate_weight"] = drawn(engine, Tensor::matrix(dtype, rows, shape.hidden_size, shape.gap),
+                                 1 / std::sqrt(static_cast<float>(shape.hidden_size)));
   if (shape.gate_bias) {
-    test.in["gate_bias"] = normal(random, Tensor::vector(dtype, rows, shape.gap), 0.1F);
+    test.in["gate_bias"] = drawn(engine, Tensor::vector(dtype, rows, shape.gap), 0.1F);
   }
 }
 
-Tensor token_ids(Random& random, int64_t tokens, int64_t vocabulary) {
+Tensor token_ids(Engine& engine, int64_t tokens, int64_t vocabulary) {
+  std::uniform_int_distribution<int64_t> next(0, std::max<int64_t>(vocabulary - 1, 0));
   Tensor ids = aligned(Tensor::vector(MOER_I64, tokens));
-  for (int64_t row = 0; row < tokens; ++row) {
-    ids.set_integer(row, 0, random.between(0, std::max<int64_t>(vocabulary - 1, 0)));
-  }
+  for (int64_t row = 0; row < tokens; ++row) ids.set_integer(row, 0, next(engine));
   return ids;
 }
 
@@ -34,10 +49,7 @@ Tensor aligned(Tensor tensor) {
 }
 
 Tensor normal(Random& random, Tensor tensor, float deviation, float mean) {
-  tensor.for_each([&](int64_t row, int64_t column) {
-    tensor.set_number(row, column, mean + deviation * random.normal());
-  });
-  return aligned(std::move(tensor));
+  return filled(std::move(tensor), [&] { return mean + deviation * random.normal(); });
 }
 
 moer_routing plain_routing(int experts, int top_k, moer_scoring_func scoring_func) {
@@ -50,15 +62,15 @@ moer_routing plain_routing(int experts, int top_k, moer_scoring_func scoring_fun
 }
 
 void add_typical_inputs(Case& test, const TypicalShape& shape) {
-  Random random(test.seed);
+  Engine engine(test.seed);
   Inputs& in = test.in;
   if (test.routing.use_correction_bias != 0 && !in["correction_bias"]) {
     in["correction_bias"] =
-        normal(random, Tensor::vector(MOER_F32, test.routing.num_experts), 0.05F);
+        drawn(engine, Tensor::vector(MOER_F32, test.routing.num_experts), 0.05F);
   }
-  if (shape.hidden_size != 0 && !in["gate_weight"]) add_gate(random, test, shape);
+  if (shape.hidden_size != 0 && !in["gate_weight"]) add_gate(engine, test, shape);
   const auto rows = [&](int64_t width) {
-    return normal(random, Tensor::matrix(shape.dtype, shape.tokens, width, shape.gap));
+    return drawn(engine, Tensor::matrix(shape.dtype, shape.tokens, width, shape.gap));
   };
   if (shape.hidden_size != 0) {
     in["hidden_states"] = rows(shape.hidden_size);
@@ -66,7 +78,7 @@ void add_typical_inputs(Case& test, const TypicalShape& shape) {
     in["logits"] = rows(kit::extent(kit::Dim::kLogits, test.routing));
   }
   if (const Tensor& table = in["token_to_experts"]) {
-    in["token_ids"] = token_ids(random, shape.tokens, table.rows);
+    in["token_ids"] = token_ids(engine, shape.tokens, table.rows);
   }
 }
 

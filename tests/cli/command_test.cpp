@@ -145,6 +145,11 @@ TEST_CASE("--random follows its seed, and the outputs have the types and shapes 
   CHECK(std::accumulate(load.begin(), load.end(), 0) == 100);
 }
 
+TEST_CASE("a seed gives the random input that it gave in release 0.1.0") {
+  check_holds(answer({"route", "deepseek-v3", "--random", "1", "--seed", "3", "--hidden", "5"}),
+              "169:0.334  162:0.297   77:0.297  187:0.318  200:0.310  188:0.320  122:0.315");
+}
+
 TEST_CASE("a failed run leaves an existing output as it was") {
   TempDir folder;
   const std::string out = folder.write("out/routes", "precious");
