@@ -59,7 +59,7 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
     if (depth_ != kEntry || !(in_metadata() || field_ == "dtype")) {
       return unexpected(in_quotes(text));
     }
-    entry_.dtype = text;
+    if (!in_metadata()) entry_.dtype = text;
     return true;
   }
   bool number_unsigned(uint64_t number) override {

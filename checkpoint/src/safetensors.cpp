@@ -41,7 +41,8 @@ uint64_t read_header_size(const File& file, uint64_t file_size) {
       refuse_file(file.name(), fmt::format("is {}, wanted a safetensors file", format));
     }
   }
-  if (start.size() <= kPrefixSize || trimmed(start.substr(kPrefixSize)).find('{') != 0) {
+  const size_t opening = start.find_first_not_of(" \t\r\n", kPrefixSize);
+  if (start.size() <= kPrefixSize || (opening != std::string::npos && start[opening] != '{')) {
     refuse_file(file.name(), start.empty() ? "is empty, wanted a safetensors file"
                                            : "is not a safetensors file");
   }

@@ -74,7 +74,8 @@ TEST_CASE("only the tensor that is asked for is read, whatever lies beside it") 
 TEST_CASE("unknown fields and a long header are taken, as by the format's own reader") {
   const std::string fields = R"("a":{"note":"F16","dtype":"F32","more":{"shape":[[-1.5,null],{}]},)"
                              R"("shape":[1],"sum":7,"data_offsets":[0,4],"last":[true,"x"]},)";
-  std::string header = '{' + fields + entry("b", "[2]", "[4,12]") + '}';
+  std::string header =
+      "\r\n" + std::string(40, ' ') + '{' + fields + entry("b", "[2]", "[4,12]") + '}';
   header.resize(size_t{33} << 20, ' ');
   TempDir folder;
   const SafetensorsFile file(folder.write("t", file_with(header, 12)));
