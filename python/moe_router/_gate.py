@@ -14,15 +14,15 @@ class _Router(Protocol):
 class Gate:
     """A gate's weight and bias as they were when prepared or last refreshed.
 
-    It keeps one plain copy of each, which calls read in place and which graphs and pickles carry.
-    A backend that can't read a gate in place has a copy of its own as well.
+    It keeps a plain copy of each, which graphs and pickles carry. Eager calls read a second copy,
+    in the backend's own layout.
     """
 
     def __init__(self, router: _Router, gate_weight: Any, gate_bias: Any = None) -> None:
         self._router = router
         self._settings = router._settings
-        self._weight, self._bias = _copy(gate_weight), _copy(gate_bias)
-        self._native = router._native.prepare_gate(self._weight, self._bias)
+        self._native = router._native.prepare_gate(gate_weight, gate_bias, _copy)
+        self._weight, self._bias = self._native.weight, self._native.bias
         self._note_gradients()
 
     def refresh(self, gate_weight: Any, gate_bias: Any = None) -> None:
@@ -36,13 +36,7 @@ class Gate:
             raise TypeError(
                 f"gate_weight is of type {type(gate_weight).__name__}, wanted {wanted} as before"
             )
-
-        def overwrite() -> None:
-            _overwrite(self._weight, gate_weight)
-            if self._bias is not None:
-                _overwrite(self._bias, gate_bias)
-
-        self._router._native.refresh_gate(self._native, gate_weight, gate_bias, overwrite)
+        self._router._native.refresh_gate(self._native, gate_weight, gate_bias, _overwrite)
         self._note_gradients()
 
     def __reduce__(self) -> tuple[type["Gate"], tuple[_Router, Any, Any]]:
@@ -54,24 +48,17 @@ class Gate:
         )
 
 
-def _is_instance(array: object, module: str, name: str) -> bool:
-    """Imports nothing."""
-    return isinstance(array, getattr(sys.modules.get(module), name, ()))
-
-
 def _is_torch(array: object) -> bool:
-    return _is_instance(array, "torch", "Tensor")
+    """Imports nothing."""
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _copy(array: Any) -> Any:
-    """What is no array is left for the binding to refuse."""
     if _is_torch(array):
         from moe_router._torch import snapshots
 
         return snapshots.take(array)
-    if _is_instance(array, "numpy", "ndarray"):
-        return array.astype(array.dtype.newbyteorder("="), order="C")
-    return array
+    return array.astype(array.dtype.newbyteorder("="), order="C")
 
 
 def _overwrite(copy: Any, array: Any) -> None:

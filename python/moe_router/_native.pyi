@@ -36,6 +36,8 @@ class Config:
     ) -> None: ...
 
 class Gate:
+    weight: Any
+    bias: Any
     requires_grad: bool
 
 class Router:
@@ -61,7 +63,7 @@ class Router:
         gate: Gate | None,
         /,
     ) -> tuple[Any, ...] | None: ...
-    def prepare_gate(self, weight: object, bias: object, /) -> Gate: ...
+    def prepare_gate(self, weight: object, bias: object, copy: Callable[[Any], Any], /) -> Gate: ...
     def refresh_gate(
-        self, gate: Gate, weight: object, bias: object, overwrite: Callable[[], None], /
+        self, gate: Gate, weight: object, bias: object, overwrite: Callable[[Any, Any], None], /
     ) -> None: ...

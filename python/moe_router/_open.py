@@ -30,7 +30,8 @@ def parse(settings: str) -> _native.Config:
 def open_router(settings: str, config: _native.Config, index: int | None = None) -> _native.Router:
     """Opens `config`, which resolves to `settings`. `index` picks the GPU if it names none."""
     resolved = json.loads(settings)
-    device, arrays = _find_device(resolved.get("device", "cpu"), index)
+    implied = "cuda" if resolved.get("backend") == ["cuda"] else "cpu"
+    device, arrays = _find_device(resolved.get("device", implied), index)
     key = (settings, device, os.environ.get(_config.PLUGIN_PATH), _config.plugin_folders())
     router = _routers.get(key)
     if router is not None:

@@ -126,7 +126,7 @@ nb::object ArrayRouter::try_call(const Request& request) {
     }
     try {
       nb::object outputs = run(arrays, call);
-      if (!call.buffers().empty()) arrays.mark_written(call.buffers());
+      if (!call.written().empty()) arrays.mark_written(call.written());
       return outputs;
     } catch (const OpaqueTensor&) {
       return nb::none();
@@ -151,10 +151,11 @@ nb::object ArrayRouter::run(const Arrays& arrays, Call<Args>& call) const {
   std::optional<Gate> copied;
   if constexpr (HasGate<Args>) {
     if (args.gate_weight != nullptr && !stream) reading.emplace();
-    if (args.gate_weight != nullptr && !reads_in_place()) {
-      const Gate* gate = call.gate() != nullptr ? pointer(call.gate()->prepared) : nullptr;
-      if (gate == nullptr)
-        gate = &copied.emplace(router_, *args.gate_weight, args.gate_bias, args.stream);
+    const Gate* gate = call.gate() != nullptr ? &call.gate()->prepared : nullptr;
+    if (gate == nullptr && args.gate_weight != nullptr && !reads_in_place()) {
+      gate = &copied.emplace(router_, *args.gate_weight, args.gate_bias, args.stream);
+    }
+    if (gate != nullptr) {
       args.gate = gate->get();
       args.gate_weight = args.gate_bias = nullptr;
     }
@@ -171,7 +172,7 @@ nb::object ArrayRouter::run(const Arrays& arrays, Call<Args>& call) const {
     detail::call(Binding<Args>::kRun, router_.get(), &args);
     finish(args.stream);
   }
-  return call.finish();
+  return call.finish(arrays);
 }
 
 bool ArrayRouter::reads_in_place() const {
@@ -194,7 +195,7 @@ nb::dict ArrayRouter::serves() const {
 // Absent where the host's own pool serves the call.
 std::optional<Team> ArrayRouter::team_for(const Arrays& arrays, double cost) const {
   if (thread_limit_ == 0 || !arrays.has_threads()) return std::nullopt;
-  if (cost < kWorthATeam) return Team{nullptr, 1};
+  if (cost < kWorthATeam) return Team{};
   Team team = arrays.team();
   team.workers = std::min(team.workers, thread_limit_);
   if (team.workers > 1 && is_forked_thread()) return std::nullopt;
@@ -206,15 +207,17 @@ void ArrayRouter::finish(const moer_stream* stream) const {
   if (thread_limit_ == 0 && stream == nullptr) router_.synchronize();
 }
 
-GateCopy ArrayRouter::prepare_gate(nb::handle weight, nb::handle bias) {
+GateCopy ArrayRouter::prepare_gate(nb::handle weight, nb::handle bias, const nb::callable& copy) {
+  enter_call();
   const Arrays& arrays = arrays_of(weight, "gate_weight");
   const GateTensors given(arrays, weight, bias);
   const auto stream = arrays.stream();
-  GateCopy gate{&arrays, nb::borrow(weight), nb::borrow(bias),
+  const auto copy_of = [&](nb::handle array) {
+    return array.is_none() ? nb::none() : arrays.perform([&] { return copy(array); });
+  };
+  GateCopy gate{&arrays, copy_of(weight), copy_of(bias),
                 Gate(router_, given.weight, given.bias, pointer(stream))};
   finish(pointer(stream));
-  // Preparing has checked the tensors, and has opened the backend's matrix library if it has one.
-  if (reads_in_place()) gate.prepared.reset();
   return gate;
 }
 
@@ -224,12 +227,13 @@ void ArrayRouter::refresh_gate(GateCopy& gate, nb::handle weight, nb::handle bia
   const GateTensors given(*gate.arrays, weight, bias);
   check_alike(router_.routing(), given, GateTensors(*gate.arrays, gate.weight, gate.bias));
   const WritingGate writing;
-  if (gate.prepared) {
-    const auto stream = gate.arrays->stream();
-    gate.prepared->refresh(given.weight, given.bias, pointer(stream));
-    finish(pointer(stream));
-  }
-  parking_at_exit([&] { overwrite(); });
+  const auto stream = gate.arrays->stream();
+  gate.prepared.refresh(given.weight, given.bias, pointer(stream));
+  finish(pointer(stream));
+  gate.arrays->perform([&] {
+    overwrite(gate.weight, weight);
+    if (!bias.is_none()) overwrite(gate.bias, bias);
+  });
 }
 
 }  // namespace moe_router::python

@@ -22,10 +22,10 @@ class ArrayRouter {
   // Gives None, having done nothing, if the call must go through torch's dispatcher.
   nb::object try_call(const Request& request);
 
-  // Both tensors must be the gate's own copies.
-  GateCopy prepare_gate(nb::handle weight, nb::handle bias);
-  // Refuses tensors that differ from the gate's in type or shape. `overwrite` then copies them to
-  // the gate's, while no call on the CPU reads those.
+  // copy(tensor) gives the gate's own copy of each.
+  GateCopy prepare_gate(nb::handle weight, nb::handle bias, const nb::callable& copy);
+  // Refuses tensors that differ from the gate's in type or shape. Then runs overwrite(copy,
+  // tensor) for each, while no call on the CPU reads the copies.
   void refresh_gate(GateCopy& gate, nb::handle weight, nb::handle bias,
                     const nb::callable& overwrite);
 

@@ -12,6 +12,7 @@
 #include <span>
 #include <string>
 
+#include "gil.hpp"
 #include "moe_router/kit/dtypes.hpp"
 #include "moe_router/router.hpp"
 #include "openmp.hpp"
@@ -96,7 +97,14 @@ class Arrays {
   [[nodiscard]] virtual std::optional<moer_stream> stream() const { return std::nullopt; }
   // Whether the library has threads to lend, and how many.
   [[nodiscard]] virtual bool has_threads() const { return false; }
-  [[nodiscard]] virtual Team team() const { return {nullptr, 1}; }
+  [[nodiscard]] virtual Team team() const { return {}; }
+
+  // Runs operations of the library itself, such as a copy, which may be long and use its threads.
+  template <class Function>
+  decltype(auto) perform(const Function& operations) const {
+    const WithoutTeam alone(is_forked_thread() ? team() : Team{});
+    return parking_at_exit(operations);
+  }
 };
 
 std::shared_ptr<Arrays> numpy_arrays();

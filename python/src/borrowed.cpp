@@ -1,7 +1,5 @@
 #include "borrowed.hpp"
 
-#include "gil.hpp"
-
 namespace moe_router::python {
 namespace {
 
@@ -90,7 +88,7 @@ const moer_tensor* Borrowed::take(const Arrays& arrays, nb::handle array, const 
     if (wanted.role == kit::Role::kCounts && layout.shape.size() == 1 && layout.strides[0] == 0) {
       refuse(name, "has a stride of 0, wanted a place for each count");
     }
-    owned_ = parking_at_exit([&] { return arrays.compact(array); });
+    owned_ = arrays.perform([&] { return arrays.compact(array); });
     tensor = flattened(arrays.layout(owned_, name), row_axes);
     if (!tensor) throw OpaqueTensor(name);
   }

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "borrowed.hpp"
-#include "gil.hpp"
 #include "operations.hpp"
 
 namespace moe_router::python {
@@ -23,7 +22,6 @@ class Call {
       const size_t at = find(name, kit::Role::kOutput);
       if (!array.is_none()) give(at, array);
     });
-    first_buffer_ = count_;
     for_each_item(request.outputs, [&](std::string_view name, nb::handle buffer) {
       const size_t at = find(name, kit::Role::kInput);
       if (given_[at].is_valid()) refuse(kRows[at].name, "is both given and named in emit");
@@ -36,10 +34,10 @@ class Call {
     if constexpr (HasExtraInput<Args>) require(kExtra, Binding<Args>::kExtraInput.name);
   }
 
-  // Every array that the caller gave, and those of them that are outputs' buffers.
+  // Every array that the caller gave, and those of them that the operation writes to.
   [[nodiscard]] std::span<const nb::handle> arrays() const { return {arrays_.data(), count_}; }
-  [[nodiscard]] std::span<const nb::handle> buffers() const {
-    return arrays().subspan(first_buffer_);
+  [[nodiscard]] std::span<const nb::handle> written() const {
+    return {written_.data(), written_count_};
   }
 
   // The array that decides the library, and its name.
@@ -74,12 +72,12 @@ class Call {
   [[nodiscard]] const GateCopy* gate() const { return gate_; }
 
   // The outputs, once the operation has run.
-  [[nodiscard]] nb::tuple finish() const {
+  [[nodiscard]] nb::tuple finish(const Arrays& arrays) const {
     for (size_t at = 0; at < kRows.size(); ++at) {
       const bool added_to_a_copy = kRows[at].role == kit::Role::kCounts && given_[at].is_valid() &&
                                    borrowed_[at].owned().is_valid();
       if (added_to_a_copy) {
-        parking_at_exit([&] { given_[at][nb::ellipsis()] = borrowed_[at].owned(); });
+        arrays.perform([&] { given_[at][nb::ellipsis()] = borrowed_[at].owned(); });
       }
     }
     nb::tuple_builder results(output_count_);
@@ -116,7 +114,10 @@ class Call {
 
   [[nodiscard]] std::span<const size_t> outputs() const { return {outputs_.data(), output_count_}; }
 
-  void give(size_t at, nb::handle array) { arrays_.at(count_++) = given_[at] = array; }
+  void give(size_t at, nb::handle array) {
+    arrays_.at(count_++) = given_[at] = array;
+    if (at != kExtra && kRows[at].is_written()) written_.at(written_count_++) = array;
+  }
 
   void require(size_t at, const char* name) const {
     if (!given_[at].is_valid()) refuse_type(name, nb::none(), "a NumPy array or a torch tensor");
@@ -149,7 +150,7 @@ class Call {
     if (dtype == 0) dtype = (args_.*kRows[0].member)->dtype;
     args_.*row.member = borrowed_[at].make(arrays, dtype, rows, columns);
     if (row.role == kit::Role::kCounts && !borrowed_[at].owned().is_none()) {
-      parking_at_exit([&] { borrowed_[at].owned()[nb::ellipsis()] = 0; });
+      arrays.perform([&] { borrowed_[at].owned()[nb::ellipsis()] = 0; });
     }
   }
 
@@ -165,7 +166,8 @@ class Call {
   // In the request's order.
   std::array<nb::handle, kRows.size() + 1> arrays_;
   size_t count_ = 0;
-  size_t first_buffer_ = 0;
+  std::array<nb::handle, kRows.size()> written_;
+  size_t written_count_ = 0;
   std::array<size_t, kRows.size()> outputs_{};
   size_t output_count_ = 0;
 };

@@ -45,7 +45,10 @@ void bind_config(nb::module_& module) {
 
 void bind_router(nb::module_& module) {
   const auto any = nb::arg().none();
-  nb::class_<GateCopy>(module, "Gate").def_rw("requires_grad", &GateCopy::requires_grad);
+  nb::class_<GateCopy>(module, "Gate")
+      .def_ro("weight", &GateCopy::weight)
+      .def_ro("bias", &GateCopy::bias)
+      .def_rw("requires_grad", &GateCopy::requires_grad);
   nb::class_<ArrayRouter>(module, "Router", nb::is_weak_referenceable())
       .def(nb::init<const Config&, nb::callable, const Arrays*>(), nb::arg(), nb::arg(), any)
       .def("serves", &ArrayRouter::serves)
@@ -64,7 +67,7 @@ void bind_router(nb::module_& module) {
                                   gate.is_none() ? nullptr : nb::cast<const GateCopy*>(gate)});
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), any)
-      .def("prepare_gate", &ArrayRouter::prepare_gate, any, any, nb::keep_alive<0, 1>())
+      .def("prepare_gate", &ArrayRouter::prepare_gate, any, any, nb::arg(), nb::keep_alive<0, 1>())
       .def("refresh_gate", &ArrayRouter::refresh_gate, nb::arg(), any, any, nb::arg());
 }
 

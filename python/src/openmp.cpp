@@ -58,7 +58,7 @@ void parallel_for(void* context, int64_t num_tasks, moer_task_fn run, void* task
   const Clock::time_point start = Clock::now();
   // The whole team, as torch asks for it: a smaller one makes libgomp end threads, and the ones
   // that it starts later have lost the engine's pinning.
-  team.parallel(work, &job, 0, 0);
+  team.runtime.parallel(work, &job, 0, 0);
   const Clock::time_point end = Clock::now();
   const Clock::duration lost = end - start - Clock::duration(job.least_per_task * num_tasks);
   if (lost > kWakeUp) alone_until = end + std::min(kPauseFactor * lost, kLongestPause);
@@ -80,25 +80,41 @@ bool forked_without_exec() {
 bool forked = forked_without_exec();
 [[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
+template <class Function>
+void find_function(void* library, const char* name, Function*& function) {
+  void* own = dlsym(library, name);
+  if (own == nullptr) return;
+  // The loader binds the library to a preloaded runtime first, and engines do preload Intel's.
+  void* global = dlsym(RTLD_DEFAULT, name);
+  function = reinterpret_cast<Function*>(global != nullptr ? global : own);
+}
+
 }  // namespace
 
-OpenMpParallel find_openmp(const char* library) {
-  constexpr const char* kSymbol = "GOMP_parallel";
+OpenMp find_openmp(const char* library) {
+  OpenMp runtime;
   void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
-  if (handle == nullptr) return nullptr;
-  void* own = dlsym(handle, kSymbol);
+  if (handle == nullptr) return runtime;
+  find_function(handle, "GOMP_parallel", runtime.parallel);
+  find_function(handle, "omp_set_num_threads", runtime.set_num_threads);
   dlclose(handle);
-  if (own == nullptr) return nullptr;
-  // The loader binds the library to a preloaded runtime first, and engines do preload Intel's.
-  void* global = dlsym(RTLD_DEFAULT, kSymbol);
-  return reinterpret_cast<OpenMpParallel>(global != nullptr ? global : own);
+  return runtime;
 }
 
 bool is_forked_thread() { return forked && gettid() == getpid(); }
 
 moer_thread_pool Team::pool() {
-  if (parallel == nullptr || (workers > 1 && Clock::now() < alone_until)) workers = 1;
+  if (runtime.parallel == nullptr || (workers > 1 && Clock::now() < alone_until)) workers = 1;
   return {sizeof(moer_thread_pool), this, parallel_for, workers};
+}
+
+WithoutTeam::WithoutTeam(const Team& whole) : whole_(whole) { resize(1); }
+
+WithoutTeam::~WithoutTeam() { resize(whole_.workers); }
+
+void WithoutTeam::resize(int64_t workers) const {
+  if (whole_.runtime.set_num_threads == nullptr) return;
+  whole_.runtime.set_num_threads(static_cast<int>(workers));
 }
 
 }  // namespace moe_router::python

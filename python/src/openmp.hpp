@@ -5,11 +5,14 @@
 
 namespace moe_router::python {
 
-// GOMP_parallel, which LLVM's and Intel's runtimes export too.
-using OpenMpParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+struct OpenMp {
+  // GOMP_parallel, which LLVM's and Intel's runtimes export too.
+  void (*parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags) = nullptr;
+  void (*set_num_threads)(int threads) = nullptr;
+};
 
-// The runtime that `library` uses, or NULL if it has none. Loads nothing.
-OpenMpParallel find_openmp(const char* library);
+// The runtime that `library` uses, with NULL functions if it has none. Loads nothing.
+OpenMp find_openmp(const char* library);
 
 // Whether this is the thread that a fork left in a child. If it had a team in the parent, libgomp
 // waits forever for the team's other threads, and nothing tells us whether it had one.
@@ -17,11 +20,25 @@ bool is_forked_thread();
 
 // Up to `workers` threads of the calling thread's OpenMP team.
 struct Team {
-  OpenMpParallel parallel;
-  int64_t workers;
+  OpenMp runtime;
+  int64_t workers = 1;
 
   // It refers to this object.
   [[nodiscard]] moer_thread_pool pool();
+};
+
+// While this lives, the parallel regions of the calling thread run on it alone.
+class WithoutTeam {
+ public:
+  explicit WithoutTeam(const Team& whole);
+  WithoutTeam(const WithoutTeam&) = delete;
+  WithoutTeam& operator=(const WithoutTeam&) = delete;
+  ~WithoutTeam();
+
+ private:
+  void resize(int64_t workers) const;
+
+  Team whole_;
 };
 
 }  // namespace moe_router::python

@@ -12,7 +12,7 @@ struct GateCopy {
   const Arrays* arrays;  // the library of the two tensors, which need not be a call's
   nb::object weight;
   nb::object bias;
-  std::optional<Gate> prepared;  // only for a backend that can't read a gate in place
+  Gate prepared;  // in the backend's own layout
   bool requires_grad = false;
 };
 

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "arrays.hpp"
-#include "gil.hpp"
 #include "moe_router/kit/floats.hpp"
 
 namespace moe_router::python {
@@ -37,7 +36,7 @@ class TorchArrays final : public Arrays {
   explicit TorchArrays(nb::handle hooks)
       : hooks_(nb::borrow(hooks)),
         exchange_(find_exchange(hooks.attr("exchange_api"))),
-        parallel_(find_openmp(nb::str(hooks.attr("library")).c_str())) {
+        openmp_(find_openmp(nb::str(hooks.attr("library")).c_str())) {
     for (const nb::handle probe : hooks.attr("watchers")) watchers_.push_back(nb::borrow(probe));
     for (const kit::DtypeRow& row : kit::kDtypes) dtypes_.at(row.dtype) = torch_.attr(row.python);
   }
@@ -120,7 +119,7 @@ class TorchArrays final : public Arrays {
 
   [[nodiscard]] Team team() const override {
     // The call also sizes this thread's team, if torch has not done so yet.
-    return {parallel_, nb::cast<int64_t>(get_num_threads_())};
+    return {openmp_, nb::cast<int64_t>(get_num_threads_())};
   }
 
  private:
@@ -188,7 +187,7 @@ class TorchArrays final : public Arrays {
 
   nb::object hooks_;
   DLPackDLTensorFromPyObjectNoSync exchange_;
-  OpenMpParallel parallel_;
+  OpenMp openmp_;
   std::vector<nb::object> watchers_;
   std::array<nb::object, kit::kDtypes.size() + 1> dtypes_;
 

@@ -61,6 +61,21 @@ def test_a_refresh_wants_the_types_and_the_bias_that_the_gate_had(array, router)
             router.prepare_gate(*map(array, prepared)).refresh(*map(array, refreshed))
 
 
+def test_a_gate_may_be_prepared_and_refreshed_under_torch_func_but_not_from_its_tensors():
+    router, hidden, weight = Router(routing=SMALL), randn(5, 4), randn(8, 4)
+
+    def total(hidden, weight):
+        gate = router.prepare_gate(weight)
+        gate.refresh(weight)
+        return router.logits(hidden, gate).sum()
+
+    found = torch.func.grad(lambda hidden: total(hidden, weight))(hidden)
+    torch.testing.assert_close(found, weight.sum(dim=0).expand(5, 4))
+    for transformed in (torch.func.grad(total, 1), torch.vmap(total, (None, 0))):
+        with pytest.raises(InvalidArgumentError, match="gate_weight is not a dense tensor"):
+            transformed(hidden, weight)
+
+
 def test_a_backend_that_lacks_an_operation_refuses_it_by_name(older):
     router = Router(older)
     assert router.serves("hidden_states", "packed")
@@ -84,7 +99,7 @@ def test_the_exact_gate_alone_gives_routes_logits_for_a_row_in_any_batch(array):
     assert pickle.loads(pickle.dumps(router)).info["exact_gate"]
 
 
-def test_sixty_layers_keep_no_copy_of_their_weights_and_prepared_gates_keep_one():
+def test_sixty_layers_keep_no_copy_of_their_weights():
     run_python(
         """
         import os
@@ -94,13 +109,11 @@ def test_sixty_layers_keep_no_copy_of_their_weights_and_prepared_gates_keep_one(
         def megabytes():
             return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
 
-        weights, hidden = np.ones((60, 128, 2048), "f4"), np.ones((1, 2048), "f4")
-        Router("qwen3-30b-a3b").route(hidden_states=hidden, gate_weight=weights[0])
+        weights, hidden = np.ones((60, 128, 2048), "f4"), np.ones((256, 2048), "f4")
+        Router("qwen3-30b-a3b").route(hidden_states=hidden[:1], gate_weight=weights[0])
         before, routers = megabytes(), [Router("qwen3-30b-a3b") for _ in weights]
         for router, weight in zip(routers, weights):
             router.route(hidden_states=hidden, gate_weight=weight)
         assert megabytes() - before < 5, megabytes() - before
-        gates = [router.prepare_gate(weight) for router, weight in zip(routers, weights)]
-        assert megabytes() - before < weights.nbytes / 1e6 + 5, megabytes() - before
         """
     )

@@ -255,6 +255,30 @@ def test_out_is_refused_where_a_gradient_would_be_lost():
         loss.backward()
 
 
+def test_autograd_notices_that_counts_which_it_saved_were_added_to():
+    router, logits, load = Router(routing=SMALL), randn(3, 8).requires_grad_(), torch.ones(8).int()
+    loss = (load * logits).sum()
+    router.route(logits.detach(), expert_load=load)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_vectorized_jacobian_passes_route_and_is_refused_for_permute():
+    router, logits, jacobian = (
+        Router(routing=SMALL),
+        randn(3, 8),
+        torch.autograd.functional.jacobian,
+    )
+
+    def weights(logits):
+        return router.route(logits)[0]
+
+    torch.testing.assert_close(jacobian(weights, logits, vectorize=True), jacobian(weights, logits))
+    plan = router.plan(router.route(logits)[1])
+    with pytest.raises(UnsupportedError, match="is_grads_batched"):
+        jacobian(lambda hidden: router.permute(hidden, plan), logits, vectorize=True)
+
+
 def test_the_operator_passes_opcheck_with_gradients():
     router = Router(routing={**SMALL, "num_fused_shared_experts": 1, "padding_id": 0})
     values = {"hidden_states": randn(2, 3, 6), "gate_weight": randn(8, 6), "expert_scale": randn(8)}
@@ -263,7 +287,9 @@ def test_the_operator_passes_opcheck_with_gradients():
     torch.library.opcheck(torch.ops.moe_router.call.default, arguments)
 
 
-@pytest.mark.filterwarnings("error:There is a performance drop")
+@pytest.mark.filterwarnings(
+    "error:There is a performance drop", "default:.*batching rule for aten..scatter_add_"
+)  # torch 2.6 lacks that one
 @pytest.mark.parametrize("seed", range(8))
 def test_torch_func_gives_autograds_gradients_for_each_sample(seed):
     route, _, values = draw_case(seed)

@@ -100,7 +100,11 @@ def test_inductors_cpp_wrapper_calls_the_operator():
 
 def test_rocm_is_told_that_amd_gpus_are_not_served(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    for settings in ({"device": "cuda"}, {"device": "cuda:1", "backend": "cuda"}):
+    for settings in (
+        {"device": "cuda"},
+        {"backend": "cuda"},
+        {"device": "cuda:1", "backend": "cuda"},
+    ):
         with pytest.raises(UnsupportedError, match="AMD GPUs are not served"):
             Router(routing=SMALL, **settings)
 
@@ -117,7 +121,8 @@ def test_layers_and_batch_sizes_share_one_graph():
 
 def test_exported_graphs_and_pickles_work_in_a_fresh_process(tmp_path):
     shapes = ({0: torch.export.Dim("tokens", min=0)},)
-    for strict in (False, True):
+    # torch 2.6 can export a prepared gate only with strict=False.
+    for strict in (False, torch.__version__ >= "2.7"):
         program = torch.export.export(
             Layer(), (randn(5, HIDDEN),), dynamic_shapes=shapes, strict=strict
         )
@@ -127,11 +132,12 @@ def test_exported_graphs_and_pickles_work_in_a_fresh_process(tmp_path):
         pickle.dump((layer.router, [(hidden, layer(hidden)) for hidden in batches]), file)
     run_python(
         """
-        import pickle
+        import glob, pickle
         import moe_router  # first, so that it must wait for torch
         import torch
 
-        modules = [torch.export.load(f"{strict}.pt2").module() for strict in (False, True)]
+        modules = [torch.export.load(path).module() for path in glob.glob("*.pt2")]
+        assert modules
         router, calls = pickle.load(open("calls.pickle", "rb"))
         assert router.routing["num_experts"] == 8
         for module in modules:

@@ -46,12 +46,15 @@ def test_python_exits_while_daemon_threads_route_torch_tensors_and_exit_function
     source = """
 import torch
 logits, bias = torch.from_numpy(logits), torch.from_numpy(bias)
-def forever(logits):
-    while True:
-        router.route(logits, correction_bias=bias)
-        served.set()
-for given in (logits, logits[:1], logits[:9].clone().requires_grad_()):
-    threading.Thread(target=forever, args=(given,), daemon=True).start()
+def forever(call, *arguments, **keywords):
+    def serve():
+        while True:
+            call(*arguments, **keywords)
+            served.set()
+    threading.Thread(target=serve, daemon=True).start()
+for given in (logits, logits[:1], logits[:256].T, logits[:9].clone().requires_grad_()):
+    forever(router.route, given, correction_bias=bias)
+forever(router.prepare_gate, logits[:256])
 time.sleep(0.2)
 """
     first = """
@@ -67,18 +70,22 @@ def test_a_forked_child_routes_and_refreshes_whatever_the_parents_threads_were_d
 import torch
 torch.set_num_threads(2)
 logits, bias = torch.randn(4096, 256).add_(1), torch.zeros(256)  # starts torch's threads
-gate, done = router.prepare_gate(logits[:256, :64]), threading.Event()
+gate, done = router.prepare_gate(logits[:256]), threading.Event()
 wanted = router.route(logits, correction_bias=bias)[1].numpy()
 def serve():
     while not done.is_set():
-        router.route(hidden_states=logits[:, :64], gate=gate, correction_bias=bias)
+        router.route(hidden_states=logits[:64], gate=gate, correction_bias=bias)
 threading.Thread(target=serve).start()
 statuses = []
 for _ in range(3):
     time.sleep(0.01)
     if os.fork() == 0:
-        signal.alarm(60)
-        gate.refresh(logits[:256, :64])
+        signal.alarm(30)
+        # Each copy is large enough for torch to use its threads.
+        gate.refresh(logits[:256])
+        router.prepare_gate(logits[:256].T)
+        router.route(logits[:1].expand(4096, 256), correction_bias=bias)
+        assert torch.get_num_threads() == 2
         os._exit(int((router.route(logits, correction_bias=bias)[1].numpy() != wanted).any()))
     statuses.append(os.wait()[1])
 done.set()

@@ -119,6 +119,8 @@ def test_a_tensor_without_plain_memory_is_refused(array):
     ):
         with pytest.raises(InvalidArgumentError, match="logits is not a dense tensor"):
             Router(routing=SMALL).route(logits)
+        with pytest.raises(InvalidArgumentError, match="gate_weight is not a dense tensor"):
+            Router(routing=SMALL).prepare_gate(logits)
 
 
 def test_a_masked_array_is_refused():
@@ -187,9 +189,14 @@ def test_vmap_maps_over_any_input_and_functionalize_passes_through():
     )
 
 
-def test_vmap_refuses_to_write_to_a_callers_tensor():
+def test_vmap_and_torch_func_refuse_to_write_to_a_callers_tensor():
     router, load = Router(routing=SMALL), torch.zeros(8).int()
     with pytest.raises(UnsupportedError, match="expert_load under vmap"):
         torch.vmap(lambda logits: router.route(logits, expert_load=load))(randn(3, 6, 8))
+    out = torch.zeros(6, 2), torch.zeros(6, 2).int()
+    with pytest.raises(UnsupportedError, match="weights, ids under vmap or torch"):
+        torch.func.functionalize(lambda logits, out: router.route(logits, out=out))(
+            randn(6, 8), out
+        )
     with pytest.raises(RouterError, match=r"logits: shape is \[8\]"):
         torch.vmap(router.route)(randn(6, 8))

@@ -31,9 +31,14 @@ def call(
     for name in counts:
         if name in outputs:
             raise InvalidArgumentError(f"{name} is both given and named in emit")
+    written = {**buffers, **counts}
+    if written and _under_torch_func():
+        raise UnsupportedError(
+            f"moe_router can't write to {', '.join(written)} under vmap or torch.func: use what "
+            "the call returns"
+        )
 
     if len(buffers) == len(outputs):
-        written = {**buffers, **counts}
         arguments = pack(operation, settings, read, options, list(written))
         torch.ops.moe_router.call_out.default(*arguments, list(written.values()))
         return tuple(buffers.values())
@@ -54,6 +59,10 @@ def grouped_topk(*arguments: Any) -> tuple[Any, ...]:
     return tuple(torch.ops.moe_router.grouped_topk.default(*arguments))
 
 
+def _under_torch_func() -> bool:
+    return not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active()
+
+
 def _tensor(name: str, given: object) -> torch.Tensor:
     if not isinstance(given, torch.Tensor):
         raise TypeError(f"{name} is of type {type(given).__name__}, wanted a torch tensor")
@@ -67,10 +76,6 @@ def _deliver(name: str, result: torch.Tensor, target: torch.Tensor, add: bool) -
         raise InvalidArgumentError(f"{name} is {_describe(target)}, wanted {_describe(result)}")
     if target.numel() > 1 and target.stride(-1) == 0:
         raise InvalidArgumentError(f"{name} has a stride of 0, wanted a place for each element")
-    if not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
-        raise UnsupportedError(
-            f"moe_router can't write to {name} under vmap or torch.func: have the call return it"
-        )
     if add:
         target.add_(result)
     else:

@@ -100,6 +100,13 @@ def _vmap_call_out(*_arguments: Any) -> None:
     raise UnsupportedError("moe_router can't write to out= under vmap: use what the call returns")
 
 
+def _refuse_batched_gradients(*_arguments: Any) -> None:
+    raise UnsupportedError(
+        "moe_router's permute and combine can't take is_grads_batched or vectorize=True: use "
+        "torch.func.vmap or torch.func.jacrev"
+    )
+
+
 def _define(
     schema: str,
     real: Callable[..., object],
@@ -123,6 +130,7 @@ _define(
     _autograd_call_out,
     _vmap_call_out,
 )
+_library.impl("call", _refuse_batched_gradients, "Batched")
 released.define(_library)
 
 _torch.is_compiling = torch.compiler.is_dynamo_compiling

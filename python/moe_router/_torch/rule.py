@@ -1,6 +1,7 @@
 """What an operation's gradient consists of."""
 
 import abc
+import math
 from typing import TypeAlias
 
 import torch
@@ -26,7 +27,8 @@ class Rule(abc.ABC):
 
 def rows(tensor: torch.Tensor) -> torch.Tensor:
     """A matrix, with the leading dimensions as one."""
-    return tensor.flatten(0, -2)
+    # Not flatten, which autograd's is_grads_batched can't pass.
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def only(tensors: Tensors, *names: str) -> Tensors:

@@ -8,17 +8,20 @@ from moe_router._errors import UnsupportedError
 
 def take(tensor: torch.Tensor) -> torch.Tensor:
     # As a parameter, its shape and address are static to the compiler. Outside inference mode,
-    # it gets a version counter.
-    with torch.inference_mode(False):
+    # it gets a version counter. It outlives any torch.func transform that is running.
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():
         copy = tensor.detach().clone(memory_format=torch.contiguous_format)
         copy = torch.nn.Parameter(copy, requires_grad=tensor.is_floating_point())
         if copy.requires_grad:
             copy.register_hook(_refuse_gradient)
-        return copy.requires_grad_(tensor.requires_grad)
+        copy.requires_grad = tensor.requires_grad
+        return copy
 
 
 def overwrite(copy: torch.Tensor, tensor: torch.Tensor) -> None:
-    copy.requires_grad_(tensor.requires_grad).detach().copy_(tensor.detach())
+    with torch._C._DisableFuncTorch():
+        copy.requires_grad = tensor.requires_grad
+        copy.detach().copy_(tensor.detach())
 
 
 @unserializable_hook  # type: ignore[untyped-decorator]
