@@ -4,9 +4,9 @@
 //   counters   [task][expert], with the empty slots as expert L
 //   rows     | expert 0: task 0, task 1, ..., padding | expert 1: task 0, ... | tail
 //
-// Between counting and scattering, the scan turns each counter into its task's first row in the
-// run.
+// The scan between counting and scattering turns each counter into its task's first row.
 #include <algorithm>
+#include <cwchar>
 #include <utility>
 
 #include "cpu/dispatch/dispatcher.hpp"
@@ -21,6 +21,9 @@ constexpr int64_t kCacheLine = 64;
 // Neighbouring slots count in different copies of the counters, so that an expert which takes every
 // slot does not make one long chain of dependent increments.
 constexpr int kCopies = 4;
+
+// Slots whose loads go before their stores. One at a time is up to 2.5 times slower on Zen 3.
+constexpr int kUnroll = 8;
 
 // Some tens of microseconds, so that waking a thread twice pays.
 constexpr int64_t kMinTaskSlots = 65536;
@@ -37,8 +40,10 @@ int64_t counters_per_copy(int64_t num_experts) {
 }
 
 void fill(const kit::View& vector, int64_t first, int64_t end, int32_t value) {
-  if (vector.stride == 1) {
-    std::fill(vector.row<int32_t>(first), vector.row<int32_t>(end), value);
+  static_assert(sizeof(wchar_t) == sizeof(value));
+  if (vector.stride == 1 && end - first > kUnroll) {
+    // The C library has it for each vector width.
+    std::wmemset(vector.row<wchar_t>(first), value, end - first);
   } else {
     for (int64_t i = first; i < end; ++i) *vector.row<int32_t>(i) = value;
   }
@@ -69,7 +74,7 @@ class Planner {
         !drops_slots && batch_.slot_rows && batch_.sorted_slots && batch_.sorted_slots.stride == 1;
     simd::parallel_for(pool, tasks_, [&](int64_t task, int32_t /*worker*/) {
       for_stretches(task, [&](const Stretch& stretch) {
-        plain ? scatter_plain(stretch, counters(task)) : scatter(stretch, counters(task));
+        plain ? scatter<true>(stretch, counters(task)) : scatter<false>(stretch, counters(task));
       });
     });
   }
@@ -110,9 +115,10 @@ class Planner {
       const RunOf run_of = run_of_;
       const int64_t length = stretch.length;
       int64_t i = 0;
-      for (; i + kCopies <= length; i += kCopies) {
-        for (int copy = 0; copy < kCopies; ++copy)
-          ++(counter + copy * apart)[run_of(ids[i + copy])];
+      for (; i + kUnroll <= length; i += kUnroll) {
+        size_t runs[kUnroll];
+        for (int j = 0; j < kUnroll; ++j) runs[j] = run_of(ids[i + j]);
+        for (int j = 0; j < kUnroll; ++j) ++(counter + j % kCopies * apart)[runs[j]];
       }
       for (; i < length; ++i) ++counter[run_of(ids[i])];
     });
@@ -162,33 +168,49 @@ class Planner {
     return drops_slots;
   }
 
-  // Both outputs are there, sorted_slots has no stride, and every slot has a row.
-  void scatter_plain(const Stretch& stretch, int32_t* next_row) const {
-    const Id* ids = ids_of(stretch);
-    const RunOf run_of = run_of_;
-    int32_t* rows = batch_.slot_rows.row<int32_t>(stretch.token) + stretch.column;
-    int32_t* sorted = batch_.sorted_slots.row<int32_t>(0);
-    const int32_t first = stretch.first_slot;
-    for (int32_t i = 0, length = stretch.length; i < length; ++i) {
-      const int32_t row = next_row[run_of(ids[i])]++;
-      rows[i] = row;
-      sorted[row] = first + i;
+  // Gives kCount slots their rows, from the stretch's slot `at` on. kPlain: both outputs are there,
+  // sorted_slots has no stride, and every slot has a row.
+  template <bool kPlain, int kCount>
+  MOER_INLINE void scatter_some(const Stretch stretch, int32_t at, RunOf run_of,
+                                int32_t* next_row) const {
+    const Id* ids = ids_of(stretch) + at;
+    size_t runs[kCount];
+    int32_t rows[kCount];
+    for (int i = 0; i < kCount; ++i) runs[i] = run_of(ids[i]);
+    if (std::all_of(runs, runs + kCount, [&](size_t run) { return run == runs[0]; })) {
+      // One addition, where each increment would wait for the one before.
+      const int32_t first = std::exchange(next_row[runs[0]], next_row[runs[0]] + kCount);
+      for (int i = 0; i < kCount; ++i) rows[i] = first + i;
+    } else {
+      for (int i = 0; i < kCount; ++i) rows[i] = next_row[runs[i]]++;
+    }
+
+    if (kPlain || batch_.slot_rows) {
+      int32_t* to = batch_.slot_rows.row<int32_t>(stretch.token) + stretch.column + at;
+      for (int i = 0; i < kCount; ++i) to[i] = kPlain ? rows[i] : std::max(rows[i], -1);
+    }
+    const kit::View sorted = batch_.sorted_slots;
+    const int32_t slot = stretch.first_slot + at;
+    if constexpr (kPlain) {
+      for (int i = 0; i < kCount; ++i) sorted.row<int32_t>(0)[rows[i]] = slot + i;
+    } else if (sorted) {
+      // Which slots are empty is unpredictable, so their stores go to `unused` without a branch.
+      int32_t unused = 0;
+      for (int i = 0; i < kCount; ++i) {
+        int32_t* const places[] = {sorted.row<int32_t>(std::max(rows[i], 0)), &unused};
+        *places[rows[i] < 0 ? 1 : 0] = slot + i;
+      }
     }
   }
 
-  void scatter(const Stretch& stretch, int32_t* next_row) const {
-    const Id* ids = ids_of(stretch);
-    const kit::View sorted = batch_.sorted_slots;
-    const kit::View rows = batch_.slot_rows;
-    int32_t unused = 0;
-    for (int32_t i = 0; i < stretch.length; ++i) {
-      const int32_t row = std::max(next_row[run_of_(ids[i])]++, -1);
-      if (rows) rows.row<int32_t>(stretch.token)[stretch.column + i] = row;
-      if (!sorted) continue;
-      // Which slots are empty is unpredictable, so their stores go to `unused` without a branch.
-      int32_t* const places[] = {sorted.row<int32_t>(std::max(row, 0)), &unused};
-      *places[row < 0 ? 1 : 0] = stretch.first_slot + i;
+  template <bool kPlain>
+  void scatter(const Stretch stretch, int32_t* next_row) const {
+    const RunOf run_of = run_of_;
+    int32_t at = 0;
+    for (; stretch.length - at >= kUnroll; at += kUnroll) {
+      scatter_some<kPlain, kUnroll>(stretch, at, run_of, next_row);
     }
+    for (; at < stretch.length; ++at) scatter_some<kPlain, 1>(stretch, at, run_of, next_row);
   }
 
   const kit::PlanBatch& batch_;
