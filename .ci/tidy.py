@@ -28,6 +28,11 @@ BORROWERS = {
     "tests/fuzz/fuzzer.cpp": "tests/fuzz/targets.cpp",
     "tests/cpu/neon/check.cpp": "tests/cpu/select/select_test.cpp",
 }
+# Plugins that tests compile as they run, each with the macro that they define for it.
+C_PLUGINS = {
+    "plugin_api/template/backend.c": "BACKEND_NAME",
+    "tests/python/older_plugin.c": "INNER",
+}
 # Custom commands compile these and the .cu files, so CMake's database lacks them.
 SYCL_SOURCES = ("plugins/xpu/plugin.cpp", "tests/xpu/caller.cpp")
 GPU_FLAGS = ("-std=c++20", f"-I{ROOT}/plugin_api/include", f"-I{ROOT}/kernels")
@@ -116,6 +121,11 @@ def borrowed_entries(known: list[Entry]) -> Iterator[Entry]:
             yield entry_for(source, words, entry["directory"])
 
 
+def c_plugin_entries() -> Iterator[Entry]:
+    for source, macro in C_PLUGINS.items():
+        yield entry_for(source, ["cc", f"-I{ROOT}/plugin_api/include", f'-D{macro}="any"'])
+
+
 def found_path(build: Path, name: str) -> str | None:
     """A path that CMake looked for, if it found one."""
     match = re.search(rf"^{name}:\w+=(/.*)$", (build / "CMakeCache.txt").read_text(), re.MULTILINE)
@@ -169,6 +179,7 @@ def main(build: Path, cache: Path, named: list[str]) -> int:
         *sycl_entries(build),
         *cuda_entries(build, sources),
         *borrowed_entries(entries),
+        *c_plugin_entries(),
         *entries,
     ]
     if named:
