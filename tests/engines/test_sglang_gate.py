@@ -1,6 +1,7 @@
 """The exact gate in SGLang's models, each of which has a gate class of its own."""
 
 import logging
+import pkgutil
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from engine_support import compiled_graphs, exact_logits
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang_support import TINY, build_model, tiny_qwen
 
-from moe_router._engines import sglang_gates, sglang_hooks
+from moe_router._engines import gates, sglang_gates, sglang_hooks
 
 pytestmark = pytest.mark.usefixtures("sglang_worker")
 
@@ -19,7 +20,15 @@ def tiny_glm():
     return transformers.Glm4MoeConfig(architectures=["Glm4MoeForCausalLM"], **sizes, **TINY)
 
 
-@pytest.mark.parametrize(("config", "paired"), [(tiny_qwen, True), (tiny_glm, False)])
+def tiny_afmoe():
+    """It has no FusedMoE to count its experts by."""
+    sizes = {"num_experts": 12, "moe_intermediate_size": 32, "num_dense_layers": 0}
+    return transformers.AfmoeConfig(architectures=["AfmoeForCausalLM"], **sizes, **TINY)
+
+
+@pytest.mark.parametrize(
+    ("config", "paired"), [(tiny_qwen, True), (tiny_glm, False), (tiny_afmoe, True)]
+)
 def test_a_models_gates_give_exact_logits_in_their_own_form(config, paired, tmp_path, caplog):
     with caplog.at_level(logging.INFO, "moe_router.sglang"):
         gate = build_model(config(), tmp_path).model.layers[1].mlp.gate
@@ -78,6 +87,19 @@ def test_a_gates_bias_is_added_and_a_block_that_goes_round_its_gate_is_named(cap
     take(gate)
     assert torch.equal(gate(hidden), exact_logits(hidden, gate.weight, gate.bias))
     assert "cannot make every gate product of Block exact" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("source", "block", "named"),
+    [
+        ("kimi_k3", "KimiK3MoE", True),
+        ("nemotron_h", "NemotronHMoE", True),
+        ("deepseek_v2", "DeepseekV2MoE", False),
+        ("qwen3_moe", "Qwen3MoeSparseMoeBlock", False),
+    ],
+)
+def test_the_real_blocks_that_go_round_their_gates_are_found(source, block, named):
+    assert gates._reads_weight(pkgutil.resolve_name(f"sglang.srt.models.{source}:{block}")) == named
 
 
 def test_a_gate_that_is_not_a_plain_product_is_left_with_the_reason():

@@ -13,7 +13,10 @@ from moe_router._router import Router
 NARROW_LOGITS = "its expert kernel routes by itself, and takes logits of the gate's own type"
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _WIDEST = 65536  # of a gate
-_READS_WEIGHT = re.compile(r"self\.(gate|router|classifier)\.weight(\.to?\(|(?![.\w]))")
+_READS_WEIGHT = re.compile(
+    r"self\.(gate|router|classifier)\.weight(\.to?\(|(?![.\w]))"
+    r"|[\[ ]self\.gate,"  # Kimi K3 lists it among the layers whose weights it merges
+)
 
 
 class _ExactGate(Router):

@@ -11,21 +11,22 @@ from moe_router._engines import gates, trial
 from moe_router._engines.routers import Routers
 from moe_router._router import Router
 
-_INSIDE = re.compile(r"(\w*_)?(gate|router)(\.\w+)?")
-_BESIDE = re.compile(r"(gate|router)(\.\w+)?")  # a decoder layer has other gates too
+_ANY_GATE = re.compile(r"(\w*_)?(gate|router)(\.\w+)?")
+_USUAL_GATE = re.compile(r"(gate|router)(\.\w+)?")
 
 
 def take(
     routers: Routers, model: Any, block_name: str, num_experts: int, device: str, *, narrow: bool
 ) -> Iterator[tuple[str, Router | str]]:
     """Takes a block's gates. With `narrow`, the logits must keep the type that they have."""
-    # Gemma 4's router is the block's neighbour.
-    for owner_name, paths in ((block_name, _INSIDE), (block_name.rpartition(".")[0], _BESIDE)):
+    # Gemma 4's router is the block's neighbour, as are gates that route nothing.
+    layer_name = block_name.rpartition(".")[0]
+    for owner_name, paths in ((block_name, _ANY_GATE), (layer_name, _USUAL_GATE)):
         owner = model.get_submodule(owner_name)
         found = {
             f"{owner_name}.{path}".lstrip("."): module
             for path, module in owner.named_modules()
-            if paths.fullmatch(path) and _has_rows(module, num_experts)
+            if paths.fullmatch(path) and _rows(module) == num_experts
         }
         if found:
             for name, gate in found.items():
@@ -35,9 +36,15 @@ def take(
     yield f"{block_name}'s gate", "it is no linear layer with a row for each expert"
 
 
-def _has_rows(module: Any, count: int) -> bool:
+def count_rows(block: Any) -> int | None:
+    """Those of the block's gate, if it has one of the usual name."""
+    found = (_rows(module) for path, module in block.named_modules() if _USUAL_GATE.fullmatch(path))
+    return next(filter(None, found), None)
+
+
+def _rows(module: Any) -> int | None:
     weight = getattr(module, "weight", None)
-    return isinstance(weight, torch.Tensor) and weight.dim() == 2 and len(weight) == count
+    return len(weight) if isinstance(weight, torch.Tensor) and weight.dim() == 2 else None
 
 
 def _take(routers: Routers, gate: Any, device: str, narrow: bool) -> Router | str:

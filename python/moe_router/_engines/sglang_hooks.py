@@ -151,7 +151,7 @@ def _count_experts(config: Any, block: Any, replicas: int) -> int | None:
     for experts in block.modules():
         if isinstance(experts, release.FusedMoE):
             return int(experts.num_global_routed_experts - replicas)
-    return None
+    return sglang_gates.count_rows(block)  # AFMoE and DBRX hold their experts in other ways
 
 
 def _take_gates(

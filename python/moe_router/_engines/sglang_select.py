@@ -8,7 +8,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,14 @@ from moe_router._engines.sglang_layers import CallKind, Site, count_experts, fin
 PLACEMENTS = ("static", "dynamic")  # that our launch can do
 _OPTIONS = ("layer_id", "num_token_non_padded", "expert_location_dispatch_info")
 _ROW_OFFSETS = 2**16  # as many as SGLang draws from
+
+
+class _Call(NamedTuple):
+    hidden_states: torch.Tensor
+    logits: torch.Tensor
+    config: Any
+    inputs: dict[str, Any]  # ours
+    options: dict[str, Any]  # SGLang's
 
 
 def select_experts(
@@ -45,7 +53,7 @@ def select_experts(
         inputs = {"correction_bias": bias, "bias_index": rows}
     elif site.formula is None and (usual := config.correction_bias) is not None:
         inputs = {"correction_bias": usual if usual.dim() == 1 else usual.flatten()}  # ERNIE's row
-    return _select(site, original, hidden_states, router_logits, config, inputs, others)
+    return _select(site, original, _Call(hidden_states, router_logits, config, inputs, others))
 
 
 def vision_topk(
@@ -79,7 +87,7 @@ def vision_topk(
             "correction_bias": rows,
             "bias_index": input_ids - (moe.config.image_token_id - 1),
         }
-    return _select(site, _SELECT_EXPERTS, logits, logits, config, inputs, options)
+    return _select(site, _SELECT_EXPERTS, _Call(logits, logits, config, inputs, options))
 
 
 _SELECT_EXPERTS = inspect.unwrap(release.topk.select_experts)
@@ -107,17 +115,10 @@ def _site(
     return find_site(routers, config, kind)
 
 
-def _select(
-    site: Site,
-    sglangs: Callable[..., Any],
-    hidden_states: torch.Tensor,
-    logits: torch.Tensor,
-    config: Any,
-    inputs: dict[str, Any],
-    options: dict[str, Any],
-) -> Any:
+def _select(site: Site, sglangs: Callable[..., Any], call: _Call) -> Any:
     if site.layer.finish is not None:
-        return _pick_and_finish(site, hidden_states, logits, config, inputs, options)
+        return _pick_and_finish(site, call)
+    hidden_states, logits, config, inputs, options = call
     redirected = copy.copy(config)
     redirected.use_grouped_topk = False
     redirected.custom_routing_function = functools.partial(_as_custom_function, site, inputs)
@@ -140,14 +141,8 @@ def _pick(site: Site, hidden_states: Any, logits: Any, inputs: dict[str, Any]) -
     return site.formula.route(site.router, hidden_states, logits, **inputs)
 
 
-def _pick_and_finish(
-    site: Site,
-    hidden_states: torch.Tensor,
-    logits: torch.Tensor,
-    config: Any,
-    inputs: dict[str, Any],
-    options: dict[str, Any],
-) -> Any:
+def _pick_and_finish(site: Site, call: _Call) -> Any:
+    hidden_states, logits, config, inputs, options = call
     layer = site.layer
     packed = layer.finish is not None and layer.finish.packed
     if (valid := options.get("num_token_non_padded")) is not None:

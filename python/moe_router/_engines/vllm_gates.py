@@ -49,10 +49,9 @@ def review(routers: Routers, model: Any) -> Iterator[tuple[str, Router | str]]:
     """Every gate, once the expert kernels are chosen."""
     modules = dict(model.named_modules())
     found = {name: module for name, module in modules.items() if hasattr(module, "_moe_gate")}
-    for name, runner in modules.items():
-        if release.MoERunner is None or not isinstance(runner, release.MoERunner):
-            continue
-        block = model.get_submodule(name.rpartition(".")[0])
+    runners = {name: module for name, module in modules.items() if release.is_runner(module)}
+    for name, runner in runners.items():
+        block = modules[name.rpartition(".")[0]]
         beside = [module for module in block.modules() if hasattr(module, "_moe_gate")]
         if not beside:
             yield f"{name}'s gate", "it is no GateLinear"
@@ -61,7 +60,11 @@ def review(routers: Routers, model: Any) -> Iterator[tuple[str, Router | str]]:
                 gate._moe_gate = "vLLM multiplies it together with the shared expert's gate"
             elif runner.is_monolithic and (gate.out_dtype or gate.weight.dtype) != torch.float32:
                 gate._moe_gate = gates.NARROW_LOGITS
-    for name, gate in found.items():
-        if not isinstance(gate._moe_gate, str):
-            gates.warn_if_bypassed(routers, modules[name.rpartition(".")[0]])
-        yield name, gate._moe_gate
+    for name, block in modules.items():
+        if name not in runners and any(map(_is_exact, block.children())):
+            gates.warn_if_bypassed(routers, block)
+    yield from ((name, gate._moe_gate) for name, gate in found.items())
+
+
+def _is_exact(module: Any) -> bool:
+    return isinstance(getattr(module, "_moe_gate", None), Router)

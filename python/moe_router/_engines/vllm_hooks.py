@@ -121,7 +121,7 @@ def _review(model: Any) -> Iterator[tuple[str, Router | str]]:
             # A model may hold its router too. The runner comes later, and knows the kernel.
             owners[router] = f"{name}.{attribute}".lstrip("."), module
     for router, (name, owner) in owners.items():
-        runs = release.MoERunner is not None and isinstance(owner, release.MoERunner)
+        runs = release.is_runner(owner)
         if runs and owner.is_monolithic:
             yield name, vllm_routers.leave(router, "its expert kernel routes by itself")
         elif runs and release.uses_aiter() and owner.moe_config.use_ep:

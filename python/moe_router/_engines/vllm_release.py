@@ -19,7 +19,7 @@ platform = require("vllm.platforms:current_platform")
 compile_cache_key = optional(
     "an entry in the compile cache's key", "vllm.envs:environment_variables"
 )
-MoERunner = optional("looking at the expert kernels", f"{MOE}.runner.moe_runner:MoERunner")
+_Runner = optional("looking at the expert kernels", f"{MOE}.runner.moe_runner:MoERunner")
 _aiter = optional("looking for AITER", "vllm._aiter_ops:rocm_aiter_ops")
 _padding_mask = optional(
     "the layers that mask padded rows",
@@ -50,6 +50,10 @@ ROUTER_CLASSES = [
     )
     and (found := optional(feature, f"{MOE}.router.{target}"))
 ]
+
+
+def is_runner(module: Any) -> bool:
+    return _Runner is not None and isinstance(module, _Runner)
 
 
 def uses_aiter() -> bool:

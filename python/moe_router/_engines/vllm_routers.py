@@ -5,7 +5,6 @@ follows the pick (capture, EPLB, the ids' type) and what it tells the expert ker
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
