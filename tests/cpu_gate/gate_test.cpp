@@ -100,6 +100,10 @@ TEST_CASE("every tile shape sums in the documented order") {
     for (const int64_t tokens : {2, 3, 4, 7, 11, 16, 23, 59}) {
       shapes.push_back({tokens, 40, 301, dtype, dtype, 1});
     }
+    // In place, each vector of experts starts at another chunk, if there are enough.
+    for (const int64_t hidden_size : {512, 700, 768, 1900}) {
+      shapes.push_back({2, 20, hidden_size, dtype, dtype});
+    }
     // Longer than the hidden states that are staged at once.
     shapes.push_back({3, 3, 8300, dtype, dtype});
     shapes.push_back({13, 18, 2100, dtype, dtype});

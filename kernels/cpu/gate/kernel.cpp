@@ -11,8 +11,8 @@ HWY_BEFORE_NAMESPACE();
 namespace moe_router::cpu_gate::MOER_ISA {
 namespace {
 
-int64_t vectors_in_panel(const Block& block, int64_t first_expert) {
-  return divide_up(std::min(kMaxPanelWidth, block.end_expert - first_expert), kLanes);
+int64_t vectors_in_panel(const Block& block, int64_t first_expert, int64_t width) {
+  return divide_up(std::min(width, block.end_expert - first_expert), kLanes);
 }
 
 // The two sources below give multiply_block one chunk of one panel at a time.
@@ -38,9 +38,12 @@ template <class Element>
 struct TransposedPanels {
   using Read = Transposed<Element>;
 
+  // 16 KiB of it stay in L1. AVX-512's taller tiles load few enough weights to take them from L2.
+  static constexpr int64_t kWidth = kLanes == 16 ? kMaxPanelWidth : 16384 / (kChunk * sizeof(Read));
+
   [[nodiscard]] const Read* chunk(int64_t expert, int64_t column, int64_t columns) const {
     std::byte* panel = block.scratch + block.rows * kChunk * sizeof(float);
-    transpose_panel<Element>(weight, block, expert, vectors_in_panel(block, expert), column,
+    transpose_panel<Element>(weight, block, expert, vectors_in_panel(block, expert, width), column,
                              columns, panel, width);
     return reinterpret_cast<const Read*>(panel);
   }
@@ -51,7 +54,7 @@ struct TransposedPanels {
 
   const kit::View& weight;
   const Block& block;
-  int64_t width = std::min(kMaxPanelWidth, block.stride);
+  int64_t width = std::min(kWidth, block.stride);
 };
 
 // Each chunk of the hidden states serves every panel, and each chunk of a panel every row.
@@ -70,19 +73,19 @@ void multiply_block(const Source& panels, const Block& block) {
                          kChunk * hidden_bytes, block.hidden.stride * hidden_bytes,
                          experts * columns};
     }
-    for (int64_t expert = block.first_expert; expert < block.end_expert; expert += kMaxPanelWidth) {
+    for (int64_t expert = block.first_expert; expert < block.end_expert; expert += panels.width) {
       const int64_t work = block.rows * columns;
-      upcoming.weight = expert + kMaxPanelWidth < block.end_expert
-                            ? panels.prefetcher(expert + kMaxPanelWidth, column, work)
+      upcoming.weight = expert + panels.width < block.end_expert
+                            ? panels.prefetcher(expert + panels.width, column, work)
                             : panels.prefetcher(block.first_expert, next_column, work);
-      const Operands<typename Source::Read> in{staged,
-                                               columns,
-                                               panels.chunk(expert, column, columns),
-                                               panels.width,
-                                               block.logits + expert,
-                                               block.stride,
-                                               &upcoming};
-      multiply_rows(in, vectors_in_panel(block, expert), block.rows);
+      Operands<typename Source::Read> in{staged,
+                                         columns,
+                                         panels.chunk(expert, column, columns),
+                                         panels.width,
+                                         block.logits + expert,
+                                         block.stride,
+                                         &upcoming};
+      multiply_rows(in, vectors_in_panel(block, expert, panels.width), block.rows);
     }
   }
 }
@@ -96,7 +99,7 @@ void multiply_packed_row(const PackedPanels<Element>& panels, const Block& block
   for (int64_t expert = block.first_expert; expert < block.end_expert; expert += kMaxPanelWidth) {
     const Operands<Element> in{
         staged, columns, panels.chunk(expert, 0), panels.width, logits + expert, 0, nullptr};
-    multiply_row(in, vectors_in_panel(block, expert));
+    multiply_row(in, vectors_in_panel(block, expert, panels.width));
   }
 }
 

@@ -7,33 +7,38 @@
 namespace moe_router::cpu_gate {
 
 // Brings a piece of each of several rows into L2, spread evenly over some amount of work. The
-// hardware prefetcher cannot follow such short pieces, and a burst of prefetches would stall.
+// hardware prefetcher cannot follow such short pieces, and a long burst would stall.
 class Prefetcher {
  public:
   Prefetcher() = default;
   Prefetcher(const void* first_piece, int64_t piece_bytes, int64_t stride_bytes,
              int64_t work_per_piece)
       // A piece's first line, if it is not aligned, came with the piece to its left.
-      : next_(reinterpret_cast<uintptr_t>(first_piece) + kCacheLine - 1),
+      : piece_(reinterpret_cast<uintptr_t>(first_piece) + kCacheLine - 1),
         piece_bytes_(piece_bytes),
         stride_bytes_(stride_bytes),
-        work_per_piece_(work_per_piece) {}
+        work_per_burst_(work_per_piece * kBurstBytes / piece_bytes) {}
 
   MOER_INLINE void advance(int64_t work) {
-    for (work_ += work; work_ >= work_per_piece_; work_ -= work_per_piece_) {
-      for (int64_t byte = 0; byte < piece_bytes_; byte += kCacheLine) {
+    for (work_ += work; work_ >= work_per_burst_; work_ -= work_per_burst_) {
+      for (const int64_t end = byte_ + kBurstBytes; byte_ < end; byte_ += kCacheLine) {
         // NOLINTNEXTLINE(performance-no-int-to-ptr): it may run past the end of the matrix
-        __builtin_prefetch(reinterpret_cast<const void*>(next_ + byte), 0, 2);
+        __builtin_prefetch(reinterpret_cast<const void*>(piece_ + byte_), 0, 2);
       }
-      next_ += stride_bytes_;
+      if (byte_ < piece_bytes_) continue;
+      piece_ += stride_bytes_;
+      byte_ = 0;
     }
   }
 
  private:
-  uintptr_t next_ = 0;
+  static constexpr int64_t kBurstBytes = 2 * kCacheLine;
+
+  uintptr_t piece_ = 0;
+  int64_t byte_ = 0;
   int64_t piece_bytes_ = 0;
   int64_t stride_bytes_ = 0;
-  int64_t work_per_piece_ = INT64_MAX;
+  int64_t work_per_burst_ = INT64_MAX;
   int64_t work_ = 0;
 };
 

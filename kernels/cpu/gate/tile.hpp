@@ -25,6 +25,9 @@ constexpr int kMaxVectors = std::min<int>(kChains, kMaxPanelWidth / kLanes);
 // A tile prefetches once in this many columns.
 constexpr int kStepColumns = 8;
 
+// AVX2's tile has too little work in one pair of columns to hide the loop.
+constexpr bool kUnrollsSteps = HWY_TARGET == HWY_AVX2;
+
 // Prefetch distance for a single row of 16-bit weights: their widening fills the reorder buffer, so
 // few loads are in flight. Measured: half and twice this are a little slower.
 constexpr int kRowPrefetchBytes = 1024;
@@ -130,9 +133,16 @@ HWY_NOINLINE void multiply_tile(const Operands<Element>& in) {
       in.upcoming->weight.advance(kLines * kVectors * kLanes * kStepColumns);
       in.upcoming->hidden.advance(kLines * kVectors * kLanes * kStepColumns);
     }
-    const float* step_end = kOneRow ? end : hidden + kStepColumns;
-    MOER_NO_UNROLL for (; hidden != step_end; hidden += 2, pair += 2 * width) {
-      add_column_pair<kOneRow>(hidden, pair, width, sums);
+    if constexpr (!kOneRow && kUnrollsSteps) {
+      MOER_UNROLL for (int done = 0; done < kStepColumns;
+                       done += 2, hidden += 2, pair += 2 * width) {
+        add_column_pair<kOneRow>(hidden, pair, width, sums);
+      }
+    } else {
+      const float* step_end = kOneRow ? end : hidden + kStepColumns;
+      MOER_NO_UNROLL for (; hidden != step_end; hidden += 2, pair += 2 * width) {
+        add_column_pair<kOneRow>(hidden, pair, width, sums);
+      }
     }
   }
   float* logits = in.logits;
@@ -163,18 +173,21 @@ void multiply_row(Operands<Element> in, int64_t vectors) {
   if constexpr (kVectors > 1) multiply_row<kVectors / 2>(in, vectors);
 }
 
-// One chunk of kRows rows, in the widest tiles that fit.
+// One chunk of kRows rows, in the widest tiles that fit. It changes `in` and then restores it: a
+// copy would load 16 bytes that were just stored as 8, and stall.
 template <int kRows, int kVectors = std::clamp(kChains / kRows, 2, kMaxVectors), class Element>
-void multiply_across(Operands<Element> in, int64_t vectors) {
-  for (; vectors >= kVectors; vectors -= kVectors, in.skip_experts(kVectors * kLanes)) {
+MOER_INLINE void multiply_across(Operands<Element>& in, int64_t vectors) {
+  int64_t done = 0;
+  for (; done + kVectors <= vectors; done += kVectors, in.skip_experts(kVectors * kLanes)) {
     multiply_tile<kRows, kVectors, false>(in);
   }
-  if constexpr (kVectors > 1) multiply_across<kRows, kVectors / 2>(in, vectors);
+  if constexpr (kVectors > 1) multiply_across<kRows, kVectors / 2>(in, vectors - done);
+  in.skip_experts(-done * kLanes);
 }
 
 // One chunk of `rows` rows, in the tallest tiles that fit.
 template <int kRows = kTileRows, class Element>
-void multiply_rows(Operands<Element> in, int64_t vectors, int64_t rows) {
+void multiply_rows(Operands<Element>& in, int64_t vectors, int64_t rows) {
   if constexpr (kRows == 1) {
     if (rows == 1) multiply_row(in, vectors);
   } else {

@@ -1,7 +1,7 @@
 // Reads a weight in the caller's layout, and transposes it in registers so that a lane is an
 // expert.
 //
-// A square is kLanes experts by kLanes 32-bit words. A word is one column as f32, or two of bf16.
+// A strip is kLanes experts by a few 32-bit words. A word is one column as f32, or two of bf16.
 #pragma once
 
 #include "cpu/gate/tile.hpp"
@@ -9,13 +9,19 @@
 HWY_BEFORE_NAMESPACE();
 namespace moe_router::cpu_gate::MOER_ISA {
 
-using Square = Ints[kLanes];
-
 template <class Element>
 constexpr int kColumnsPerWord = std::is_same_v<Element, Bf16> ? 2 : 1;
 
+// A strip is square, except for bf16 on AVX2, whose widening needs the registers and the shuffle
+// units: it is loaded half a vector at a time, which saves the shuffles across halves.
 template <class Element>
-constexpr int kSquareColumns = kColumnsPerWord<Element>* kLanes;
+constexpr int kStripWords = HWY_TARGET == HWY_AVX2&& std::is_same_v<Element, Bf16> ? 4 : kLanes;
+
+template <class Element>
+constexpr int kStripColumns = (kColumnsPerWord<Element> * kStripWords<Element>);
+
+template <class Element>
+using Strip = Ints[kStripWords<Element>];
 
 #if HWY_TARGET == HWY_SCALAR
 MOER_INLINE Ints load_words(const void* from) {
@@ -28,13 +34,19 @@ MOER_INLINE void store_words(Ints words, std::byte* to) {
   std::memcpy(to, &words.raw, sizeof(Ints));
 }
 
-MOER_INLINE void transpose(Square& /*square*/) {}
+MOER_INLINE void transpose(Ints (&/*strip*/)[1]) {}
 #else
 // As bytes, since a pair of bf16 may lie at any even address, and the words may be floats.
 constexpr hn::Repartition<uint8_t, decltype(kInts)> kBytes;
 
 MOER_INLINE Ints load_words(const void* from) {
   return hn::BitCast(kInts, hn::LoadU(kBytes, static_cast<const uint8_t*>(from)));
+}
+
+MOER_INLINE Ints load_words(const void* lower, const void* upper) {
+  const hn::Half<hn::Repartition<uint8_t, hn::ScalableTag<int32_t> > > half;
+  return hn::BitCast(kInts, hn::Combine(kBytes, hn::LoadU(half, static_cast<const uint8_t*>(upper)),
+                                        hn::LoadU(half, static_cast<const uint8_t*>(lower))));
 }
 
 MOER_INLINE void store_words(Ints words, std::byte* to) {
@@ -51,11 +63,12 @@ MOER_INLINE Ints every_other_block(Ints a, Ints b) {
 #endif
 }
 
-MOER_INLINE void transpose(Square& square) {
+template <int kWords>
+MOER_INLINE void transpose(Ints (&strip)[kWords]) {
   // Two rounds of interleaving transpose 4 x 4 words within each 128-bit block.
-  MOER_UNROLL for (int first = 0; first < kLanes; first += 4) {
+  MOER_UNROLL for (int first = 0; first < kWords; first += 4) {
     MOER_UNROLL for (int round = 0; round < 2; ++round) {
-      Ints* four = square + first;
+      Ints* four = strip + first;
       const Ints a = four[0], b = four[1], c = four[2], d = four[3];
       four[0] = hn::InterleaveLower(kInts, a, c);
       four[1] = hn::InterleaveUpper(kInts, a, c);
@@ -64,14 +77,14 @@ MOER_INLINE void transpose(Square& square) {
     }
   }
   // Rounds of de-interleaving then transpose the blocks among every fourth vector.
-  constexpr int kBlocks = kLanes / 4;
+  constexpr int kBlocks = kWords / 4;
   MOER_UNROLL for (int first = 0; first < 4; ++first) {
     MOER_UNROLL for (int round = 1; round < kBlocks; round *= 2) {
       Ints old[kBlocks];
-      MOER_UNROLL for (int i = 0; i < kBlocks; ++i) old[i] = square[first + 4 * i];
+      MOER_UNROLL for (int i = 0; i < kBlocks; ++i) old[i] = strip[first + 4 * i];
       MOER_UNROLL for (int i = 0; i < kBlocks / 2; ++i) {
-        square[first + 4 * i] = every_other_block<false>(old[2 * i], old[2 * i + 1]);
-        square[first + 4 * i + kLanes / 2] = every_other_block<true>(old[2 * i], old[2 * i + 1]);
+        strip[first + 4 * i] = every_other_block<false>(old[2 * i], old[2 * i + 1]);
+        strip[first + 4 * i + kLanes / 2] = every_other_block<true>(old[2 * i], old[2 * i + 1]);
       }
     }
   }
@@ -90,21 +103,23 @@ class ExpertRows {
     }
   }
 
-  // The transposed square at `column` of one vector of experts. Past the rows' end it holds zeros.
-  MOER_INLINE void load(int vector, int64_t column, Square& square) {
+  // The transposed strip at `column` of one vector of experts. Past the rows' end it holds zeros.
+  MOER_INLINE void load(int vector, int64_t column, Strip<Element>& strip) {
     const Element* const* rows = rows_ + vector * kLanes;
-    if (HWY_UNLIKELY(column + kSquareColumns < Element >> columns_)) {
+    if (HWY_UNLIKELY(columns_ - column < kStripColumns<Element>)) {
       rows = copy_tail(rows, column);
       column = 0;
     }
-    MOER_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+    MOER_UNROLL for (int lane = 0; lane < kStripWords<Element>; ++lane) {
       if constexpr (std::is_same_v<Element, F16>) {
-        square[lane] = hn::BitCast(kInts, load_floats(rows[lane] + column));
+        strip[lane] = hn::BitCast(kInts, load_floats(rows[lane] + column));
+      } else if constexpr (kStripWords<Element> < kLanes) {
+        strip[lane] = load_words(rows[lane] + column, rows[lane + kLanes / 2] + column);
       } else {
-        square[lane] = load_words(rows[lane] + column);
+        strip[lane] = load_words(rows[lane] + column);
       }
     }
-    transpose(square);
+    transpose(strip);
   }
 
  private:
@@ -120,7 +135,7 @@ class ExpertRows {
   int64_t columns_;
   const Element* rows_[kExperts];
   const Element* tail_rows_[kLanes];
-  Element tail_[kLanes][kSquareColumns<Element>];
+  Element tail_[kLanes][kStripColumns<Element>];
 };
 
 // For a loop that reads kExperts rows side by side from column `first` to `end`, and then the next
@@ -156,15 +171,15 @@ HWY_NOINLINE void transpose_panel(const kit::View& weight, const Block& block, i
   for (int64_t vector = 0; vector < vectors; ++vector) {
     ExpertRows<Element> rows(weight, block, expert + vector * kLanes);
     std::byte* to = panel + vector * sizeof(Ints);
-    for (int64_t done = 0; done < columns; done += kSquareColumns<Element>) {
+    for (int64_t done = 0; done < columns; done += kStripColumns<Element>) {
       // A caller that goes a chunk at a time has prefetched it.
       if (columns > kChunk) {
         prefetch_rows<Element, kLanes>(weight, expert + vector * kLanes, column + done, column,
                                        column + columns);
       }
-      Square square;
-      rows.load(0, column + done, square);
-      MOER_UNROLL for (const Ints& word : square) {
+      Strip<Element> strip;
+      rows.load(0, column + done, strip);
+      MOER_UNROLL for (const Ints& word : strip) {
         store_words(word, to);
         to += width * sizeof(int32_t);
       }
