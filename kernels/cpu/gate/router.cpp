@@ -23,6 +23,10 @@ kit::WorkspaceNeed Router::workspace(const moer_workspace_args& args) const {
   return workspace(args, InPlaceGate(*args.gate_weight, nullptr, kernel_));
 }
 
+void Router::route_logits(const moer_route_args& args) const {
+  selector_.route(kit::batch_of(routing_, args), args.pool, args.workspace);
+}
+
 void Router::route_hidden_states(const moer_route_args& args) const {
   if (args.gate != nullptr) return route(args, prepared(args.gate));
   route(args, InPlaceGate(*args.gate_weight, args.gate_bias, kernel_));

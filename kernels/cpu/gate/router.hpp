@@ -25,8 +25,10 @@ class Router {
 
   [[nodiscard]] kit::WorkspaceNeed workspace(const moer_workspace_args& args) const;
 
-  void route(const moer_route_args& args) const {
+  [[gnu::flatten]] void route(const moer_route_args& args) const {
     if (args.hidden_states != nullptr) return route_hidden_states(args);
+    if (!passes_nothing_optional(args)) return route_logits(args);
+    // As route_logits, but here the compiler knows which views are empty, and saves two jumps each.
     selector_.route(kit::batch_of(routing_, args), args.pool, args.workspace);
   }
 
@@ -48,6 +50,13 @@ class Router {
   void logits(const moer_logits_args& args, const cpu_gate::Gate& gate) const;
 
  private:
+  static MOER_INLINE bool passes_nothing_optional(const moer_route_args& args) {
+    return kit::all_rows<moer_route_args>([&](auto at) MOER_ROW_VISITOR {
+      return at.kRow.use == 0 || at.kRow.view == nullptr || args.*at.kRow.member == nullptr;
+    });
+  }
+
+  void route_logits(const moer_route_args& args) const;
   void route_hidden_states(const moer_route_args& args) const;
 
   moer_routing routing_;

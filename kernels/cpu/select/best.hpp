@@ -28,10 +28,16 @@ template <int K>
 MOER_INLINE void best_in_lanes(const int32_t* keys, int size, Ints tag_bits, Lists<K>& best) {
   Ints tag = hn::Iota(kInts, 0);
   load_sorted(keys, tag_bits, tag, best);
-  for (int offset = K * kLanes; offset < size; offset += K * kLanes) {
+  const auto add = [&](int offset) MOER_LAMBDA {
     Lists<K> next;
     load_sorted(keys + offset, tag_bits, tag, next);
     keep_best(best, next);
+  };
+  if constexpr (K == 1) {
+    HWY_UNROLL(4)
+    for (int offset = kLanes; offset < size; offset += kLanes) add(offset);
+  } else {
+    for (int offset = K * kLanes; offset < size; offset += K * kLanes) add(offset);
   }
 }
 
@@ -131,13 +137,23 @@ MOER_INLINE Ints highest_in_lanes(const int32_t* keys, int size) {
 
 // How many of `size` keys are above `threshold`. Reads whole vectors.
 MOER_INLINE int count_above(const int32_t* keys, int size, int32_t threshold) {
+  const auto above = [&](int offset) MOER_LAMBDA {
+    return hn::Gt(hn::Load(kInts, keys + offset), hn::Set(kInts, threshold));
+  };
+#if HWY_TARGET == HWY_AVX3  // A comparison gives bits here, and a vector elsewhere.
   size_t count = 0;
   HWY_UNROLL(4)
-  for (int offset = 0; offset < size; offset += kLanes) {
-    count +=
-        hn::CountTrue(kInts, hn::Gt(hn::Load(kInts, keys + offset), hn::Set(kInts, threshold)));
-  }
+  for (int offset = 0; offset < size; offset += kLanes)
+    count += hn::CountTrue(kInts, above(offset));
   return static_cast<int>(count);
+#else
+  Ints counts = hn::Zero(kInts);
+  HWY_UNROLL(4)
+  for (int offset = 0; offset < size; offset += kLanes) {
+    counts = hn::Sub(counts, hn::VecFromMask(kInts, above(offset)));
+  }
+  return hn::GetLane(hn::SumOfLanes(kInts, counts));
+#endif
 }
 
 template <int kDepth>
@@ -146,7 +162,8 @@ HWY_NOINLINE RowBits rows_with_more_above(const Tile& tile, RowBits rows, const 
   const auto* lists = tile.at<Lists<kDepth>>(tile.plan.lane_lists);
   const bool lists_hold_all = kDepth * kLanes >= tile.plan.candidates;
   RowBits more = 0;
-  RowBits overflowed = 0;
+  // A list of one always overflows.
+  RowBits overflowed = kDepth == 1 && !lists_hold_all ? std::exchange(rows, 0) : 0;
   for (; rows != 0; rows &= rows - 1) {
     const int row = std::countr_zero(rows);
     const Ints threshold = hn::Set(kInts, thresholds.of[row]);

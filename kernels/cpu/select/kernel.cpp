@@ -41,9 +41,9 @@ HWY_NOINLINE void take_shortlist(Tile& tile, RowBits open, Picks<K>& picks) {
   for (int slot = tile.batch.routing.top_k; slot < K; ++slot) {
     shortlist.ids[slot] = hn::Set(kInts, kit::kNoExpert);
   }
-  by_row<K>(shortlist.ids,
+  by_row<K>(shortlist.ids, tile.count,
             [&](int offset, Ints ids) MOER_LAMBDA { hn::Store(ids, kInts, picks.ids + offset); });
-  by_row<K>(shortlist.scores, [&](int offset, Ints scores) MOER_LAMBDA {
+  by_row<K>(shortlist.scores, tile.count, [&](int offset, Ints scores) MOER_LAMBDA {
     hn::Store(hn::BitCast(kFloats, scores), kFloats, picks.values + offset);
   });
   while (open != 0) {

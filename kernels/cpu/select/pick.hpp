@@ -98,7 +98,7 @@ MOER_INLINE Values take_picks(const Tile& tile, const Ints* best, Picks<K>& pick
     if (with_logits) hn::Store(logit_of(tagged, tag_bits), kFloats, picks.values + offset);
   };
   kSingleRow || (K > kMaxRegisterList && tile.count == 1) ? single_row<K>(best, store)
-                                                          : by_row<K>(best, store);
+                                                          : by_row<K>(best, tile.count, store);
   if (lossless) return with_logits ? Values::kCleanLogits : Values::kNone;
 
   // The runner-up shows whether the cut is close. Where the list ends before it, keys are counted.
@@ -113,19 +113,36 @@ MOER_INLINE Values take_picks(const Tile& tile, const Ints* best, Picks<K>& pick
   return Values::kNone;
 }
 
+// For a tile of one or two rows, which has no other work to hide a trip through memory behind.
+template <int kRows, int K>
+MOER_INLINE Values pick_in_registers(const Tile& tile, Picks<K>& picks) {
+  const int size = tile.plan.candidates;
+  const Ints tag_bits = hn::Set(kInts, tile.plan.tag_bits);
+  Lists<K> best;
+  best_in_lanes(tile.keys(0), size, tag_bits, best);
+  if constexpr (kRows == 2) {
+    Lists<K> second;
+    best_in_lanes(tile.keys(1), size, tag_bits, second);
+    best = merge_rows<1>(best, second);
+  }
+  merge_own_lanes<kRows>(best);
+  return take_picks<K, kRows == 1>(tile, best.at, picks, [&](RowBits, Ints thresholds) MOER_LAMBDA {
+    const RowInts each(thresholds);
+    RowBits more = 0;
+    for (int row = 0; row < std::min(kRows, kLanes); ++row) {
+      more |= RowBits{count_above(tile.keys(row), size, each.of[row]) > K} << row;
+    }
+    return more;
+  });
+}
+
 // Leaves each row's best candidate positions in picks.ids, best first.
 template <int K>
 MOER_INLINE Values pick(const Tile& tile, Picks<K>& picks) {
   const Plan& plan = tile.plan;
   if constexpr (K <= kMaxRegisterList) {
-    if (tile.count == 1) {
-      Lists<K> best;
-      best_in_lanes(tile.keys(0), plan.candidates, hn::Set(kInts, plan.tag_bits), best);
-      merge_own_lanes<1>(best);
-      return take_picks<K, true>(tile, best.at, picks, [&](RowBits, Ints threshold) MOER_LAMBDA {
-        return RowBits{count_above(tile.keys(0), plan.candidates, hn::GetLane(threshold)) > K};
-      });
-    }
+    if (tile.count == 1) return pick_in_registers<1>(tile, picks);
+    if (kLanes > 1 && tile.count == 2) return pick_in_registers<2>(tile, picks);
   }
   return take_picks<K, false>(tile, best_of_rows(tile, plan.exact_depths), picks,
                               [&](RowBits rows, Ints thresholds) MOER_LAMBDA {

@@ -6,6 +6,38 @@
 HWY_BEFORE_NAMESPACE();
 namespace moe_router::simd::MOER_ISA {
 
+#if HWY_TARGET == HWY_AVX2
+// Interleaves words, then pairs, then halves: only the last round crosses AVX2's halves, which is
+// slow.
+template <int kSlots>
+MOER_INLINE void transpose(Lists<kSlots>& block) {
+  Ints* at = block.at;
+  if constexpr (kSlots > 1) {
+    HWY_UNROLL(4)
+    for (int i = 0; i < kSlots; i += 2) pair_rows<1>(at[i], at[i + 1], at[i], at[i + 1]);
+  }
+  if constexpr (kSlots > 2) {
+    HWY_UNROLL(2)
+    for (int i = 0; i < kSlots; i += 4) {
+      const Ints second = at[i + 1];
+      pair_rows<2>(at[i], at[i + 2], at[i], at[i + 1]);
+      pair_rows<2>(second, at[i + 3], at[i + 2], at[i + 3]);
+    }
+  }
+  // The lower halves now hold rows 0 to 3, and the upper ones rows 4 to 7.
+  if constexpr (kSlots == 4) {
+    const Ints second = at[1];
+    const Ints third = at[2];
+    pair_rows<4>(at[0], second, at[0], at[2]);
+    pair_rows<4>(third, at[3], at[1], at[3]);
+  } else {
+    HWY_UNROLL(4)
+    for (int i = 0; i < kSlots / 2; ++i) {
+      pair_rows<4>(at[i], at[i + kSlots / 2], at[i], at[i + kSlots / 2]);
+    }
+  }
+}
+#else
 // Splitting even from odd lanes moves one bit of the row from the lane to the vector's index.
 template <int kSlots>
 MOER_INLINE void transpose([[maybe_unused]] Lists<kSlots>& block) {
@@ -23,10 +55,11 @@ MOER_INLINE void transpose([[maybe_unused]] Lists<kSlots>& block) {
   }
 #endif
 }
+#endif
 
-// Calls store(offset, vector) for each vector of a tile's rows, laid out K slots to a row.
+// Calls store(offset, vector) for each vector of a tile's `rows`, laid out K slots to a row.
 template <int K, class Store>
-MOER_INLINE void by_row(const Ints* slots, const Store& store) {
+MOER_INLINE void by_row(const Ints* slots, int rows, const Store& store) {
   constexpr int kBlock = std::min(K, kLanes);
   for (int first = 0; first < K; first += kBlock) {
     Lists<kBlock> block;
@@ -34,7 +67,9 @@ MOER_INLINE void by_row(const Ints* slots, const Store& store) {
     for (int i = 0; i < kBlock; ++i) block.at[i] = slots[first + i];
     transpose(block);
     HWY_UNROLL(16)
-    for (int i = 0; i < kBlock; ++i) store(first + i * std::max(K, kLanes), block.at[i]);
+    for (int i = 0; i < kBlock; ++i) {
+      if (i * (kLanes / kBlock) < rows) store(first + i * std::max(K, kLanes), block.at[i]);
+    }
   }
 }
 

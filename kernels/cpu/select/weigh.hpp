@@ -67,31 +67,43 @@ MOER_INLINE void softmax_over_all(const Tile& tile, Picks<K>& picks, int size) {
   });
 }
 
-// From scores to weights, or with kSoftmax from capped logits, by a softmax over the picks.
-template <bool kSoftmax, int K>
-MOER_INLINE void normalize(const moer_routing& routing, Picks<K>& picks, int size) {
+// A vector of the picks' values, with `empty` in the empty slots.
+template <int K>
+MOER_INLINE Floats values_or(const Picks<K>& picks, int offset, float empty) {
+  const auto is_empty = hn::Lt(hn::Load(kInts, picks.ids + offset), hn::Zero(kInts));
+  return hn::IfThenElse(hn::RebindMask(kFloats, is_empty), hn::Set(kFloats, empty),
+                        hn::Load(kFloats, picks.values + offset));
+}
+
+// Replaces each value by step(value, the fold of its row's values).
+template <class Fold, int K, class Step>
+MOER_INLINE void transform_rows(Picks<K>& picks, int size, float empty, const Step& step) {
   constexpr int kVectors = std::max(K / kLanes, 1);
   for (int start = 0; start < size; start += kVectors * kLanes) {
     Floats values[kVectors];
-    const auto replace_empty = [&](int i, Floats value, float empty) MOER_LAMBDA {
-      const auto is_empty =
-          hn::Lt(hn::Load(kInts, picks.ids + start + i * kLanes), hn::Zero(kInts));
-      values[i] = hn::IfThenElse(hn::RebindMask(kFloats, is_empty), hn::Set(kFloats, empty), value);
-    };
+    for (int i = 0; i < kVectors; ++i) values[i] = values_or(picks, start + i * kLanes, empty);
+    const Floats folded = fold<Fold, K>(values);
     for (int i = 0; i < kVectors; ++i) {
-      replace_empty(i, hn::Load(kFloats, picks.values + start + i * kLanes),
-                    kSoftmax ? kit::kLowest : 0.0F);
-    }
-    if constexpr (kSoftmax) {
-      const Floats highest = fold<Highest, K>(values);
-      for (int i = 0; i < kVectors; ++i)
-        replace_empty(i, Exact::softmax_term(values[i], highest), 0.0F);
-    }
-    const Floats sum = fold<Sum, K>(values);
-    for (int i = 0; i < kVectors; ++i) {
-      hn::Store(Exact::weight(routing, values[i], sum), kFloats, picks.values + start + i * kLanes);
+      hn::Store(step(values[i], folded), kFloats, picks.values + start + i * kLanes);
     }
   }
+}
+
+// From capped logits to the terms of a softmax over the picks. A pass of its own keeps each chain
+// of dependent operations short enough for the CPU to overlap the rows.
+template <int K>
+MOER_INLINE void softmax_terms(Picks<K>& picks, int size) {
+  transform_rows<Highest>(picks, size, kit::kLowest, [](Floats z, Floats highest) MOER_LAMBDA {
+    return Exact::softmax_term(z, highest);
+  });
+}
+
+// From scores to weights.
+template <int K>
+MOER_INLINE void normalize(const moer_routing& routing, Picks<K>& picks, int size) {
+  transform_rows<Sum>(picks, size, 0.0F, [&](Floats score, Floats sum) MOER_LAMBDA {
+    return Exact::weight(routing, score, sum);
+  });
 }
 
 template <int K>
@@ -103,8 +115,8 @@ MOER_INLINE void weigh(const Tile& tile, Picks<K>& picks, Values known) {
   if (weights == Weights::kSparseMixer) return weigh_mixer(tile, picks.ids, picks.values);
   find_scores(tile, picks, size, known);
   if (weights == Weights::kSoftmaxOfAll) return softmax_over_all(tile, picks, size);
-  weights == Weights::kSoftmaxOfPicks ? normalize<true>(routing, picks, size)
-                                      : normalize<false>(routing, picks, size);
+  if (weights == Weights::kSoftmaxOfPicks) softmax_terms(picks, size);
+  normalize(routing, picks, size);
 }
 
 }  // namespace moe_router::simd::MOER_ISA
