@@ -5,7 +5,6 @@ benchmarks/run builds what this needs, and runs it.
 
 import argparse
 import json
-import platform
 import re
 import statistics
 import subprocess
@@ -43,8 +42,6 @@ SHAPES = {
     "`top_k: 64`": "routing.top_k=64",
     "`renormalize_epsilon: 0`": "routing.renormalize_epsilon=0",
 }
-if platform.machine() == "x86_64":
-    SHAPES["`max_isa: avx2`"] = "backend_options.max_isa=avx2"
 
 
 @dataclass(frozen=True)
@@ -134,15 +131,17 @@ def models_table(bf16: list[Timing], f32: list[Timing]) -> str:
 
 
 def peer_table(library: Path) -> str:
+    batches = [1, 4, 64, 4096]
     bf16, f16, f32 = (
-        measure(suite, MODELS, BATCHES, "--peer", str(library)) for suite in ("bf16", "f16", "f32")
+        measure(suite, MODELS, batches, "--peer", str(library)) for suite in ("bf16", "f16", "f32")
     )
     return by_batch(
         each_model(bf16, lambda timing: times(timing.ratio("peer")))
         | {
             f"{len(BIASED)} biased models": mean(bf16, BIASED, "peer"),
             "the lowest of any model and type": lowest(bf16 + f16 + f32, "peer"),
-        }
+        },
+        batches,
     )
 
 
@@ -156,11 +155,14 @@ def hard_table(timings: list[Timing]) -> str:
     return table(["input", "median model", "worst model"], map(row, kinds))
 
 
-def shapes_table() -> str:
-    options = [word for changes in SHAPES.values() for word in ("--beside", changes)]
+def shapes_table(isa: str) -> str:
+    shapes = SHAPES | (
+        {"`max_isa: avx2`": "backend_options.max_isa=avx2"} if isa == "avx512" else {}
+    )
+    options = [word for changes in shapes.values() for word in ("--beside", changes)]
     timings = measure("bf16", ["deepseek-v3"], BATCHES, *options)
     return by_batch(
-        {name: mean(timings, ["deepseek-v3"], changes) for name, changes in SHAPES.items()}
+        {name: mean(timings, ["deepseek-v3"], changes) for name, changes in shapes.items()}
     )
 
 
@@ -209,7 +211,7 @@ def main() -> None:
         "summary": summary_table(bf16),
         "models": models_table(bf16, measure("f32", MODELS, BATCHES, "--baseline")),
         "hard": hard_table(measure("hard", MODELS, [1024])),
-        "shapes": shapes_table(),
+        "shapes": shapes_table(bf16[0].isa),
         "serving": serving_table(),
         "threads": threads_table(),
     }

@@ -43,6 +43,12 @@ struct Job {
   fs::path peer;
   bool baseline = false;
   std::vector<std::string> variants;
+  mutable std::map<moer_dtype, Inputs> drawn;  // for `routing`
+
+  [[nodiscard]] const Inputs& usual(moer_dtype dtype) const {
+    if (!drawn.contains(dtype)) drawn[dtype] = usual_inputs(routing, dtype);
+    return drawn[dtype];
+  }
 };
 
 std::vector<std::string> split(const std::string& list) {
@@ -131,7 +137,7 @@ void time_baseline(const Job& job, const Inputs& inputs, Caller& ours,
 }
 
 void time_usual_input(const Job& job, moer_dtype dtype) {
-  const Inputs inputs = usual_inputs(job.routing, dtype);
+  const Inputs& inputs = job.usual(dtype);
   Caller ours(job.setup, inputs);
   std::deque<Caller> variants;
   std::map<std::string, Contender> named;
@@ -145,12 +151,9 @@ void time_usual_input(const Job& job, moer_dtype dtype) {
 }
 
 void time_hard_inputs(const Job& job) {
-  std::map<moer_dtype, Inputs> usual_by_type;
-  for (const moer_dtype dtype : {MOER_BF16, MOER_F32})
-    usual_by_type[dtype] = usual_inputs(job.routing, dtype);
   for (const HardInput& kind : hard_inputs()) {
     if (kind.needs_bias && job.routing.use_correction_bias == 0) continue;
-    Inputs inputs = usual_by_type[kind.dtype];
+    Inputs inputs = job.usual(kind.dtype);
     Caller usual(job.setup, inputs);
     kind.change(inputs["logits"], inputs["correction_bias"]);
     Caller hard(job.setup, inputs);
@@ -159,7 +162,7 @@ void time_hard_inputs(const Job& job) {
 }
 
 void time_serving(const Job& job) {
-  const Inputs inputs = usual_inputs(job.routing, MOER_BF16);
+  const Inputs& inputs = job.usual(MOER_BF16);
   Caller plain(job.setup, inputs);
   Setup setup = job.setup;
   setup.serving = true;
@@ -169,7 +172,7 @@ void time_serving(const Job& job) {
 
 // Two routers that share nothing show what a second thread can give on this machine just now.
 void time_threads(const Job& job) {
-  const Inputs inputs = usual_inputs(job.routing, MOER_BF16);
+  const Inputs& inputs = job.usual(MOER_BF16);
   Caller one(job.setup, inputs);
   Caller other(job.setup, inputs);
   Caller pooled(job.setup.with({{"threads", "2"}}), inputs);
@@ -221,6 +224,7 @@ void run(std::deque<std::string> words) {
   do {
     job.setup.config = take();
     job.routing = job.setup.resolved().routing();
+    job.drawn.clear();
     for (const std::string& tokens : batches) {
       job.setup.tokens = std::stoll(tokens);
       run(job);
