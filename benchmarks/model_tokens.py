@@ -1,6 +1,6 @@
 """Times one transformers model patched, and with each of transformers' experts implementations.
 
-python benchmarks/model_tokens.py [MODEL] [--dtype bfloat16] [--tasks generate,prefill,routers]
+python benchmarks/model_tokens.py [MODEL] [--dtype bfloat16] [--compile] [--tasks generate,prefill]
 """
 
 import argparse
@@ -30,6 +30,12 @@ def variants(model: Any, implementations: list[str]) -> tuple[dict[str, Any], tu
         if name != PATCHED:
             models[name].set_experts_implementation(name)
     return models, patch(models[PATCHED]).taken
+
+
+def compile_blocks(model: Any, routers: tuple[str, ...]) -> None:
+    """Each MoE block by itself, so that one graph serves every layer."""
+    for name in routers:
+        model.get_submodule(name.rpartition(".")[0]).compile(fullgraph=True, dynamic=False)
 
 
 def summary(times: Times) -> dict[str, Any]:
@@ -73,19 +79,25 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--tokens", type=int, default=16, help="new tokens in each turn")
+    parser.add_argument("--tokens", type=int, default=24, help="new tokens in each turn")
     parser.add_argument("--prefill", type=int, default=128, help="tokens in the prefill task")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tasks", default="generate,prefill,routers")
     parser.add_argument(
         "--against", default="grouped_mm,eager", help="or batched_mm; on a CPU auto is grouped_mm"
     )
+    parser.add_argument("--compile", action="store_true", help="every contender's MoE blocks")
     options = parser.parse_args()
+    if options.compile and "routers" in options.tasks:
+        parser.error("a compiled block has no router to time: give --tasks generate,prefill")
 
     torch.set_num_threads(options.threads)
     torch.set_grad_enabled(False)
     loaded = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
     models, routers = variants(loaded, options.against.split(","))
+    if options.compile:
+        for model in models.values():
+            compile_blocks(model, routers)
     prompt = AutoTokenizer.from_pretrained(options.model)(PROMPT, return_tensors="pt")
     long_prompt = prompt.input_ids.repeat(1, options.prefill)[:, : options.prefill]
     generated: dict[str, torch.Tensor] = {}
@@ -108,7 +120,9 @@ def main() -> None:
     tasks = {
         "generate": lambda: turns(generate),
         "prefill": lambda: turns(prefill),
-        "routers": lambda: time_routers(models, routers, options.rounds, prompt.input_ids[:, :1]),
+        "routers": lambda: time_routers(
+            models, routers, 3 * options.rounds, prompt.input_ids[:, :1]
+        ),
     }
     results = {task: summary(tasks[task]()) for task in options.tasks.split(",")}
     same = {name: torch.equal(tokens, generated[PATCHED]) for name, tokens in generated.items()}

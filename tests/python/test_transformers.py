@@ -8,11 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+from accelerate.hooks import ModelHook, add_hook_to_module
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import moe_router
 from moe_router import InvalidArgumentError
-from moe_router.transformers import patch, unpatch
+from moe_router.transformers import patch, record, replay, unpatch
 from tiny_models import EXPERTS, GATES, generate, tiny_model, token_ids, torch_calls, with_lora
 
 pytestmark = pytest.mark.usefixtures("one_thread", "no_grad")
@@ -63,6 +64,34 @@ def test_a_patched_model_generates_the_same_tokens_compiled_too(model_type, back
     assert torch.equal(generate(model), wanted)
     assert any("moe_router" in name for name in operators)
     assert not any("topk" in name or "histc" in name for name in operators)
+
+
+@pytest.mark.parametrize("exact_gate", [False, True])
+def test_blocks_that_are_compiled_one_by_one_share_a_graph(model, exact_gate):
+    wanted, graphs = model(token_ids()).logits, []
+    patch(model, exact_gate=exact_gate)
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    for layer in model.model.layers:
+        layer.mlp.compile(backend=backend, fullgraph=True)
+    torch.testing.assert_close(model(token_ids()).logits, wanted)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_patch_and_unpatch_work_behind_accelerates_wrapper(model, patch_first):
+    if patch_first:
+        patch(model)
+    for name in GATES:
+        add_hook_to_module(model.get_submodule(name), ModelHook())
+    assert patch(model).taken == GATES
+    assert not calls_topk(model)
+    unpatch(model)
+    assert calls_topk(model)
 
 
 def test_one_log_line_names_what_was_taken_and_what_was_left(model, caplog):
@@ -135,6 +164,35 @@ def test_wrong_settings_raise_and_leave_the_model_as_it_was(model):
         patch(model.to("meta"))
     with pytest.raises(TypeError, match="no transformers model"):
         patch(torch.nn.Linear(2, 2))
+
+
+def test_patch_asks_a_backend_only_for_what_it_uses(model):
+    """With the gate among them, cpu_amx would map oneDNN and ask Linux for AMX."""
+
+    def served(**settings):
+        patch(model, **settings)
+        router = model.get_submodule(GATES[0]).forward.__self__.router
+        return [router.serves(name) for name in ("forced_ids", "plan", "hidden_states")]
+
+    assert served() == [True, True, False]
+    assert served(experts=False) == [True, False, False]
+    assert served(exact_gate=True) == [True, True, True]
+
+
+def test_a_backend_of_abi_1_0_selects_and_replays_and_the_rest_is_left(model, older):
+    settings = {key: older[key] for key in ("backend", "plugin_dirs")}
+    wanted = model(token_ids()).logits
+    patched = patch(model, exact_gate=True, **settings)
+    assert patched.taken == tuple(patched.gates_left) == GATES
+    assert (patched.experts_taken, len(patched.experts_left)) == ((), len(GATES))
+    with record(model) as routes:
+        model(token_ids())
+    with replay(model, routes):
+        torch.testing.assert_close(model(token_ids()).logits, wanted)
+    rules = {"phimoe": "sparsemixer", "kolibri1": "bias_target", "inkling_mm_model": "shared_w"}
+    for model_type, setting in rules.items():
+        left = patch(tiny_model(model_type), **settings).left
+        assert {setting in reason for reason in left.values()} == {True}
 
 
 def test_a_patched_model_follows_its_weights_and_can_be_copied(model, tmp_path):

@@ -4,14 +4,15 @@ import contextlib
 import copy
 import functools
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from moe_router import UnsupportedError
-from moe_router.transformers import _recompute, patch, record, replay
+from moe_router import InvalidArgumentError, UnsupportedError
+from moe_router.transformers import _recompute, patch, record, replay, unpatch
 from tiny_models import (
     EXPERTS,
     GATES,
@@ -78,6 +79,19 @@ def micro_batches_in_any_order(model, forward):
         (losses[0] + losses[5] + forward()).backward()
 
 
+def patched_again_before_backward(model, forward):
+    with replay(model, random_routes()):
+        loss = forward()
+    patch(model)
+    loss.backward()
+
+
+def recorded(model, forward):
+    with record(model):
+        loss = forward()
+    loss.backward()
+
+
 def two_passes_in_one_block(model, forward):
     with replay(model, random_routes(positions=14)):
         first, second = forward(), forward()
@@ -114,6 +128,7 @@ def gradients(model, step, forward):
         backward_twice,
         micro_batches_in_any_order,
         two_passes_in_one_block,
+        patched_again_before_backward,
     ],
 )
 def test_a_recomputation_uses_its_forward_passs_experts(model, step, checkpointed, reentrant):
@@ -137,6 +152,77 @@ def test_each_visit_of_a_looped_layer_is_recomputed_with_its_own_experts(checkpo
 
     wanted = gradients(model, step, plain(model))
     assert_same_gradients(gradients(model, step, checkpointed(model, reentrant)), wanted, 1e-5)
+
+
+@pytest.fixture
+def compiled_calls(model):
+    """Compiles each MoE block by itself, inside its layer's checkpoint, and counts their calls."""
+    calls = []
+
+    def backend(graph, inputs):
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return lambda *arguments: calls.append(None) or compiled(*arguments)
+
+    torch.compiler.reset()
+    for layer in model.model.layers:
+        layer.mlp.compile(backend=backend, fullgraph=True)
+    return calls
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("step", [backward_after, recorded])
+def test_compiled_code_inside_a_checkpoint_is_recomputed_eagerly(
+    model, compiled_calls, step, reentrant
+):
+    wanted = gradients(model, step, plain(model))
+    assert_same_gradients(gradients(model, step, by_transformers(model, reentrant)), wanted, 1e-5)
+    assert not compiled_calls
+
+
+def test_compiled_code_runs_again_after_a_backward_even_if_that_failed(model, compiled_calls):
+    forward = by_transformers(model, reentrant=False)
+    backward_after(model, forward)
+    with (
+        model.model.embed_tokens.weight.register_hook(lambda gradient: 1 / 0),
+        pytest.raises(ZeroDivisionError),
+    ):
+        backward_after(model, forward)
+    with torch.no_grad():
+        forward()
+    assert len(compiled_calls) == len(GATES)
+
+
+@pytest.mark.parametrize("step", [backward_after, recorded])
+def test_a_selective_checkpoint_may_keep_the_routers_results(model, step):
+    wanted = gradients(model, step, plain(model))
+    kept = [torch.ops.moe_router.call.default, torch.ops.aten._to_copy.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, kept)
+    model.activation_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    assert_same_gradients(gradients(model, step, plain(model)), wanted, 1e-5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_backward_after_unpatching_is_refused(model, reentrant):
+    with replay(model, random_routes()):
+        loss = by_transformers(model, reentrant)()
+    unpatch(model)
+    with pytest.raises(InvalidArgumentError, match="unpatched before backward"):
+        loss.backward()
+
+
+def test_passes_of_several_threads_are_told_apart_or_refused(model):
+    def replayed(seed):
+        with replay(model, random_routes(seed)):
+            return loss_of(model)
+
+    replayed(0).backward()
+    wanted = take_gradients(model)
+    by_transformers(model, reentrant=False)
+    losses = [ThreadPoolExecutor().submit(replayed, seed).result() for seed in range(3)]
+    losses[0].backward()
+    assert_same_gradients(take_gradients(model), wanted, 1e-5)
+    with pytest.raises(UnsupportedError, match="several threads"):
+        (losses[1] + losses[2]).backward()
 
 
 def test_a_gradient_that_starts_at_a_routers_logits_is_recomputed_too(model):

@@ -25,14 +25,26 @@ _ROUTED_EXPERTS = re.compile(r"(?<!Shared)Experts$")
 def run_experts(
     router: Router, experts: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor:
+    # Each product empties the caches, so all that can be looked up before the first one is.
+    up_name = up_projection(experts)
+    up, down = getattr(experts, up_name), experts.down_proj
+    if not experts.is_transposed:
+        up, down = up.mT, down.mT
+    # transformers' wrapper knows where torch lacks the product, but its checks slow decode.
+    direct = _CPU_HAS_GROUPED_MM and hidden_states.is_cpu and not is_compiling()
+    multiply = torch._grouped_mm if direct else moe._grouped_mm
+    activate = experts._apply_gate if experts.has_gate else experts.act_fn
+    bare = not (experts.has_bias or getattr(experts, "_is_expert_parallel", False))
+    normed = getattr(experts, "has_post_expert_norm", False)
+
     plan = router.plan(ids, num_experts=experts.num_experts)
     ends = plan.offsets[1:]
-    rows = _project(
-        experts, up_projection(experts), router.permute(hidden_states, plan), plan, ends
-    )
-    rows = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
-    rows = _project(experts, "down_proj", rows, plan, ends)
-    if getattr(experts, "has_post_expert_norm", False):
+    rows = router.permute(hidden_states, plan)
+    rows = multiply(rows if rows.dtype is up.dtype else rows.to(up.dtype), up, offs=ends)
+    rows = activate(rows if bare else _finish(experts, up_name, rows, plan))
+    rows = multiply(rows if rows.dtype is down.dtype else rows.to(down.dtype), down, offs=ends)
+    rows = rows if bare else _finish(experts, "down_proj", rows, plan)
+    if normed:
         rows = experts._apply_post_expert_norm(rows, _row_experts(plan))
     output: Tensor = router.combine(rows, weights, plan)
     return output if output.dtype is hidden_states.dtype else output.to(hidden_states.dtype)
@@ -42,22 +54,13 @@ def up_projection(experts: Any) -> str:
     return "gate_up_proj" if experts.has_gate else "up_proj"
 
 
-def _project(experts: Any, name: str, rows: Tensor, plan: Plan, ends: Tensor) -> Tensor:
-    weight = getattr(experts, name)
-    rows = _grouped_product(rows, weight if experts.is_transposed else weight.mT, ends)
+def _finish(experts: Any, projection: str, rows: Tensor, plan: Plan) -> Tensor:
     if experts.has_bias:
-        rows = rows + getattr(experts, f"{name}_bias")[_row_experts(plan)]
+        rows = rows + getattr(experts, f"{projection}_bias")[_row_experts(plan)]
     if getattr(experts, "_is_expert_parallel", False):
         # Other ranks' slots leave a tail of rows that the product writes in neither direction.
         rows = rows.masked_fill(plan.block_experts[:, None] < 0, 0)
     return rows
-
-
-def _grouped_product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    # transformers' wrapper knows where torch lacks the product, but at decode its checks take 5%.
-    if _CPU_HAS_GROUPED_MM and rows.is_cpu and rows.dtype is weight.dtype and not is_compiling():
-        return nn.functional.grouped_mm(rows, weight, offs=ends)
-    return moe._grouped_mm(rows, weight, offs=ends)
 
 
 def _row_experts(plan: Plan) -> Any:

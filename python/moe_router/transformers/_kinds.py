@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from moe_router.transformers import _calls
 from moe_router.transformers._calls import Gate, Kind
 from moe_router.transformers._places import forward_class, is_library_class
 
@@ -50,11 +49,11 @@ def _hunyuan(module: Any, rows: Tensor) -> Any:
 
 
 def _as_hidden(weights: Tensor, hidden: torch.dtype, _logits: torch.dtype) -> Tensor:
-    return weights if hidden is torch.float32 else weights.to(hidden)
+    return weights.to(hidden)
 
 
 def _as_logits(weights: Tensor, _hidden: torch.dtype, logits: torch.dtype) -> Tensor:
-    return weights if logits is torch.float32 else weights.to(logits)
+    return weights.to(logits)
 
 
 def _own_bias(module: Any) -> Any:
@@ -84,14 +83,17 @@ _TABLE: dict[str, Kind] = {
     "Beam": replace(_DEEPSEEK, block_scale=_BLOCK_SCALE),
     "DbrxFFN": Kind(
         lambda module, rows: module.router(rows),
-        call=_calls.dbrx,
+        call="dbrx",
         gate="its router is given logits, by a module that also adds noise",
         method="route_tokens_to_experts",
     ),
     "DeepseekV4": Kind(_plain, _as_logits, _own_bias),
-    "DeepseekV4Hash": Kind(_plain, call=_calls.hashed),
+    "DeepseekV4Hash": Kind(_plain, call="hashed", uses=("token_ids", "token_to_experts")),
     "DiffusionGemmaText Gemma4Text": Kind(
-        lambda module, rows: module.proj(rows), call=_calls.gemma, gate=Gate("proj")
+        lambda module, rows: module.proj(rows),
+        call="gemma",
+        gate=Gate("proj"),
+        uses=("expert_scale",),
     ),
     "Ergo": Kind(
         lambda module, rows: module.linear(rows),
@@ -111,13 +113,13 @@ _TABLE: dict[str, Kind] = {
         gate=Gate(has_bias=True),
     ),
     "HunYuanMoEV1Gate": Kind(_hunyuan, _as_logits, gate=Gate("wg")),
-    "Inkling": Kind(_in_f32_despite_autocast, call=_calls.inkling),
+    "Inkling": Kind(_in_f32_despite_autocast, call="inkling"),
     "JetMoeTopKGating": Kind(
-        lambda module, rows: module.layer(rows).float(), call=_calls.jetmoe, gate=Gate("layer")
+        lambda module, rows: module.layer(rows).float(), call="jetmoe", gate=Gate("layer")
     ),
-    "Laguna": Kind(_plain_widened, _as_hidden, _own_bias, _calls.laguna, block_scale=_BLOCK_SCALE),
+    "Laguna": Kind(_plain_widened, _as_hidden, _own_bias, call="laguna", block_scale=_BLOCK_SCALE),
     "LaraMini": Kind(_in_f32, _as_hidden),
-    "Llama4": Kind(_plain, _as_logits, call=_calls.llama4),
+    "Llama4": Kind(_plain, _as_logits, call="llama4"),
     "LongcatFlash": Kind(
         lambda module, rows: _in_f32(module.classifier, rows),
         _as_logits,
@@ -127,16 +129,16 @@ _TABLE: dict[str, Kind] = {
     "MiniCPM5Moe": Kind(_in_f32_despite_autocast, bias=_own_bias),
     "MiniMaxM2": Kind(_in_weight_type),
     "MiniMaxM3VL Step3p7": Kind(_in_weight_type, bias=_own_bias, block_scale=_BLOCK_SCALE),
-    "MuseSpark": Kind(_in_f32, call=_calls.muse_spark),
+    "MuseSpark": Kind(_in_f32, call="muse_spark"),
     "OpenAIPrivacyFilter": Kind(
         lambda module, rows: linear(rows.float(), module.weight.float(), module.bias.float()),
         gate=Gate(has_bias=True),
         block_scale="num_experts",  # which holds k there
     ),
-    "Phimoe": Kind(_plain, _as_logits, random_in_training=True),
+    "Phimoe": Kind(_plain, _as_logits, call="phi"),
     "Zaya": Kind(
         lambda module, states: module.router_mlp(states).flatten(0, -2),
-        call=_calls.zaya,
+        call="zaya",
         gate="its gate is a network, and not one matrix",
         batched=True,
     ),

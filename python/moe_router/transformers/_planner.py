@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from typing import Any
 
@@ -27,6 +28,8 @@ _OPTIONAL_RULES = {
     "scoring_func": "sparsemixer",
     "shared_weight_func": "joint",
 }
+_REPLAY_USES = ("forced_ids",)
+_GATE_USES = ("gate_logits", "gate_in_place")
 
 
 class _Leave(Exception):
@@ -71,11 +74,11 @@ class Planner:
         if (attribute := KINDS[known].block_scale) is not None:
             applied = _f32(getattr(place.around[0], attribute, 1.0))
             routing["routed_scaling_factor"] = _f32(routing["routed_scaling_factor"]) / applied
-        router, gate_refusal = self._router(routing, _device(place.module))
+        router = self._router(routing, _device(place.module), KINDS[known].uses)
         site = Site(place.name, place.module, known, router)
         if site.is_replaced:
             raise _Leave(f"something else has already replaced its {site.kind.method}")
-        gate = _take_gate(site) if router.config.get("exact_gate") else gate_refusal
+        gate = _take_gate(site) if self._settings.get("exact_gate") else None
         dtype = next(each.dtype for each in place.owner.parameters() if each.is_floating_point())
         if objection := try_router(site, described["model"]["hidden_size"], dtype):
             raise _Leave(objection)
@@ -110,24 +113,29 @@ class Planner:
         except RouterError as refusal:
             raise _Leave(refusal) from None
 
-    def _router(self, routing: dict[str, Any], device: str) -> tuple[Router, str | None]:
-        """Also gives the backend's reason, if it refuses `exact_gate` and serves the rest."""
-        try:
-            return self._open(routing, device), None
-        except UnsupportedError as error:
-            refusal = error
-        try:
-            return self._open(routing, device, exact_gate=False), str(refusal)
-        except UnsupportedError as error:
-            if any(routing[key] == value for key, value in _OPTIONAL_RULES.items()):
-                raise _Leave(error) from None
-            raise error from None
-
-    def _open(self, routing: dict[str, Any], device: str, **changes: Any) -> Router:
-        key = repr((routing, device, changes))
+    def _router(self, routing: dict[str, Any], device: str, uses: tuple[str, ...]) -> Router:
+        key = repr((routing, device, uses))
         if key not in self._opened:
-            self._opened[key] = Router(routing=routing, device=device, **self._settings | changes)
+            self._opened[key] = self._open(routing, device, uses)
         return self._opened[key]
+
+    def _open(self, routing: dict[str, Any], device: str, needed: tuple[str, ...]) -> Router:
+        """Asks only for what the model uses, and then without each part that a backend may lack."""
+        parts = [_REPLAY_USES]
+        if self._wants_experts or (self._wants_experts is None and device == "cpu"):
+            parts.append(_experts.OPERATIONS)
+        if self._settings.get("exact_gate"):
+            parts.append(_GATE_USES)
+        for asked in itertools.product(*[(part, ()) for part in parts]):
+            uses = ["i64_ids", *needed, *itertools.chain(*asked)]
+            settings = {"uses": uses, **self._settings, "exact_gate": _GATE_USES in asked}
+            try:
+                return Router(routing=routing, device=device, **settings)
+            except UnsupportedError as error:
+                refusal = error
+        if any(routing[key] == value for key, value in _OPTIONAL_RULES.items()):
+            raise _Leave(refusal)
+        raise refusal
 
 
 def _may_be_a_router(module: nn.Module) -> bool:
@@ -148,8 +156,8 @@ def _take_gate(site: Site) -> Router | str:
             return "it has hooks or a forward of its own"
     if not is_plain(holder.weight):
         return "its weight is quantized, or is not f32, bf16 or f16"
-    if not site.router.serves("gate_logits", "gate_in_place"):
-        return "its router does not compute logits from a weight in place"
+    if not (site.router.config.get("exact_gate") and site.router.serves(*_GATE_USES)):
+        return "its router does not compute exact logits from a weight in place"
     site.exact_gate = gate, holder
     return site.router
 

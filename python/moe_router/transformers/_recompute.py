@@ -17,27 +17,31 @@ import itertools
 import math
 import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from moe_router import UnsupportedError
+from moe_router import InvalidArgumentError, UnsupportedError
 
 # Tells one backward pass from another. It is -1 outside any.
 backward_pass: Callable[[], int] = torch._C._current_graph_task_id
 _next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 # From torch 2.8. Before, each call with gradients is taken to be in a checkpoint of its own.
 _saved_tensors_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+# A selective checkpoint replays operators by their count, so it must not see our bookkeeping.
+unseen_by_checkpoints: Callable[[], Any] = _disable_current_modes
 
 _serial = itertools.count()
 _ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()
 # A reentrant checkpoint around a whole model shows us no node that could keep its ledger alive.
 _without_a_graph: deque[Ledger] = deque(maxlen=64)
+_eager_backward: weakref.WeakSet[Iterator[None]] = weakref.WeakSet()
 
 
 @dataclass
@@ -51,9 +55,13 @@ class _Visit:
 
 
 class Ledger:
-    """The ids that one replay block forced inside checkpoints. Its graphs keep it alive."""
+    """The ids that one block recorded or forced inside checkpoints. Its graphs keep it alive."""
 
-    def __init__(self) -> None:
+    any_made = False  # until then a router need not ask autograd whether it is being recomputed
+
+    def __init__(self, is_patched: Callable[[nn.Module], bool]) -> None:
+        Ledger.any_made = True
+        self._is_patched = is_patched
         self._first_node = _next_node_number()
         self._end_node = math.inf
         self._backward_pass = backward_pass()
@@ -61,45 +69,54 @@ class Ledger:
         self._visits: dict[nn.Module, list[_Visit]] = defaultdict(list)
         self._recomputed: Counter[tuple[int, int, nn.Module]] = Counter()
         self._needs_a_graph = False
+        self.last_backward: int | None = None
         _ledgers[next(_serial)] = self
 
     def enter_router(self, *_call: object) -> None:
         """A forward pre-hook, since a node of the router's gate can start a recomputation."""
         self._entered = _next_node_number()
 
-    def note(self, router: nn.Module, ids: Tensor) -> bool:
-        """Keeps the ids if this call may be recomputed, and says whether it did."""
+    def note(self, router: nn.Module, ids: Tensor) -> None:
+        """Keeps the ids if this call may be recomputed."""
         reentrant = _in_reentrant_checkpoint()
         checkpoint = None if reentrant else _open_checkpoint()
         cannot_tell = _saved_tensors_hooks is None and torch.is_grad_enabled()
         if not (reentrant or checkpoint or cannot_tell):
-            return False
+            return
         visits = self._visits[router]
         if not (checkpoint and visits and visits[-1].checkpoint == checkpoint):
             visits.append(_Visit(self._entered, reentrant, checkpoint))
         visits[-1].ids.append(ids)
         self._needs_a_graph = True
-        return True
 
     def join_graph(self, _block: nn.Module, _args: object, output: object) -> None:
         """A forward hook for the modules around the routers."""
-        if not self._needs_a_graph or backward_pass() != self._backward_pass:
+        if not self._visits or backward_pass() != self._backward_pass:
             return  # a recomputation's graph is gone again at once
         for leaf in tree_leaves(output):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                leaf.grad_fn.metadata[self] = None  # type: ignore[index]
+                leaf.grad_fn.register_prehook(self._enter_backward)
                 self._needs_a_graph = False
+
+    def _enter_backward(self, _gradients: object) -> None:
+        if not all(map(self._is_patched, self._visits)):
+            raise InvalidArgumentError(
+                "the model was unpatched before backward, so its checkpoints would be recomputed "
+                "with other experts: call backward first"
+            )
+        self.last_backward = backward_pass()
+        _stay_eager_until_backward_ends()
 
     def close(self) -> None:
         self._end_node = _next_node_number()
         if self._needs_a_graph:
             _without_a_graph.append(self)
 
+    def covers(self, router: nn.Module, node: Any) -> bool:
+        return router in self._visits and self._first_node <= node._sequence_nr() < self._end_node
+
     def ids_for(self, router: nn.Module, node: Any) -> Tensor | None:
-        number = node._sequence_nr()
-        if not self._first_node <= number < self._end_node:
-            return None
-        visits = self._visits.get(router, [])
+        number, visits = node._sequence_nr(), self._visits[router]
         earlier = [visit for visit in visits if visit.node_number <= number]
         later = visits[len(earlier) :]
         if isinstance(node, BackwardCFunction) and later and later[0].reentrant:
@@ -120,12 +137,35 @@ class Ledger:
 
 
 def ids_of_forward_pass(router: nn.Module) -> Tensor | None:
-    """What was forced on the call that is now being recomputed, if anything was."""
+    """The ids of the call that is now being recomputed, if it was recorded or replayed."""
     node = torch._C._current_autograd_node()
-    for ledger in reversed(list(_ledgers.values())):
-        if (ids := ledger.ids_for(router, node)) is not None:
-            return ids
-    return None
+    ledgers = [each for each in list(_ledgers.values()) if each.covers(router, node)]
+    if len(ledgers) > 1:  # each thread numbers its nodes from 0
+        ledgers = [each for each in ledgers if each.last_backward == backward_pass()]
+        if len(ledgers) != 1:
+            raise UnsupportedError(
+                "replay can't tell the checkpoints of several threads apart in one backward: "
+                "run the forward passes on one thread"
+            )
+    return ledgers[0].ids_for(router, node) if ledgers else None
+
+
+def _stay_eager_until_backward_ends() -> None:
+    """The forward pass ran eagerly, and compiled code inside a checkpoint would route afresh."""
+
+    def stance() -> Iterator[None]:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+
+    def end() -> None:
+        _eager_backward.discard(held)
+        next(held, None)
+
+    if not _eager_backward:
+        # A backward that fails drops its callbacks, which closes the generator too.
+        next(held := stance())
+        _eager_backward.add(held)
+        torch.autograd.Variable._execution_engine.queue_callback(end)
 
 
 def _in_reentrant_checkpoint() -> bool:

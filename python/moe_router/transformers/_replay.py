@@ -15,9 +15,9 @@ from moe_router import InvalidArgumentError
 from moe_router.transformers._fit import fitted
 from moe_router.transformers._ids import NO_ROUTE, track_name
 from moe_router.transformers._places import find
-from moe_router.transformers._recompute import Ledger, backward_pass
+from moe_router.transformers._recompute import Ledger, backward_pass, unseen_by_checkpoints
 from moe_router.transformers._routes import Routes
-from moe_router.transformers._site import Site, sites_of
+from moe_router.transformers._site import Site, is_patched, sites_of
 
 
 class Drift:
@@ -102,17 +102,21 @@ class _Tape:
             self._by_owner[place.owner or model].append(by_module[place.module])
         self._batch_shape = (1, 0)
         self._calls: Counter[Site] = Counter()
+        self._ledger = Ledger(is_patched)
 
     def attach(self, undo: ExitStack) -> None:
         # A compiled graph would not notice the hooks.
         undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.callback(self._ledger.close)
         for block in self._blocks:
             undo.enter_context(block.register_forward_pre_hook(self._see, with_kwargs=True))
+            undo.enter_context(block.register_forward_hook(self._ledger.join_graph))
         for owner, own in self._by_owner.items():
             undo.enter_context(owner.register_forward_pre_hook(partial(self._new_pass, own)))
         for site in self.sites:
             site.tape = self
             undo.callback(setattr, site, "tape", None)
+            undo.enter_context(site.module.register_forward_pre_hook(self._ledger.enter_router))
 
     def pick(self, site: Site, logits: Tensor, tensors: dict[str, Any]) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
@@ -148,7 +152,10 @@ class _Recorder(_Tape):
                 f"{track} got a batch of {batch} after one of {parts[0].shape[0]}: "
                 "record each batch in a block of its own"
             )
-        parts.append(ids[:, : site.top_k].int().reshape(batch, positions, -1))
+        with unseen_by_checkpoints():
+            picked = ids[:, : site.top_k].int()
+            parts.append(picked.reshape(batch, positions, -1))
+        self._ledger.note(site.module, picked)
         return weights, ids
 
 
@@ -163,27 +170,22 @@ class _Player(_Tape):
         self.drift = Drift()
         self._ids = fitted(routes.ids, self.sites)
         self._played: Counter[str] = Counter()
-        self._ledger = Ledger()
-
-    def attach(self, undo: ExitStack) -> None:
-        super().attach(undo)
-        undo.callback(self._ledger.close)
-        for block in self._blocks:
-            undo.enter_context(block.register_forward_hook(self._ledger.join_graph))
-        for site in self.sites:
-            undo.enter_context(site.module.register_forward_pre_hook(self._ledger.enter_router))
 
     def pick(self, site: Site, logits: Tensor, tensors: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        with unseen_by_checkpoints(), torch.no_grad():
+            ids = self._ids_to_force(site, logits, tensors)
+        self._ledger.note(site.module, ids)
+        return site.route(logits, tensors, ids)
+
+    def _ids_to_force(self, site: Site, logits: Tensor, tensors: dict[str, Any]) -> Tensor:
         track, batch, positions = self._next_call(site, len(logits))
         given = self._next_ids(track, batch, positions).flatten(0, 1).to(logits.device)
-        with torch.no_grad():
-            own = site.route(logits, tensors)[1][:, : site.top_k].int()
+        own = site.route(logits, tensors)[1][:, : site.top_k].int()
         forced = given[:, 0] != NO_ROUTE
         ids = torch.where(forced[:, None], given, own).contiguous()
         # The engines list a row's experts in no fixed order.
         self.drift._add(track, forced, (ids.sort().values != own.sort().values).any(1))
-        site.may_be_recomputed |= self._ledger.note(site.module, ids)
-        return site.route(logits, tensors, ids)
+        return ids
 
     def _next_ids(self, track: str, batch: int, positions: int) -> Tensor:
         if track not in self._ids:

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import warnings
 from functools import cached_property
+from types import MethodType
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, int64, nn
+from torch import Tensor, nn
+from torch.compiler import is_compiling
 
-from moe_router import Router, UnsupportedError
-from moe_router.transformers._calls import Gate, Kind
+from moe_router import Router, UnsupportedError, _emit
+from moe_router.transformers._calls import Calls, Gate, Kind
 from moe_router.transformers._kinds import KINDS
-from moe_router.transformers._recompute import backward_pass, ids_of_forward_pass
+from moe_router.transformers._recompute import Ledger, backward_pass, ids_of_forward_pass
+
+_I64_IDS = _emit.options(torch.int64, None)
 
 
 class Tape(Protocol):
@@ -26,7 +30,7 @@ class Tape(Protocol):
     ) -> tuple[Tensor, Tensor]: ...
 
 
-class Site:
+class Site(Calls):
     """Shadows the method in the module's own __dict__.
 
     The module keeps its class, parameters, buffers and hooks, and a copy of it gets a copy of this.
@@ -34,7 +38,6 @@ class Site:
 
     # Defaults, which a model pickled by 0.1.0 also gets.
     tape: Tape | None = None
-    may_be_recomputed = False
     exact_gate: tuple[Gate, Any] | None = None
     """With the module that holds its weight, if we compute the logits too."""
 
@@ -66,16 +69,17 @@ class Site:
     def original(self) -> Any:
         return getattr(type(self.module), self.kind.method).__get__(self.module)
 
+    @property
+    def stand_in(self) -> Any:
+        """A bound method: the compiler guards on any other callable's identity, layer by layer."""
+        return getattr(self, self.kind.call)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        kind = self.kind
-        if kind.random_in_training and self.module.training:
-            if self.tape is not None:
-                self.refuse_a_random_rule()
-            return type(self.module).forward(self.module, *args, **kwargs)
-        return kind.call(self, *args, **kwargs)
+        """In a model that 0.1.0 pickled, the site itself stands in."""
+        return self.stand_in(*args, **kwargs)
 
     def refuse_a_random_rule(self) -> None:
-        if self.kind.random_in_training and self.module.training:
+        if self.kind.call == "phi" and self.module.training:
             raise UnsupportedError(
                 f"{self.name} draws its experts at random in training mode, by its own code, so "
                 "its routes can't be recorded or replayed there: call eval() on it or on the model"
@@ -89,7 +93,7 @@ class Site:
                 weight, bias = holder.weight, holder.bias if gate.has_bias else None
                 logits = self.router.logits(rows, gate_weight=weight, gate_bias=bias)
                 return logits, gate.dtype or weight.dtype
-            if not torch.compiler.is_compiling():
+            if not is_compiling():
                 message = f"the gate of {self.name} was replaced after patch: it is not exact now"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
         logits = self.kind.project(self.module, rows)
@@ -97,8 +101,10 @@ class Site:
 
     def pick(self, logits: Tensor, **tensors: Any) -> tuple[Tensor, Tensor]:
         tape = self.tape
-        if tape is None and (not self.may_be_recomputed or torch.compiler.is_compiling()):
-            return self.router.route(logits, ids_dtype=int64, **tensors)  # type: ignore[return-value]
+        if tape is None and (is_compiling() or not Ledger.any_made or backward_pass() == -1):
+            # Past Router.route, whose checks of its options cost a sixth of a router at decode.
+            tensors["logits"] = logits
+            return self.router._call("route", tensors, _I64_IDS, _emit.WEIGHTS_AND_IDS)
         if len(logits) == 0:
             return self.route(logits, tensors)
         if backward_pass() != (-1 if tape is None else tape.backward_pass):
@@ -110,28 +116,34 @@ class Site:
     ) -> tuple[Tensor, Tensor]:
         if forced_ids is not None:
             tensors = {"forced_ids": forced_ids, "expert_scale": tensors.get("expert_scale")}
-        weights, ids = self.router.route(logits, ids_dtype=int64, **tensors)
+        weights, ids = self.router.route(logits, ids_dtype=torch.int64, **tensors)
         return weights, ids
 
     def install(self) -> None:
-        vars(self.module)[self._slot] = self
+        vars(self.module)[self._slot] = self.stand_in
 
     def remove(self) -> None:
-        if vars(self.module).get(self._slot) is not self:
-            return
-        if self._shadowed is None:
-            del vars(self.module)[self._slot]
-        else:
-            vars(self.module)[self._slot] = self._shadowed
+        attributes = vars(self.module)
+        # accelerate may have moved the stand-in behind its wrapper since.
+        for slot in [name for name, value in attributes.items() if _site_of(value) is self]:
+            if self._shadowed is None and slot == self.kind.method:
+                del attributes[slot]
+            else:
+                attributes[slot] = self._shadowed or self.original
 
 
 def sites_of(model: nn.Module) -> list[Site]:
-    return [
-        value
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, Site)
-    ]
+    values = (value for module in model.modules() for value in vars(module).values())
+    return [site for site in map(_site_of, values) if site is not None]
+
+
+def is_patched(router: nn.Module) -> bool:
+    return any(map(_site_of, vars(router).values()))
+
+
+def _site_of(attribute: object) -> Site | None:
+    owner = attribute.__self__ if isinstance(attribute, MethodType) else attribute
+    return owner if isinstance(owner, Site) else None
 
 
 def _slot(module: nn.Module, kind: Kind) -> str:

@@ -27,7 +27,7 @@ def try_router(site: Site, hidden_size: int, dtype: torch.dtype) -> str | None:
     training, site.module.training = site.module.training, False  # Phi's training rule is random
     try:
         return _compare(
-            site,
+            site.stand_in,
             site.original,
             list(_router_arguments(site, hidden_size, dtype)),
             _routes_agree,
