@@ -39,6 +39,9 @@ def rollout(minimax_m2, tmp_path_factory):
 @pytest.fixture
 def model(minimax_m2):
     model = transformers.AutoModelForCausalLM.from_pretrained(minimax_m2, dtype="float32")
+    # SGLang has these norms only with `use_qk_norm`, and then needs a GPU.
+    for layer in model.model.layers:
+        layer.self_attn.q_norm = layer.self_attn.k_norm = torch.nn.Identity()
     assert patch(model).left == {}
     return model
 
