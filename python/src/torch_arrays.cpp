@@ -1,5 +1,6 @@
 // torch tensors, through Python and DLPack alone, so that one build serves every torch release.
 #include <dlpack/dlpack.h>
+#include <sys/mman.h>
 
 #include <vector>
 
@@ -30,6 +31,16 @@ moer_dtype dtype_of(DLDataType type) {
 }
 
 bool is_true(nb::handle object) { return object.is(Py_True) || PyObject_IsTrue(object.ptr()) == 1; }
+
+// glibc maps a block this large afresh each time, and faulting it in by small pages takes longer
+// than filling it. NumPy gives the same advice for its own arrays.
+void advise_huge_pages(void* data, size_t size) {
+  constexpr size_t kAlwaysMapped = size_t{32} << 20;
+  constexpr size_t kHugePage = size_t{2} << 20;
+  if (size < kAlwaysMapped) return;
+  std::align(kHugePage, kHugePage, data, size);
+  madvise(data, size - size % kHugePage, MADV_HUGEPAGE);
+}
 
 class TorchArrays final : public Arrays {
  public:
@@ -74,6 +85,7 @@ class TorchArrays final : public Arrays {
     nb::object tensor =
         empty_strided_(nb::object(last_sizes_), nb::object(last_strides_), dtypes_.at(dtype));
     void* data = data_of(tensor, "an output");
+    if (on_cpu()) advise_huge_pages(data, shape.product() * kit::size_of(dtype));
     return {std::move(tensor), data};
   }
 

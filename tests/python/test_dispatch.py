@@ -1,5 +1,8 @@
 """plan, permute and combine: eager, compiled, exported and differentiated."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -90,6 +93,20 @@ def test_rows_keep_their_type(array, router, dtype):
     output = router.combine(router.permute(hidden, plan), array(torch.full((4, 2), 0.5)), plan)
     assert output.dtype == hidden.dtype
     assert (output == hidden).all()
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="Linux has no huge pages here"
+)
+def test_a_large_output_asks_for_huge_pages(router):
+    rows = router.permute(torch.ones(1024, 4100), router.plan(torch.eye(1024, 2).int()))
+    mappings = re.findall(
+        r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
+    )
+    middle = rows[1024].data_ptr()
+    (flags,) = (flags for low, high, flags in mappings if int(low, 16) <= middle < int(high, 16))
+    assert "hg" in flags.split()
+    assert (rows == 1).all()
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -1,5 +1,6 @@
 """The gradients of route and of the gate, against autograd on a plain float64 router."""
 
+import functools
 import random
 
 import pytest
@@ -263,20 +264,19 @@ def test_autograd_notices_that_counts_which_it_saved_were_added_to():
         loss.backward()
 
 
-def test_a_vectorized_jacobian_passes_route_and_is_refused_for_permute():
-    router, logits, jacobian = (
-        Router(routing=SMALL),
-        randn(3, 8),
-        torch.autograd.functional.jacobian,
-    )
-
-    def weights(logits):
-        return router.route(logits)[0]
-
-    torch.testing.assert_close(jacobian(weights, logits, vectorize=True), jacobian(weights, logits))
-    plan = router.plan(router.route(logits)[1])
+def test_batched_gradients_pass_route_and_are_refused_for_permute():
+    for seed in range(30):
+        route, _, values = draw_case(seed)
+        inputs = list((values := leaves(values)).values())
+        weights = route(values)[0]
+        incoming = randn(2, *weights.shape)
+        grad = functools.partial(torch.autograd.grad, weights, inputs, retain_graph=True)
+        wanted = [torch.stack(each) for each in zip(*map(grad, incoming), strict=True)]
+        torch.testing.assert_close(grad(incoming, is_grads_batched=True), wanted)
+    router, hidden = Router(routing=SMALL), randn(3, 4).requires_grad_()
+    rows = router.permute(hidden, router.plan(torch.eye(3, 2).int()))
     with pytest.raises(UnsupportedError, match="is_grads_batched"):
-        jacobian(lambda hidden: router.permute(hidden, plan), logits, vectorize=True)
+        torch.autograd.grad(rows, hidden, randn(2, 6, 4), is_grads_batched=True)
 
 
 def test_the_operator_passes_opcheck_with_gradients():

@@ -60,7 +60,11 @@ time.sleep(0.2)
     first = """
 import atexit, threading
 served = threading.Event()
-atexit.register(lambda: print(served.clear() or served.wait(1.5)))
+@atexit.register
+def last():
+    router.route(logits.clone().requires_grad_(), correction_bias=bias)  # through the operator
+    served.clear()
+    print(served.wait(1.5))
 """
     assert run_python(first + START + source, DEEPSEEK) == "True\n"
 

@@ -4,6 +4,7 @@ Saved graphs hold these schemas. They never change, because the operation, its t
 options all go by name. `settings` is a resolved config as JSON, and names are joined by commas.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,10 @@ _ARGUMENTS = (
 )
 
 _library = torch.library.Library("moe_router", "DEF")
+# torch would take the operators away at exit, under daemon threads and later exit functions.
+for _reference in weakref.getweakrefs(_library):
+    if isinstance(_reference.__callback__, weakref.finalize):
+        _reference.__callback__.atexit = False
 
 
 def _run(call: Call, inputs: Sequence[torch.Tensor], buffers: Sequence[object]) -> list[Any]:

@@ -37,7 +37,7 @@ def backward(
     experts, k = routing["num_experts"], routing["top_k"]
     factor, shared = routing["routed_scaling_factor"], routing["shared_weight_func"]
     live, columns = picks.ids >= 0, picks.ids.clamp(min=0).long()
-    h = unscaled = torch.where(live, of_slots[:, :k], 0) * factor
+    h = unscaled = torch.where(live, of_slots.narrow(1, 0, k), 0) * factor
     if expert_scale is not None:
         scale = expert_scale.float().nan_to_num(0).clamp(-_LARGEST_SCALE, _LARGEST_SCALE)
         h = h * scale[columns]
