@@ -1,4 +1,4 @@
-"""Times Router.route from Python beside eager torch and torch.compile, in microseconds per call.
+"""Times Router.route from Python beside plain torch: eager beside eager, compiled beside compiled.
 
 .venv/bin/python benchmarks/python_calls.py [CONFIG ...] [--tokens 1,64,4096] [--json]
 """
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from moe_router import Router
-from timing import cpu_name, in_turns, median_us
+from timing import Times, cpu_name, in_turns, median_us, ratio
 from torch_router import TorchRouter, torch_router
 
 CONFIGS = Path(__file__).parents[1] / "configs" / "models"
@@ -21,6 +21,8 @@ DEFAULT_CONFIG = CONFIGS / "deepseek-v3.yaml"
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 # One repeated input would teach the branch predictor its answer.
 POOL_ROWS = 8192
+# Ours, and the contender that runs in the same way.
+PEERS = {"moe_router": "eager", "moe_router_compiled": "compile"}
 
 
 def contenders(router: Router, compiled: bool) -> dict[str, TorchRouter]:
@@ -59,10 +61,7 @@ def on_fresh_input(
 
 
 @torch.inference_mode()
-def measure(
-    router: Router, tokens: int, dtype: torch.dtype, rounds: int, compiled: bool
-) -> dict[str, float]:
-    """Each contender's median over interleaved rounds."""
+def measure(router: Router, tokens: int, dtype: torch.dtype, rounds: int, compiled: bool) -> Times:
     torch.manual_seed(0)
     routing = router.routing
     experts = routing["num_experts"]
@@ -71,7 +70,7 @@ def measure(
     routers = contenders(router, compiled)
     check(routers, batches, bias)
     calls = {name: on_fresh_input(route, batches, bias) for name, route in routers.items()}
-    return median_us(in_turns(calls, rounds))
+    return in_turns(calls, rounds)
 
 
 def main() -> None:
@@ -99,11 +98,16 @@ def main() -> None:
         times = measure(
             Router(config), tokens, DTYPES[options.dtype], options.rounds, not options.no_compile
         )
-        results.append({"model": config.stem, "tokens": tokens, "microseconds": times})
+        taken = median_us(times)
+        results.append({"model": config.stem, "tokens": tokens, "microseconds": taken})
         if not options.json:
-            columns = "  ".join(f"{name} {taken:.1f}" for name, taken in times.items())
-            ratio = times["eager"] / times["moe_router"]
-            print(f"{config.stem} T={tokens}: {columns}  ({ratio:.1f} times eager's speed)")
+            pairs = (
+                f"{peer} {taken[peer]:.1f} µs, ours {taken[ours]:.1f} "
+                f"({ratio(times, peer, ours):.1f} times as fast)"
+                for ours, peer in PEERS.items()
+                if ours in times
+            )
+            print(f"{config.stem} T={tokens}: {'; '.join(pairs)}")
     if options.json:
         print(json.dumps({**run, "results": results}, indent=2))
 

@@ -101,13 +101,18 @@ def training() -> None:
 def gate() -> None:
     router, layers, width = Router("qwen3-30b-a3b"), 60, 2048
     plain = torch_router(router.routing)
-    fresh = itertools.cycle(torch.randn(layers, 128, width).unbind()).__next__
-    hidden = torch.randn(1, width)
+    weights, hidden = torch.randn(layers, 128, width).unbind(), torch.randn(1, width)
+    next_weight = itertools.cycle(weights).__next__
+    next_gate = itertools.cycle([router.prepare_gate(weight) for weight in weights]).__next__
     calls: dict[str, Callable[[], object]] = {
-        "ours": lambda: router.route(hidden_states=hidden, gate_weight=fresh()),
-        "torch": lambda: plain(torch.nn.functional.linear(hidden, fresh()), None),
+        "in place": lambda: router.route(hidden_states=hidden, gate_weight=next_weight()),
+        "prepared": lambda: router.route(hidden_states=hidden, gate=next_gate()),
+        "torch": lambda: plain(torch.nn.functional.linear(hidden, next_weight()), None),
     }
-    report(f"qwen3-30b-a3b, T = 1, eager gate and top-k, {layers} f32 weights", in_turns(calls))
+    times = in_turns(calls)
+    for ours in ("in place", "prepared"):
+        title = f"qwen3-30b-a3b, T = 1, eager gate and top-k, {layers} f32 weights"
+        report(title, {name: times[name] for name in (ours, "torch")})
 
 
 @torch.inference_mode()

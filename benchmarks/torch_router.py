@@ -18,7 +18,7 @@ _SCORES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 def torch_router(routing: Mapping[str, Any]) -> TorchRouter:
     """Gives route(logits, correction_bias) -> (weights, ids) for settings like Router.routing.
 
-    It covers steps 1 to 7 of the contract for finite logits. Its picks come in no order, and
+    It covers the contract up to Weigh, for finite logits. Its picks come in no order, and
     torch.topk breaks ties as it likes.
     """
     score = _SCORES[routing["scoring_func"]]
