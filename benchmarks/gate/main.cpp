@@ -21,6 +21,7 @@ constexpr std::chrono::milliseconds kRest{25};
 std::map<std::string, double> measure(const Job& job) {
   const auto named = contenders_for(job);
   std::vector<conformance::Contender> contenders;
+  contenders.reserve(named.size() + 1);
   for (const auto& entry : named) contenders.push_back(entry.second);
   // oneDNN's name sorts last.
   if (job.threads > 1) {

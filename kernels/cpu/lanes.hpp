@@ -19,6 +19,8 @@ namespace moe_router::simd::MOER_ISA {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+constexpr int64_t kTarget = HWY_TARGET;
+
 using Floats = hn::Vec<hn::ScalableTag<float>>;
 using Ints = hn::Vec<hn::ScalableTag<int32_t>>;
 constexpr hn::ScalableTag<float> kFloats;

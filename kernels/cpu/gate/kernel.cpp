@@ -132,7 +132,7 @@ void pack_bf16(const kit::View& weight, const Block& block, int64_t expert, int6
 
 extern const Kernel kKernel{.lanes = kLanes,
                             .tile_rows = kTileRows,
-                            .fuses = HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_SSE4,
+                            .fuses = kTarget != HWY_SCALAR && kTarget != HWY_SSE4,
                             .multiply_packed = multiply_packed,
                             .multiply_in_place = multiply_in_place,
                             .pack_bf16 = pack_bf16};

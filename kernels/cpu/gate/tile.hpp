@@ -26,7 +26,7 @@ constexpr int kMaxVectors = std::min<int>(kChains, kMaxPanelWidth / kLanes);
 constexpr int kStepColumns = 8;
 
 // AVX2's tile has too little work in one pair of columns to hide the loop.
-constexpr bool kUnrollsSteps = HWY_TARGET == HWY_AVX2;
+constexpr bool kUnrollsSteps = kTarget == HWY_AVX2;
 
 // Prefetch distance for a single row of 16-bit weights: their widening fills the reorder buffer, so
 // few loads are in flight. Measured: half and twice this are a little slower.

@@ -15,7 +15,7 @@ constexpr int kColumnsPerWord = std::is_same_v<Element, Bf16> ? 2 : 1;
 // A strip is square, except for bf16 on AVX2, whose widening needs the registers and the shuffle
 // units: it is loaded half a vector at a time, which saves the shuffles across halves.
 template <class Element>
-constexpr int kStripWords = HWY_TARGET == HWY_AVX2&& std::is_same_v<Element, Bf16> ? 4 : kLanes;
+constexpr int kStripWords = (kTarget == HWY_AVX2 && std::is_same_v<Element, Bf16>) ? 4 : kLanes;
 
 template <class Element>
 constexpr int kStripColumns = (kColumnsPerWord<Element> * kStripWords<Element>);

@@ -162,7 +162,7 @@ HWY_NOINLINE RowBits rows_with_more_above(const Tile& tile, RowBits rows, const 
   const auto* lists = tile.at<Lists<kDepth>>(tile.plan.lane_lists);
   const bool lists_hold_all = kDepth * kLanes >= tile.plan.candidates;
   RowBits more = 0;
-  // A list of one always overflows.
+  // The threshold is below the best key, so a list of one always overflows.
   RowBits overflowed = kDepth == 1 && !lists_hold_all ? std::exchange(rows, 0) : 0;
   for (; rows != 0; rows &= rows - 1) {
     const int row = std::countr_zero(rows);
@@ -170,8 +170,10 @@ HWY_NOINLINE RowBits rows_with_more_above(const Tile& tile, RowBits rows, const 
     size_t count = 0;
     size_t in_last = 0;
     HWY_UNROLL(8)
-    for (const Ints keys : lists[row].at)
-      count += in_last = hn::CountTrue(kInts, hn::Gt(keys, threshold));
+    for (const Ints keys : lists[row].at) {
+      in_last = hn::CountTrue(kInts, hn::Gt(keys, threshold));
+      count += in_last;
+    }
     more |= RowBits{static_cast<int>(count) > known.of[row]} << row;
     overflowed |= RowBits{in_last != 0} << row;
   }

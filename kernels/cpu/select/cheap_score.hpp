@@ -12,9 +12,9 @@ HWY_BEFORE_NAMESPACE();
 namespace moe_router::simd::MOER_ISA {
 
 // The relative error that the instruction set allows its estimate of 1 / sqrt(x).
-constexpr float kInverseRootError = HWY_TARGET == HWY_SSE4 || HWY_TARGET == HWY_AVX2 ? 0x1.8p-12F
-                                    : HWY_TARGET == HWY_SCALAR                       ? 0x1p-22F
-                                                                                     : 0x1p-14F;
+constexpr float kInverseRootError = kTarget == HWY_SSE4 || kTarget == HWY_AVX2 ? 0x1.8p-12F
+                                    : kTarget == HWY_SCALAR                    ? 0x1p-22F
+                                                                               : 0x1p-14F;
 
 MOER_INLINE Floats inverse_root(Floats x) {
 #if HWY_TARGET == HWY_SCALAR

@@ -51,10 +51,11 @@ MOER_INLINE Lists<K> best_of_groups(const int32_t* keys, int first, int groups, 
       HWY_UNROLL(4)
       for (int i = 0; i < kCount; ++i) insert(best[i], hn::LoadU(kInts, starts[i] + offset));
     }
-    if constexpr (kCount == 1)
+    if constexpr (kCount == 1) {
       return best[0];
-    else
+    } else {
       return merge_rows<2>(merge_rows<1>(best[0], best[1]), merge_rows<1>(best[2], best[3]));
+    }
   }
 }
 

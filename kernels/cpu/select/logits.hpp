@@ -15,9 +15,8 @@ MOER_INLINE float widen(F16 value) { return kit::from_f16(value.bits); }
 
 // The address may lie past the tensor, where pointer arithmetic may not go.
 MOER_INLINE void prefetch(const void* from, ptrdiff_t bytes_ahead) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes_ahead));
+  const uintptr_t address = reinterpret_cast<uintptr_t>(from) + bytes_ahead;
+  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
 }
 
 // Calls body(offset, vector) until the row is covered, and reads nothing past its end: the last

@@ -141,8 +141,7 @@ class Screen {
     });
   }
 
-  // Without a bias to part them, saturated or tiny scores all look alike. A sample finds that
-  // early.
+  // Without a bias to part them, saturated or tiny scores all look alike. A sample shows it.
   [[nodiscard]] HWY_NOINLINE bool first_row_is_flat(const Tile& tile) const {
     constexpr int kSample = 2 * kLanes;
     estimate_keys(tile, 1, kSample);
