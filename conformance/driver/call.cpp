@@ -17,8 +17,8 @@ CallOf<Args>::CallOf(CaseOf<Args> test, const Target& target)
     if (!test_.passes(row)) continue;
     args_.*row->member = &placed_[row.index()].emplace(place(test_.tensor(row))).view;
   }
-  if constexpr (kTakesGate) add_gate_and_workspace();
-  if constexpr (std::is_same_v<Args, moer_plan_args>) add_plan_workspace();
+  add_gate_and_workspace();
+  add_plan_workspace();
 }
 
 template <class Args>
@@ -32,9 +32,7 @@ void CallOf<Args>::reload(const CaseOf<Args>& test) {
   for (const RowOf<Args> row : kRows<Args>) {
     if (const auto& placed = placed_[row.index()]) placed->buffer.write(test_.tensor(row).bytes);
   }
-  if constexpr (kTakesGate) {
-    if (gate_) load_gate(false);
-  }
+  if (gate_) load_gate(false);
 }
 
 template <class Args>
@@ -81,56 +79,62 @@ auto CallOf<Args>::place(const Tensor& tensor) const -> Placed {
 
 // The tensors are gone afterwards, since a gate must hold copies.
 template <class Args>
-void CallOf<Args>::load_gate(bool zeros) requires kTakesGate {
-  const auto load = [&](const Tensor& tensor) {
-    Placed placed = place(tensor);
-    if (zeros) placed.buffer.write(std::vector<unsigned char>(tensor.bytes.size(), 0));
-    return placed;
-  };
-  const Placed weight = load(test_.in["gate_weight"]);
-  const Placed bias = load(test_.in["gate_bias"]);
-  const moer_gate_args args{sizeof(args), &weight.view,
-                            test_.in["gate_bias"] ? &bias.view : nullptr, target_.stream};
-  if (gate_) {
-    target_.refresh_gate(gate_.get(), args);
-  } else {
-    gate_ = target_.prepare_gate(args);
+void CallOf<Args>::load_gate(bool zeros) {
+  if constexpr (kTakesGate) {
+    const auto load = [&](const Tensor& tensor) {
+      Placed placed = place(tensor);
+      if (zeros) placed.buffer.write(std::vector<unsigned char>(tensor.bytes.size(), 0));
+      return placed;
+    };
+    const Placed weight = load(test_.in["gate_weight"]);
+    const Placed bias = load(test_.in["gate_bias"]);
+    const moer_gate_args args{sizeof(args), &weight.view,
+                              test_.in["gate_bias"] ? &bias.view : nullptr, target_.stream};
+    if (gate_) {
+      target_.refresh_gate(gate_.get(), args);
+    } else {
+      gate_ = target_.prepare_gate(args);
+    }
+    args_.gate = gate_.get();
+    wait();
   }
-  args_.gate = gate_.get();
-  wait();
 }
 
 template <class Args>
-void CallOf<Args>::add_gate_and_workspace() requires kTakesGate {
-  if (test_.in["gate_weight"] && test_.gate_form != GateForm::kInPlace) {
-    if (test_.gate_form == GateForm::kRefreshed && target_.refresh_gate) load_gate(true);
-    load_gate(false);
+void CallOf<Args>::add_gate_and_workspace() {
+  if constexpr (kTakesGate) {
+    if (test_.in["gate_weight"] && test_.gate_form != GateForm::kInPlace) {
+      if (test_.gate_form == GateForm::kRefreshed && target_.refresh_gate) load_gate(true);
+      load_gate(false);
+    }
+    if (!target_.workspace) return;
+    moer_workspace_args query{
+        sizeof(query),    test_.tokens() + test_.spare_tokens, args_.gate, target_.pool, 0, 1,
+        args_.gate_weight};
+    target_.workspace(query);
+    args_.workspace = reserve_workspace(query.size, query.alignment);
+    args_.workspace_size = query.size;
   }
-  if (!target_.workspace) return;
-  moer_workspace_args query{
-      sizeof(query),    test_.tokens() + test_.spare_tokens, args_.gate, target_.pool, 0, 1,
-      args_.gate_weight};
-  target_.workspace(query);
-  args_.workspace = reserve_workspace(query.size, query.alignment);
-  args_.workspace_size = query.size;
 }
 
 template <class Args>
-void CallOf<Args>::add_plan_workspace() requires std::is_same_v<Args, moer_plan_args> {
-  if (!target_.plan_workspace) return;
-  const int64_t slots = (test_.tokens() + test_.spare_tokens) * test_.in["ids"].columns;
-  moer_plan_size_args query{sizeof(query),
-                            slots,
-                            args_.num_experts,
-                            args_.block_size,
-                            args_.empty_slots,
-                            target_.pool,
-                            0,
-                            0,
-                            1};
-  target_.plan_workspace(query);
-  args_.workspace = reserve_workspace(query.workspace_size, query.workspace_alignment);
-  args_.workspace_size = query.workspace_size;
+void CallOf<Args>::add_plan_workspace() {
+  if constexpr (std::is_same_v<Args, moer_plan_args>) {
+    if (!target_.plan_workspace) return;
+    const int64_t slots = (test_.tokens() + test_.spare_tokens) * test_.in["ids"].columns;
+    moer_plan_size_args query{sizeof(query),
+                              slots,
+                              args_.num_experts,
+                              args_.block_size,
+                              args_.empty_slots,
+                              target_.pool,
+                              0,
+                              0,
+                              1};
+    target_.plan_workspace(query);
+    args_.workspace = reserve_workspace(query.workspace_size, query.workspace_alignment);
+    args_.workspace_size = query.workspace_size;
+  }
 }
 
 template <class Args>

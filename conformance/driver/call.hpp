@@ -64,9 +64,10 @@ class CallOf {
   [[nodiscard]] Placed place(const Tensor& tensor) const;
   static constexpr bool kTakesGate = requires(Args args) { args.gate; };
 
-  void load_gate(bool zeros) requires kTakesGate;
-  void add_gate_and_workspace() requires kTakesGate;
-  void add_plan_workspace() requires std::is_same_v<Args, moer_plan_args>;
+  // Each does nothing for an operation that has no such part.
+  void load_gate(bool zeros);
+  void add_gate_and_workspace();
+  void add_plan_workspace();
   [[nodiscard]] void* reserve_workspace(uint64_t size, uint64_t alignment);
   void wait() const;
 

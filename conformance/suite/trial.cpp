@@ -161,7 +161,7 @@ class Trials {
     tell_(News::kCase, test.describe());
     const Call call(test, target);
     call.run();
-    const Verdict verdict = call.judge();
+    Verdict verdict = call.judge();
     const bool invariant = (router.backend_info().flags & MOER_INFO_BATCH_INVARIANT_GATE) != 0;
     // An exact gate has just been held to more than this.
     if (verdict.level == Level::kWrong || !invariant || test.exact_gate ||
@@ -199,7 +199,7 @@ class Trials {
     // reports that with the last description.
     if (Verdict other = try_other(seed, options, target); other.level == Level::kWrong)
       return other;
-    const Verdict verdict = try_route(router, make_case(seed, options), target);
+    Verdict verdict = try_route(router, make_case(seed, options), target);
     if (verdict.level == Level::kWrong || std::exchange(tried_refusals_, true)) return verdict;
     const std::string fault = try_refusals(router, seed);
     return fault.empty() ? verdict : Verdict{Level::kWrong, fault};

@@ -102,7 +102,8 @@ TEST_CASE("a config saved for release 0.1.0 gives the settings that it gave then
   const auto then = nlohmann::json::parse(read_file(samples / "described.json"));
   const auto now = nlohmann::json::parse(Config(samples / "router.yaml").describe()).flatten();
   const auto wanted = then.flatten();
-  for (const auto& [key, value] : wanted.items()) CHECK_MESSAGE(now.at(key) == value, key);
+  for (const auto& item : wanted.items())
+    CHECK_MESSAGE(now.at(item.key()) == item.value(), item.key());
 }
 
 TEST_CASE("a form that is ambiguous or broken gets a message that names the cause") {

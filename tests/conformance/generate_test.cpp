@@ -93,7 +93,8 @@ TEST_CASE("every two of route's tensors and settings that can go together are dr
   std::set<std::string> apart;
   for (const std::string& one : names) {
     for (const std::string& other : names) {
-      if (one < other && !pairs.contains({one, other})) apart.insert(one + " / " + other);
+      if (one < other && !pairs.contains({one, other}))
+        apart.insert(std::string(one).append(" / ").append(other));
     }
   }
   const std::set<std::string> excluded{"bias_index / scoring_func: sparsemixer",

@@ -24,8 +24,9 @@ class Parent {
   void configure(const std::string& way, const std::string& build_type) const {
     succeed({MOER_CMAKE, "-S", source_dir() / "tests/install/parent", "-B", build(), "-DWAY=" + way,
              "-DSOURCE=" + folder_.path().string(), "-DCMAKE_BUILD_TYPE=" + build_type,
-             "-DCMAKE_CXX_COMPILER_LAUNCHER=" MOER_LAUNCHER, "-DMOER_WERROR=" MOER_WERROR,
-             "-DMOER_CPU_AMX=OFF", "-DMOER_CUDA=OFF", "-DMOER_XPU=OFF"});
+             std::string("-DCMAKE_CXX_COMPILER_LAUNCHER=") + MOER_LAUNCHER,
+             std::string("-DMOER_WERROR=") + MOER_WERROR, "-DMOER_CPU_AMX=OFF", "-DMOER_CUDA=OFF",
+             "-DMOER_XPU=OFF"});
   }
 
   void make(const std::string& target) const {

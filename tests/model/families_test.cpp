@@ -17,7 +17,8 @@ json model_of(const std::string& text, const std::string& layer = "") {
 void check_routing(const std::string& text, const json& wanted, const std::string& layer = "") {
   const json routing = routing_of(text, layer);
   INFO(text);
-  for (const auto& [key, value] : wanted.items()) CHECK_MESSAGE(routing.at(key) == value, key);
+  for (const auto& item : wanted.items())
+    CHECK_MESSAGE(routing.at(item.key()) == item.value(), item.key());
 }
 
 void check_note(const std::string& text, std::string_view words, const std::string& layer = "") {

@@ -234,7 +234,8 @@ bool Keys::is_word(std::string_view keys) const {
 bool Keys::is_off(std::string_view keys) const {
   if (!has(keys)) return true;
   const json& value = *find(keys).value;
-  return value.empty() || value == false || value == 0 || value == "";
+  if (const auto word = as_word(value)) return word->empty();
+  return value.empty() || value == false || value == 0;
 }
 
 std::optional<double> Keys::if_number(std::string_view keys) const {
