@@ -56,6 +56,8 @@ class Environment:
             launcher.write_text('#!/bin/sh\nCCACHE_BASEDIR=$(dirname "$PWD") exec ccache "$@"\n')
             launcher.chmod(0o755)
             self.variables["CMAKE_CXX_COMPILER_LAUNCHER"] = str(launcher)
+            # ccache goes by the compiler's name, and scikit-build-core would take Python's.
+            self.variables.setdefault("CXX", "c++")
 
     def run(self, program, *arguments):
         return run(self.bin / program, *arguments, cwd=self.folder, env=self.variables)
