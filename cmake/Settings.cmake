@@ -23,7 +23,18 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
-set(MOER_PLUGIN_DIR ${PROJECT_BINARY_DIR}/lib/moe_router)
+
+# The host finds a plugin by its name, in moe_router/ beside itself, in each configuration.
+get_property(multi_config GLOBAL PROPERTY GENERATOR_IS_MULTI_CONFIG)
+if(multi_config)
+  string(APPEND CMAKE_LIBRARY_OUTPUT_DIRECTORY /$<CONFIG>)
+endif()
+set(MOER_PLUGIN_DIR ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/moe_router)
+foreach(config ${CMAKE_BUILD_TYPE} ${CMAKE_CONFIGURATION_TYPES})
+  string(TOUPPER ${config} config)
+  set(CMAKE_${config}_POSTFIX "")
+  unset(CMAKE_LIBRARY_OUTPUT_DIRECTORY_${config})
+endforeach()
 
 # Contraction would fuse a multiply and an add on some CPUs only, and the bits would differ.
 set(moer_flags -Wall -Wextra -Wshadow -ffp-contract=off)
