@@ -48,6 +48,7 @@ constexpr Alias kAliases[] = {
     {"minicpm3", "minicpm"},
     {"minimax_m3", "minimax_m3_vl_text"},
     {"minimax_m3_mtp", "minimax_m3_vl_text"},
+    {"minimax_m3_text", "minimax_m3_vl_text"},
     {"minimax_m3_vl", "minimax_m3_vl_text"},
     {"mistral_large4", "mistral_large4_text"},
     {"mistral_large_4", "mistral_large4_text"},
@@ -77,6 +78,7 @@ constexpr std::string_view kCapacity = "it drops the tokens that exceed an exper
 constexpr Refusal kRefusals[] = {
     {"doge", "its experts, if it has any, are found by product keys"},
     {"muse_spark_dspark", "it is a draft model with dense layers, whatever its `moe` key holds"},
+    {"musespark1x_text", "no router reads its `moe` key; use the config of type muse_spark"},
     {"nllb-moe", kCapacity},
     {"switch_transformers", kCapacity},
     {"vitpose_backbone", "the caller names its expert, and no router does"},
