@@ -75,7 +75,7 @@ bool may_pass_over(moer_status status, const ResolvedConfig& config) {
 std::string_view how_to_build(std::string_view name) {
   if (name == "cuda") {
     return ". It is built only where nvcc 12 or later is found: put nvcc on PATH and build again, "
-           "with -DMOER_CUDA=ON, or for pip -Ccmake.define.MOER_CUDA=ON";
+           "with -DMOER_CUDA=ON, or for pip --config-settings=cmake.define.MOER_CUDA=ON";
   }
   return name == "xpu" ? ". It is built only where oneAPI's icpx is found" : "";
 }

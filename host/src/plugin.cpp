@@ -65,11 +65,10 @@ moer_get_plugin_fn open_library(const fs::path& path) {
     if (!library.has(MOER_PLUGIN_SYMBOL)) unavailable("does not export " MOER_PLUGIN_SYMBOL);
     return &library.get<const moer_plugin*()>(MOER_PLUGIN_SYMBOL);
   } catch (const std::system_error& failure) {
-    // Boost's text is "... (dlerror: REASON): Bad file descriptor", whatever the reason.
-    constexpr std::string_view kMark = "(dlerror: ";
+    // Boost's text is "... (dlerror...: REASON): Bad file descriptor", whatever the reason.
     std::string_view reason = failure.what();
-    if (const size_t mark = reason.find(kMark); mark != std::string_view::npos) {
-      reason.remove_prefix(mark + kMark.size());
+    if (const size_t mark = reason.find("(dlerror"); mark != std::string_view::npos) {
+      reason.remove_prefix(reason.find(": ", mark) + 2);
       reason = reason.substr(0, reason.rfind(')'));
     }
     const std::string own_name = path.string() + ": ";

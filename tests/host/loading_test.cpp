@@ -67,7 +67,7 @@ TEST_CASE("a faulty plugin is refused at create, with its path and the reason") 
   const std::vector<std::pair<std::string, std::string>> faults{
       {"other_abi", "has ABI major 2, wanted 1"},
       {"no_entry", "does not export moer_get_plugin"},
-      {"undefined_symbol", "undefined symbol: absent_function"},
+      {"undefined_symbol", "does not load: undefined symbol: absent_function"},
       {"no_table", "moer_get_plugin returned NULL"},
       {"no_route", "its table has no route"},
       {"tiny_table", "struct_size is 72, wanted at least 80"},
