@@ -162,7 +162,7 @@ TEST_CASE("a large top_k gives the reference's bits on short and long rows") {
 }
 
 // Runs the call on a stack of known bytes, and sees how many of them changed.
-size_t stack_used_by(const Router& router, const moer_route_args& args) {
+[[maybe_unused]] size_t stack_used_by(const Router& router, const moer_route_args& args) {
   constexpr unsigned char kUntouched = 0xA5;
   std::vector<unsigned char> stack(1 << 20, kUntouched);
   struct Job {
