@@ -1,13 +1,24 @@
-"""Generates from a model folder with SGLang's offline engine, and writes the result as JSON."""
+"""Generates from a model folder with SGLang's offline engine, and writes the result as JSON.
+
+serve_sglang.py MODEL RESULT [--routes]
+"""
 
 import json
 import sys
 from pathlib import Path
 
 import sglang
+from sglang.srt.state_capturer import base
+
+# SGLang page-locks its buffer of routes through CUDA, even on a CPU. Its workers import this too.
+allocate = base.ALLOC_MEMORY_FUNCS["cpu"]
+base.ALLOC_MEMORY_FUNCS["cpu"] = lambda *sizes, **options: allocate(
+    *sizes, **options | {"pin_memory": False}
+)
 
 if __name__ == "__main__":
-    model, result = sys.argv[1:]
+    model, result = sys.argv[1:3]
+    prompts, with_routes = [list(range(5, 25)), [200, 13, 77]], "--routes" in sys.argv
     engine = sglang.Engine(
         model_path=model,
         device="cpu",
@@ -18,14 +29,20 @@ if __name__ == "__main__":
         disable_overlap_schedule=True,
         max_total_tokens=512,
         log_level="info",
+        enable_return_routed_experts=with_routes,
     )
     outputs = engine.generate(
-        input_ids=[list(range(5, 25)), [200, 13, 77]],
+        input_ids=prompts,
         sampling_params={"temperature": 0, "max_new_tokens": 16, "ignore_eos": True},
         return_logprob=True,
+        return_routed_experts=with_routes,
     )
     steps = [step for output in outputs for step in output["meta_info"]["output_token_logprobs"]]
-    Path(result).write_text(
-        json.dumps({"logprobs": [step[0] for step in steps], "tokens": [step[1] for step in steps]})
-    )
+    generated = {
+        "logprobs": [step[0] for step in steps],
+        "tokens": [step[1] for step in steps],
+        "sequences": [a + b["output_ids"] for a, b in zip(prompts, outputs, strict=True)],
+        "routes": [output["meta_info"].get("routed_experts") for output in outputs],
+    }
+    Path(result).write_text(json.dumps(generated))
     engine.shutdown()

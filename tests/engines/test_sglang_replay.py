@@ -28,9 +28,9 @@ class Lora(torch.nn.Module):
 @pytest.fixture(scope="module")
 def rollout(minimax_m2, tmp_path_factory):
     result = tmp_path_factory.mktemp("rollout") / "result.json"
-    script = Path(__file__).with_name("rollout_sglang.py")
+    script = Path(__file__).with_name("serve_sglang.py")
     process = run_isolated(
-        script, minimax_m2, result, MOE_ROUTER_CONFIG="auto", TRITON_INTERPRET="0"
+        script, minimax_m2, result, "--routes", MOE_ROUTER_CONFIG="auto", TRITON_INTERPRET="0"
     )
     assert result.exists(), process.stdout
     return json.loads(result.read_text())
@@ -48,24 +48,23 @@ def model(minimax_m2):
 
 def replayed_logprobs(model, rollout):
     """Those of the generated tokens, from one batch that is padded on the left."""
-    sequences = [torch.tensor(each["tokens"]) for each in rollout]
+    sequences = [torch.tensor(each) for each in rollout["sequences"]]
     tokens = pad_sequence(sequences, batch_first=True, padding_value=-1, padding_side="left")
     mask, tokens = tokens >= 0, tokens.clamp(min=0)
-    routes = Routes.from_engine(model, [each["routed_experts"] for each in rollout], mask)
+    routes = Routes.from_engine(model, rollout["routes"], mask)
     with replay(model, routes) as drift:
         logits = model(
             tokens, attention_mask=mask, position_ids=mask.cumsum(1) - mask.long()
         ).logits
-    assert list(drift.forced.values()) == [mask.sum() - len(rollout)] * 2
+    assert list(drift.forced.values()) == [mask.sum() - len(sequences)] * 2
     logprobs = logits[:, :-1].log_softmax(-1).gather(2, tokens[:, 1:, None])[..., 0]
-    return logprobs[:, -len(rollout[0]["logprobs"]) :], drift
+    return logprobs[:, -len(rollout["tokens"]) // len(sequences) :].flatten(), drift
 
 
 def test_the_model_agrees_with_the_engine_on_its_routes_and_probabilities(model, rollout):
     logprobs, drift = replayed_logprobs(model, rollout)
     assert drift.rate == 0
-    wanted = torch.tensor([each["logprobs"] for each in rollout])
-    torch.testing.assert_close(logprobs, wanted, rtol=0, atol=1e-3)
+    torch.testing.assert_close(logprobs, torch.tensor(rollout["logprobs"]), rtol=0, atol=1e-3)
 
 
 def test_a_lora_step_on_the_engines_routes_lowers_the_loss(model, rollout):
