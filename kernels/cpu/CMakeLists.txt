@@ -39,7 +39,7 @@ target_include_directories(moer_simd_headers INTERFACE ..)
 target_include_directories(moer_simd_headers SYSTEM INTERFACE ${MOER_HIGHWAY_INCLUDE_DIR})
 target_compile_definitions(moer_simd_headers INTERFACE HWY_DISABLE_PCLMUL_AES)
 
-add_library(moer_simd STATIC isa.cpp)
+add_library(moer_simd STATIC highway_abort.cpp isa.cpp)
 target_link_libraries(moer_simd PUBLIC moer_simd_headers)
 
 add_subdirectory(select)

@@ -1,4 +1,6 @@
 // moe-router inside another CMake project.
+#include <dlfcn.h>
+
 #include <thread>
 
 #include "succeed.hpp"
@@ -65,6 +67,14 @@ TEST_CASE("a parent's program runs, and nothing else is built or installed") {
     succeed({MOER_CMAKE, "--install", parent.build(), "--prefix", prefix.path()});
     CHECK(read_file(parent.build() / "install_manifest.txt") == prefix.path() / "bin/client");
   }
+}
+
+TEST_CASE("a debug build's plugin has every symbol that it needs") {
+  const Parent parent;
+  parent.configure("add_subdirectory", "Debug");
+  parent.make("moe_router_cpu_generic");
+  const fs::path plugin = parent.build() / "moe_router/lib/moe_router/libmoe_router_cpu_generic.so";
+  CHECK(dlopen(plugin.c_str(), RTLD_NOW) != nullptr);
 }
 
 }  // namespace
