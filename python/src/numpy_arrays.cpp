@@ -66,7 +66,7 @@ class NumpyArrays final : public Arrays {
     nb::object& type = dtypes_.at(dtype);
     // NumPy knows bfloat16 only once ml_dtypes is imported, which the array that asks for it shows.
     if (!type.is_valid()) type = numpy_.attr("dtype")(kit::dtype_row(dtype).python);
-    nb::object array = empty_(shape.tuple(), type);
+    nb::object array = shape.size() == 1 ? empty_(shape[0], type) : empty_(shape.tuple(), type);
     const auto capsule = nb::borrow<nb::capsule>(array.attr(interface_));
     return {std::move(array), static_cast<const ArrayInterface*>(capsule.data())->data};
   }
