@@ -1,15 +1,13 @@
 """Expert parallelism over two gloo ranks on the loopback interface."""
 
-import datetime
-import os
-
 import torch
 import torch.distributed as dist
 
 from moe_router import Router
+from ranks import RANKS, on_two_ranks
 from support import SMALL, randn
 
-RANKS, EXPERTS, PHYSICAL, HIDDEN, TOKENS = 2, 8, 12, 16, 37
+EXPERTS, PHYSICAL, HIDDEN, TOKENS = 8, 12, 16, 37
 PER_RANK = PHYSICAL // RANKS
 # The logical expert in each physical slot. Four have a replica, on the other rank or the same one.
 HOSTED = [0, 1, 2, 3, 3, 7, 4, 5, 6, 7, 0, 1]
@@ -66,28 +64,15 @@ def serve(router, rows, physical_ids):
     return router.combine(outputs, torch.ones(len(rows), 1), plan)
 
 
-def run_rank(rank, router, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo",
-        init_method=f"file://{folder}/store",
-        rank=rank,
-        world_size=RANKS,
-        timeout=datetime.timedelta(minutes=5),
-    )
+def run_rank(rank, router):
     hidden = randn(TOKENS, HIDDEN)
-    torch.save(
-        [parallel_layer(router, hidden.split(split)[rank]) for split in SPLITS],
-        folder / f"{rank}.pt",
-    )
-    dist.destroy_process_group()
+    return [parallel_layer(router, hidden.split(split)[rank]) for split in SPLITS]
 
 
 def test_two_ranks_with_replicas_equal_one_process_even_when_one_is_idle(tmp_path):
     routing = {**SMALL, "use_correction_bias": True, "num_physical_experts": PHYSICAL}
     router = Router(routing=routing, backend="cpu_generic")
-    torch.multiprocessing.spawn(run_rank, (router, tmp_path), nprocs=RANKS)
+    ranks = on_two_ranks(run_rank, tmp_path, router)
 
     hidden = randn(TOKENS, HIDDEN)
     weights, ids = route(router, hidden)
@@ -96,7 +81,6 @@ def test_two_ranks_with_replicas_equal_one_process_even_when_one_is_idle(tmp_pat
     wanted = router.combine(outputs, weights, plan)
     plain = (run_experts(hidden.unsqueeze(1), ids) * weights.unsqueeze(-1)).sum(dim=1)
     torch.testing.assert_close(wanted, plain)
-    ranks = [torch.load(tmp_path / f"{rank}.pt") for rank in range(RANKS)]
     for (first, load), (second, _) in zip(*ranks, strict=True):
         assert torch.equal(torch.cat([first, second]), wanted)
         by_expert = torch.zeros(EXPERTS).index_add(0, torch.tensor(HOSTED), load.float())
