@@ -55,23 +55,34 @@ struct Stretch {
   int32_t first_slot, length;
 };
 
-// RunOf gives the counter of a slot's id: its expert, or L.
-template <class Id, class RunOf>
+// Finds a slot's counter from its id.
+template <class ExpertOf>
+struct RunOf {
+  ExpertOf expert_of;  // any number outside 0..L-1 for an empty slot
+  int32_t num_experts;
+
+  // The expert, or L. As unsigned, a negative number is past every expert too.
+  MOER_INLINE size_t operator()(auto id) const {
+    return std::min<std::make_unsigned_t<decltype(expert_of(id))>>(expert_of(id), num_experts);
+  }
+};
+
+template <class Id, class ExpertOf>
 class Planner {
  public:
-  Planner(const kit::PlanBatch& batch, const moer_plan_args& args, RunOf run_of)
+  Planner(const kit::PlanBatch& batch, const moer_plan_args& args, ExpertOf expert_of)
       : batch_(batch),
-        run_of_(run_of),
+        run_of_{expert_of, batch.num_experts},
         tasks_(tasks_for(batch.slots, args.pool)),
         copy_size_(counters_per_copy(batch.num_experts)),
         workspace_(static_cast<int32_t*>(args.workspace)) {}
 
   void run(const moer_thread_pool* pool) const {
     simd::parallel_for(pool, tasks_, [&](int64_t task, int32_t /*worker*/) { count(task); });
-    const bool drops_slots = scan();
+    const bool any_empty = scan();
     if (!batch_.sorted_slots && !batch_.slot_rows) return;
     const bool plain =
-        !drops_slots && batch_.slot_rows && batch_.sorted_slots && batch_.sorted_slots.stride == 1;
+        !any_empty && batch_.slot_rows && batch_.sorted_slots && batch_.sorted_slots.stride == 1;
     simd::parallel_for(pool, tasks_, [&](int64_t task, int32_t /*worker*/) {
       for_stretches(task, [&](const Stretch& stretch) {
         plain ? scatter<true>(stretch, counters(task)) : scatter<false>(stretch, counters(task));
@@ -112,7 +123,7 @@ class Planner {
     const int64_t apart = copies == 1 ? 0 : copy_size_;
     for_stretches(task, [&](const Stretch& stretch) {
       const Id* ids = ids_of(stretch);
-      const RunOf run_of = run_of_;
+      const auto run_of = run_of_;
       const int64_t length = stretch.length;
       int64_t i = 0;
       for (; i + kUnroll <= length; i += kUnroll) {
@@ -144,11 +155,11 @@ class Planner {
     return end_block * size;
   }
 
-  // Writes every output but the rows that hold slots. Returns whether any slot is left out.
+  // Writes every output but the rows that hold slots. Returns whether any slot is empty.
   [[nodiscard]] bool scan() const {
     // Slots that are left out get rows below 0.
     int32_t row = place_tasks(batch_.num_experts, batch_.empty_first ? 0 : INT32_MIN);
-    const bool drops_slots = row < 0 && row != INT32_MIN;
+    const bool any_empty = row != 0 && row != INT32_MIN;
     row = row > 0 ? close_run(kit::kNoExpert, 0, row) : 0;
     const kit::View counts = batch_.counts;
     const kit::View offsets = batch_.offsets;
@@ -165,18 +176,18 @@ class Planner {
     if (batch_.block_experts) {
       fill(batch_.block_experts, row / batch_.block_size, batch_.num_blocks, kit::kNoExpert);
     }
-    return drops_slots;
+    return any_empty;
   }
 
   // Gives kCount slots their rows, from the stretch's slot `at` on. kPlain: both outputs are there,
-  // sorted_slots has no stride, and every slot has a row.
+  // sorted_slots has no stride, and no slot is empty.
   template <bool kPlain, int kCount>
-  MOER_INLINE void scatter_some(const Stretch stretch, int32_t at, RunOf run_of,
+  MOER_INLINE void scatter_some(const Stretch stretch, int32_t at, RunOf<ExpertOf> run_of,
                                 int32_t* next_row) const {
     const Id* ids = ids_of(stretch) + at;
     size_t runs[kCount];
     int32_t rows[kCount];
-    for (int i = 0; i < kCount; ++i) runs[i] = run_of(ids[i]);
+    for (int i = 0; i < kCount; ++i) runs[i] = kPlain ? run_of.expert_of(ids[i]) : run_of(ids[i]);
     if (std::all_of(runs, runs + kCount, [&](size_t run) { return run == runs[0]; })) {
       // One addition, where each increment would wait for the one before.
       const int32_t first = std::exchange(next_row[runs[0]], next_row[runs[0]] + kCount);
@@ -205,7 +216,7 @@ class Planner {
 
   template <bool kPlain>
   void scatter(const Stretch stretch, int32_t* next_row) const {
-    const RunOf run_of = run_of_;
+    const auto run_of = run_of_;
     int32_t at = 0;
     for (; stretch.length - at >= kUnroll; at += kUnroll) {
       scatter_some<kPlain, kUnroll>(stretch, at, run_of, next_row);
@@ -214,7 +225,7 @@ class Planner {
   }
 
   const kit::PlanBatch& batch_;
-  RunOf run_of_;
+  RunOf<ExpertOf> run_of_;
   int64_t tasks_;
   int64_t copy_size_;
   int32_t* workspace_;
@@ -222,15 +233,11 @@ class Planner {
 
 template <class Id>
 void plan_ids(const kit::PlanBatch& batch, const moer_plan_args& args) {
-  const auto run = [&](auto run_of) {
-    Planner<Id, decltype(run_of)>(batch, args, run_of).run(args.pool);
+  const auto run = [&](auto expert_of) {
+    Planner<Id, decltype(expert_of)>(batch, args, expert_of).run(args.pool);
   };
-  // As unsigned, a negative id is past every expert too.
-  const auto held = [experts = batch.num_experts](auto id) {
-    return std::min<std::make_unsigned_t<decltype(id)>>(id, experts);
-  };
-  if (batch.map_size < 0) return run(held);
-  run([&batch, held](Id id) { return held(batch.expert_for(id)); });
+  if (batch.map_size < 0) return run([](Id id) { return id; });
+  run([&batch](Id id) { return batch.expert_for(id); });
 }
 
 }  // namespace
