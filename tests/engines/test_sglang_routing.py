@@ -276,7 +276,7 @@ def test_a_missing_way_in_stops_sglang():
 WITHOUT_NAMES = f"""
 import logging, torch
 from {topk.__package__} import hash_topk, topk
-import {topk.__package__}.fused_moe_triton.layer
+import {topk.__package__}.fused_moe_triton.layer, sglang.srt.multimodal.dsv41.vl_routing
 del hash_topk.HashTopK._forward_xpu, topk.StandardTopKOutputPacked
 logging.basicConfig(level=logging.INFO)
 {LOAD}
