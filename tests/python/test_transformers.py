@@ -210,6 +210,22 @@ def test_a_patched_model_follows_its_weights_and_can_be_copied(model, tmp_path):
     assert not any(map(calls_topk, copies))
 
 
+def test_a_model_and_its_patch_that_release_0_1_0_pickled_still_work(model):
+    """There the site itself stood in, and a Patch had three fields."""
+    patched = patch(model, experts=False)
+    wanted, sites = model(token_ids()).logits, patched._stand_ins
+    for site in sites:
+        site.module.forward = site
+    vars(patched).clear()
+    vars(patched).update(taken=GATES, left={}, _sites=sites)
+    model, patched = pickle.loads(pickle.dumps((model, patched)))
+    with record(model) as routes:
+        assert torch.equal(model(token_ids()).logits, wanted)
+    assert (tuple(routes.ids), patched.experts_left) == (GATES, {})
+    patched.undo()
+    assert calls_topk(model)
+
+
 def test_router_logits_are_still_reported(model):
     wanted = model(token_ids(), output_router_logits=True)
     patch(model)

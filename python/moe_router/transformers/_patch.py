@@ -40,6 +40,10 @@ class Patch:
         for stand_in in self._stand_ins:
             stand_in.remove()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        released = "_sites" in state  # 0.1.0 had only the first three fields
+        vars(self).update(vars(Patch(*state.values())) if released else state)
+
     def __enter__(self) -> Patch:
         return self
 
