@@ -1,6 +1,6 @@
 """Times one transformers model patched, and with each of transformers' experts implementations.
 
-python benchmarks/model_tokens.py [MODEL] [--dtype bfloat16] [--compile] [--tasks generate,prefill]
+python benchmarks/model_tokens.py [MODEL] [--dtype bfloat16] [--tasks generate,prefill]
 """
 
 import argparse
@@ -8,8 +8,10 @@ import copy
 import functools
 import json
 import statistics
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from timing import Times, cpu_name, in_turns, median_us, ratio
 
 PROMPT = "A mixture-of-experts layer sends each token to a few of its experts, because"
 PATCHED = "patched"
+MOST_TOKENS = 4096
 
 
 def variants(model: Any, implementations: list[str]) -> tuple[dict[str, Any], tuple[str, ...]]:
@@ -32,10 +35,51 @@ def variants(model: Any, implementations: list[str]) -> tuple[dict[str, Any], tu
     return models, patch(models[PATCHED]).taken
 
 
-def compile_blocks(model: Any, routers: tuple[str, ...]) -> None:
-    """Each MoE block by itself, so that one graph serves every layer."""
-    for name in routers:
-        model.get_submodule(name.rpartition(".")[0]).compile(fullgraph=True, dynamic=False)
+class Relay:
+    """A streamer that stops its `generate` after each token, until the others have had a turn."""
+
+    def __init__(self, clock: Callable[[], float], mine: Any, following: Any) -> None:
+        self._clock, self._mine, self._following = clock, mine, following
+        self._seconds = 0.0
+
+    def time(self, generate: Callable[["Relay"], None]) -> float:
+        self._start()
+        try:
+            generate(self)
+            return self._seconds + self._clock()
+        finally:
+            self._following.release(MOST_TOKENS)  # so that none waits for one that failed
+
+    def put(self, _tokens: object) -> None:
+        self._seconds += self._clock()
+        self._following.release()
+        self._start()
+
+    def end(self) -> None:
+        pass
+
+    def _start(self) -> None:
+        self._mine.acquire()
+        self._seconds -= self._clock()
+
+
+def token_by_token(
+    contenders: dict[str, Callable[[Relay], None]], rounds: int, clock: Callable[[], float]
+) -> Times:
+    """Whole generations that take turns at every token, after one round to warm up.
+
+    A shared machine's speed drifts by more than the gain within one generation.
+    """
+    times: Times = {name: [] for name in contenders}
+    with ThreadPoolExecutor(len(contenders)) as pool:
+        for round_ in range(rounds + 1):
+            batons = [threading.Semaphore(0) for _ in contenders]
+            relays = map(functools.partial(Relay, clock), batons, [*batons[1:], batons[0]])
+            running = pool.map(Relay.time, relays, contenders.values())
+            batons[round_ % len(batons)].release()
+            for name, seconds in zip(contenders, running, strict=True):
+                times[name].append(seconds)
+    return {name: each[1:] for name, each in times.items()}
 
 
 def summary(times: Times) -> dict[str, Any]:
@@ -86,40 +130,33 @@ def main() -> None:
     parser.add_argument(
         "--against", default="grouped_mm,eager", help="or batched_mm; on a CPU auto is grouped_mm"
     )
-    parser.add_argument("--compile", action="store_true", help="every contender's MoE blocks")
     options = parser.parse_args()
-    if options.compile and "routers" in options.tasks:
-        parser.error("a compiled block has no router to time: give --tasks generate,prefill")
 
     torch.set_num_threads(options.threads)
     torch.set_grad_enabled(False)
     loaded = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
     models, routers = variants(loaded, options.against.split(","))
-    if options.compile:
-        for model in models.values():
-            compile_blocks(model, routers)
     prompt = AutoTokenizer.from_pretrained(options.model)(PROMPT, return_tensors="pt")
     long_prompt = prompt.input_ids.repeat(1, options.prefill)[:, : options.prefill]
     generated: dict[str, torch.Tensor] = {}
 
-    def generate(name: str) -> None:
+    def generate(name: str, relay: Relay) -> None:
         count = options.tokens
         generated[name] = models[name].generate(
-            **prompt, do_sample=False, min_new_tokens=count, max_new_tokens=count
+            **prompt, do_sample=False, min_new_tokens=count, max_new_tokens=count, streamer=relay
         )
 
     def prefill(name: str) -> None:
         models[name](long_prompt, logits_to_keep=1)
 
-    def turns(task: Callable[[str], None]) -> Times:
-        # One thread's CPU time leaves out whatever else the machine runs.
-        clock = time.thread_time if options.threads == 1 else time.perf_counter
-        contenders = {name: functools.partial(task, name) for name in models}
-        return in_turns(contenders, options.rounds, clock, seconds=0)
+    def each_model(task: Callable[..., None]) -> dict[str, Any]:
+        return {name: functools.partial(task, name) for name in models}
 
+    # One thread's CPU time leaves out whatever else the machine runs.
+    clock = time.thread_time if options.threads == 1 else time.perf_counter
     tasks = {
-        "generate": lambda: turns(generate),
-        "prefill": lambda: turns(prefill),
+        "generate": lambda: token_by_token(each_model(generate), options.rounds, clock),
+        "prefill": lambda: in_turns(each_model(prefill), options.rounds, clock, seconds=0),
         "routers": lambda: time_routers(
             models, routers, 3 * options.rounds, prompt.input_ids[:, :1]
         ),
