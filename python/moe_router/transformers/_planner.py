@@ -121,7 +121,7 @@ class Planner:
 
     def _open(self, routing: dict[str, Any], device: str, needed: tuple[str, ...]) -> Router:
         """Asks only for what the model uses, and then without each part that a backend may lack."""
-        parts = [_REPLAY_USES]
+        parts: list[tuple[str, ...]] = [_REPLAY_USES]
         if self._wants_experts or (self._wants_experts is None and device == "cpu"):
             parts.append(_experts.OPERATIONS)
         if self._settings.get("exact_gate"):
