@@ -3,9 +3,9 @@
 import itertools
 
 import torch
-from timing import cpu_name, in_turns, ratio
 
 from moe_router import Router
+from timing import cpu_name, in_turns, ratio
 
 SHAPES = [(256, 7168), (128, 2048)]
 BATCHES = [1, 16, 256, 4096]

@@ -9,7 +9,6 @@ from types import ModuleType
 
 import numpy as np
 import pytest
-from support import ROOT
 
 from moe_router import InvalidArgumentError, Router, RouterError, UnsupportedError, sglang, vllm
 from moe_router._engines import hooking, read_config
@@ -18,6 +17,7 @@ from moe_router._engines.gates import GateLayer
 from moe_router._engines.routers import Custom, Routers
 from moe_router._engines.sglang_rules import Finish, HashLayer, TopKLayer
 from moe_router._engines.vllm_rules import RouterLayer
+from support import ROOT
 
 GROUPS = {"grouped": True, "num_expert_group": 4, "topk_group": 2}
 OWN = "the model has its own routing function"
