@@ -83,6 +83,8 @@ class Arrays {
   // A copy that the ABI can describe.
   [[nodiscard]] virtual nb::object compact(nb::handle array) const = 0;
   [[nodiscard]] virtual Allocation empty(const Extents& shape, moer_dtype dtype) const = 0;
+  // Comes before a call writes an output, whoever allocated it.
+  virtual void expect_writing(const moer_tensor& /*output*/) const {}
 
   // Whether the library must see a call on these arrays, to trace or differentiate it.
   [[nodiscard]] virtual bool watches(std::span<const nb::handle> /*arrays*/) const { return false; }

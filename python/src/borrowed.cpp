@@ -93,6 +93,7 @@ const moer_tensor* Borrowed::take(const Arrays& arrays, nb::handle array, const 
     if (!tensor) throw OpaqueTensor(name);
   }
   tensor_ = *tensor;
+  if (wanted.role == kit::Role::kOutput) arrays.expect_writing(tensor_);
   return &tensor_;
 }
 
@@ -104,6 +105,7 @@ const moer_tensor* Borrowed::make(const Arrays& arrays, moer_dtype dtype, const 
   owned_ = std::move(made.array);
   tensor_ = columns ? matrix(made.data, dtype, rows.product(), *columns)
                     : vector(made.data, dtype, rows.product());
+  arrays.expect_writing(tensor_);
   return &tensor_;
 }
 

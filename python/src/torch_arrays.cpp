@@ -85,8 +85,13 @@ class TorchArrays final : public Arrays {
     nb::object tensor =
         empty_strided_(nb::object(last_sizes_), nb::object(last_strides_), dtypes_.at(dtype));
     void* data = data_of(tensor, "an output");
-    if (on_cpu()) advise_huge_pages(data, shape.product() * kit::size_of(dtype));
     return {std::move(tensor), data};
+  }
+
+  // A buffer that Inductor gives is as new as one of ours.
+  void expect_writing(const moer_tensor& output) const override {
+    if (output.rank != 2 || output.row_stride != output.shape[1] || !on_cpu()) return;
+    advise_huge_pages(output.data, output.shape[0] * output.shape[1] * kit::size_of(output.dtype));
   }
 
   [[nodiscard]] bool watches(std::span<const nb::handle> arrays) const override {

@@ -98,8 +98,10 @@ def test_rows_keep_their_type(array, router, dtype):
 @pytest.mark.skipif(
     not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="Linux has no huge pages here"
 )
-def test_a_large_output_asks_for_huge_pages(router):
-    rows = router.permute(torch.ones(1024, 4100), router.plan(torch.eye(1024, 2).int()))
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_large_output_asks_for_huge_pages(router, compiled):
+    permute = torch.compile(router.permute, fullgraph=True) if compiled else router.permute
+    rows = permute(torch.ones(1024, 4100), router.plan(torch.eye(1024, 2).int()))
     mappings = re.findall(
         r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
     )
