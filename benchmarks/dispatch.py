@@ -33,7 +33,9 @@ def unchanged(rows: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
 
 
 def our_stage(router: Router) -> Stage:
-    def stage(hidden: torch.Tensor, logits: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def stage(
+        hidden: torch.Tensor, logits: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         weights, ids = router.route(logits, correction_bias=bias)
         plan = router.plan(ids)
         return router.combine(router.permute(hidden, plan), weights, plan)
@@ -56,7 +58,9 @@ def transformers_stage(router: Router) -> Stage:
         _is_expert_parallel=False,
     )
 
-    def stage(hidden: torch.Tensor, logits: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def stage(
+        hidden: torch.Tensor, logits: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         weights, ids = route(logits, bias)
         return moe.grouped_mm_experts_forward(experts, hidden, ids, weights)
 
@@ -105,9 +109,9 @@ def parts_row(name: str, router: Router, tokens: int) -> str:
             "plan": lambda: router.plan(ids),
             "skewed": lambda: router.plan(one_expert),
             "sort": sort_and_count,
-            # permute and its peer both fault in a new tensor's pages; combine writes few.
+            # Both fill new memory, and NumPy asks for huge pages as we do. torch's clone doesn't.
             "permute": lambda: router.permute(hidden, plan),
-            "clone": rows.clone,
+            "clone": rows.view(torch.int16).numpy().copy,
             "combine": lambda: router.combine(rows, weights, plan),
             "copy": lambda: spare.copy_(rows),
         },
