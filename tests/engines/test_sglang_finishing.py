@@ -13,6 +13,8 @@ from sglang.srt.layers.moe.utils import MoeA2ABackend, MoeRunnerBackend
 from sglang.srt.state_capturer import routed_experts
 from sglang_support import GROUPS, compare, make_config, native_select
 
+from moe_router._engines import sglang_release
+
 # Before, SGLang takes these steps only on a GPU.
 pytestmark = [pytest.mark.usefixtures("sglang_worker"), since("sglang", 0, 5, 23)]
 
@@ -161,3 +163,15 @@ def test_a_call_that_sglang_fuses_with_quantizing_stays_with_it(our_calls, caplo
         route_quant_handoff.clear()
     assert torch.equal(ours.topk_ids, native_select(*batch(), config).topk_ids)
     assert not our_calls and "also quantizes" in caplog.text
+
+
+@since("sglang", 1, 0, 1)
+@pytest.mark.parametrize("biased", [True, False])
+def test_data_parallel_padding_stays_with_the_router_that_masks_it(
+    biased, our_calls, own_steps, monkeypatch, caplog
+):
+    monkeypatch.setattr(sglang_release, "_ON_CUDA", True)
+    monkeypatch.setattr(topk, "_resolve_dp_real_rows", lambda: torch.tensor([3, 5]))
+    topk.select_experts(*batch(), make_config(biased=biased, **GROUPS))
+    assert own_steps and bool(our_calls) != biased
+    assert ("data-parallel ranks' padding" in caplog.text) == biased

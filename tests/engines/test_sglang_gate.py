@@ -6,11 +6,11 @@ import pkgutil
 import pytest
 import torch
 import transformers
-from engine_support import compiled_graphs, exact_logits
+from engine_support import compiled_graphs, exact_logits, since
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang_support import TINY, build_model, tiny_qwen
 
-from moe_router._engines import gates, sglang_gates, sglang_hooks
+from moe_router._engines import gates, sglang_gates, sglang_hooks, sglang_release
 
 pytestmark = pytest.mark.usefixtures("sglang_worker")
 
@@ -108,3 +108,13 @@ def test_a_gate_that_is_not_a_plain_product_is_left_with_the_reason():
     quantized = torch.nn.Module()
     quantized.weight = torch.zeros(8, 300, dtype=torch.int8)
     assert take(quantized) == "its weight is quantized"
+
+
+@since("sglang", 1, 0, 1)
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_block_that_may_take_megagate_is_named(asked, monkeypatch):
+    from sglang.srt.models.deepseek_v2 import DeepseekV2MoE
+
+    monkeypatch.setenv("SGLANG_OPT_DEEPGEMM_MEGA_GATE", str(int(asked)))
+    assert sglang_release.uses_mega_gate(DeepseekV2MoE.__new__(DeepseekV2MoE)) == asked
+    assert not sglang_release.uses_mega_gate(Block(torch.nn.Linear(4, 8)))

@@ -129,14 +129,33 @@ def call_needs_own_steps() -> bool:
     if _simulations[0].get() or _simulations[1].get():
         return True
     # From 1.0 it masks each data-parallel rank's padding, and counts the load as it places.
-    return (
-        _ON_CUDA
-        and hasattr(topk, "_resolve_dp_real_rows")
-        and (
-            topk._resolve_dp_real_rows() is not None
-            or recorder().get_current_pass_count_buffer() is not None
-        )
+    return _has_dp_padding() or (
+        _masks_dp_rows() and recorder().get_current_pass_count_buffer() is not None
     )
+
+
+def call_masks_dp_padding_too(config: Any) -> bool:
+    """Whether SGLang's router for this layer also empties the data-parallel ranks' padding."""
+    if not _has_dp_padding():
+        return False
+    if config.use_grouped_topk:
+        return config.correction_bias is not None
+    fused = not config.torch_native and config.custom_routing_function is None
+    return fused and config.scoring_func in ("sigmoid", "sqrtsoftplus")
+
+
+def _masks_dp_rows() -> bool:
+    return _ON_CUDA and hasattr(topk, "_resolve_dp_real_rows")
+
+
+def _has_dp_padding() -> bool:
+    return _masks_dp_rows() and topk._resolve_dp_real_rows() is not None
+
+
+def uses_mega_gate(block: Any) -> bool:
+    """Whether the user has asked for DeepGEMM's fused gate, and this block has a path to it."""
+    asked = getattr(getattr(topk, "envs", None), "SGLANG_OPT_DEEPGEMM_MEGA_GATE", None)
+    return asked is not None and bool(asked.get()) and hasattr(type(block), "mega_gate_supported")
 
 
 def call_quantizes_too() -> bool:

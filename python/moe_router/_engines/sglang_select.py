@@ -103,6 +103,9 @@ def _site(
     if release.call_quantizes_too():
         routers.report_call_left("SGLang's kernel also quantizes the experts' input")
         return None
+    if bias_by != "token" and release.call_masks_dp_padding_too(config):
+        routers.report_call_left("SGLang's kernel also masks the data-parallel ranks' padding")
+        return None
     can_finish = (
         release.CAN_FINISH
         and (placement is None or placement.ep_dispatch_algorithm in PLACEMENTS)
