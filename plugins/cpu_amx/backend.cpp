@@ -1,11 +1,12 @@
-// The backend that multiplies bf16 gates with oneDNN.
+// The backend that multiplies bf16 gates on AMX, or with AVX-512's bf16 instructions.
 #include "moe_router/kit/backend.hpp"
 
 #include "cpu/dispatch/dispatcher.hpp"
 #include "cpu/gate/router.hpp"
-#include "cpu_amx/in_place_gate.hpp"
 #include "cpu_amx/machine.hpp"
 #include "cpu_amx/prepared_gate.hpp"
+#include "cpu_amx/slab_gate.hpp"
+#include "cpu_amx/tile_gate.hpp"
 
 namespace moe_router::cpu_amx {
 namespace {
@@ -30,41 +31,54 @@ class Backend : public cpu_gate::Router, public cpu_dispatch::Dispatcher {
   }
 
   [[nodiscard]] std::unique_ptr<Gate> prepare_gate(const moer_gate_args& args) const {
-    if (!suits_onednn(args.gate_weight)) return Router::prepare_gate(args);
-    return std::make_unique<PreparedGate>(args, kernel(), slabs_->unit());
+    if (!suits_unit(args.gate_weight)) return Router::prepare_gate(args);
+    return std::make_unique<PreparedGate>(args, kernel(), *unit_);
   }
 
   [[nodiscard]] kit::WorkspaceNeed workspace(const moer_workspace_args& args) const {
-    if (!suits_onednn(args.gate_weight)) return Router::workspace(args);
-    return Router::workspace(args, InPlaceGate(*args.gate_weight, nullptr, kernel(), *slabs_));
+    if (!suits_unit(args.gate_weight)) return Router::workspace(args);
+    return in_place(*args.gate_weight, nullptr,
+                    [&](const cpu_gate::Gate& gate) { return Router::workspace(args, gate); });
   }
 
   void route(const moer_route_args& args) const {
-    if (!suits_onednn(args.gate_weight)) return Router::route(args);
-    Router::route(args, InPlaceGate(*args.gate_weight, args.gate_bias, kernel(), *slabs_));
+    if (!suits_unit(args.gate_weight)) return Router::route(args);
+    in_place(*args.gate_weight, args.gate_bias,
+             [&](const cpu_gate::Gate& gate) { Router::route(args, gate); });
   }
 
   void logits(const moer_logits_args& args) const {
-    if (!suits_onednn(args.gate_weight)) return Router::logits(args);
-    Router::logits(args, InPlaceGate(*args.gate_weight, args.gate_bias, kernel(), *slabs_));
+    if (!suits_unit(args.gate_weight)) return Router::logits(args);
+    in_place(*args.gate_weight, args.gate_bias,
+             [&](const cpu_gate::Gate& gate) { Router::logits(args, gate); });
   }
 
  private:
   Backend(const kit::Device& device, const moer_routing& routing, const Machine& machine)
       : Router(routing, machine.isa, device.exact_gate()), Dispatcher(isa()), machine_(machine) {
-    // A handful of experts take a narrower kernel, whose panels oneDNN can't read.
-    if (machine.unit && kernel().lanes == kPanelLanes) {
-      slabs_ = &slab_products(*machine.unit);
-    }
+    // A handful of experts take a narrower kernel, whose panels the unit can't read.
+    if (!machine_.unit || kernel().lanes != kPanelLanes) return;
+    unit_ = &*machine_.unit;
+    run_first_product();
+    if (!unit_->is_amx) slabs_ = &slab_products(*unit_);
   }
 
-  // In f32 oneDNN has no instruction that our kernel lacks.
-  [[nodiscard]] bool suits_onednn(const moer_tensor* weight) const {
-    return weight != nullptr && weight->dtype == MOER_BF16 && slabs_ != nullptr;
+  // For other types the CPU has no instruction that our kernel lacks.
+  [[nodiscard]] bool suits_unit(const moer_tensor* weight) const {
+    return weight != nullptr && weight->dtype == MOER_BF16 && unit_ != nullptr;
+  }
+
+  template <class Use>
+  std::invoke_result_t<Use, const cpu_gate::Gate&> in_place(const moer_tensor& weight,
+                                                            const moer_tensor* bias,
+                                                            const Use& use) const {
+    if (unit_->is_amx) return use(TileGate(weight, bias, kernel()));
+    return use(SlabGate(weight, bias, kernel(), *slabs_));
   }
 
   Machine machine_;
-  const Matmuls* slabs_ = nullptr;  // null if oneDNN is not used
+  const MatrixUnit* unit_ = nullptr;  // machine_'s, if this router uses it
+  const Matmuls* slabs_ = nullptr;
 };
 
 }  // namespace

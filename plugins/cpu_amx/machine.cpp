@@ -13,8 +13,8 @@ namespace moe_router::cpu_amx {
 namespace {
 
 // AMX's peak is 16 times that of two 512-bit multiply-add units, and loading tiles takes its share.
-constexpr MatrixUnit kAmx{.speedup = 8};
-constexpr MatrixUnit kDotProducts{.speedup = 2};
+constexpr MatrixUnit kAmx{.speedup = 8, .is_amx = true};
+constexpr MatrixUnit kDotProducts{.speedup = 2, .is_amx = false};
 
 bool cpu_has_amx() {
   constexpr unsigned kAmxBf16AndTiles = 1U << 22 | 1U << 24;  // in EDX of CPUID leaf 7

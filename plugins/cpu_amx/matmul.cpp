@@ -1,13 +1,13 @@
 #include "cpu_amx/matmul.hpp"
 
 #include <array>
+#include <atomic>
 #include <cstring>
 
 namespace moe_router::cpu_amx {
 namespace {
 
-constexpr std::array<int64_t, 13> kRowCounts{2,  4,   8,   16,  32,  48,      64,
-                                             96, 128, 160, 192, 224, kMaxRows};
+constexpr std::array<int64_t, 11> kRowCounts{8, 16, 32, 48, 64, 96, 128, 160, 192, 224, kMaxRows};
 
 // The family of kernels that read packed panels in place. The others are far slower than ours.
 constexpr std::string_view kFastKernels = "brg";
@@ -85,6 +85,22 @@ bool Matmul::run(const void* hidden, const void* panels, float* logits,
                                  arguments.data()) == dnnl_success;
 } catch (const std::exception&) {
   return false;
+}
+
+void run_first_product() {
+  static constinit std::atomic<bool> done;
+  if (done) return;
+  constexpr MatmulShape kShape{1024, cpu_gate::kMaxPanelWidth, cpu_gate::kMaxPanelWidth};
+  const std::optional<Matmul> matmul = Matmul::compile(kRowUnit, kShape);
+  if (!matmul) return;
+  const std::vector<uint16_t> zeros(kShape.columns * std::max(kRowUnit, kShape.experts));
+  std::vector<float> logits(kRowUnit * kShape.experts);
+  std::vector<std::byte> scratch(matmul->scratch_size());
+  const CompileGuard guard;
+  if (!matmul->run(zeros.data(), zeros.data(), logits.data(), scratch.data())) {
+    throw Error(MOER_UNAVAILABLE, "oneDNN could not run a first product");
+  }
+  done = true;
 }
 
 Matmuls::Matmuls(const MatrixUnit& unit, const MatmulShape& shape, int64_t min_rows,

@@ -20,6 +20,7 @@ constexpr int64_t kMaxRows = 256;
 // The instructions that oneDNN has and our kernel lacks.
 struct MatrixUnit {
   int speedup;
+  bool is_amx;
 
   // The time of one call, counted in our own kernel's multiply-adds.
   [[nodiscard]] int64_t cost(int64_t products) const {
@@ -55,6 +56,10 @@ class Matmul {
   Owned<dnnl_primitive_desc> description_;
   Owned<dnnl_primitive> primitive_;
 };
+
+// oneDNN compiles its last small kernels in the first product that it runs. Within `route`, that
+// could neither fail cleanly nor be safe from fork.
+void run_first_product();
 
 // Products of one shape for a few row counts. Each takes about a millisecond to compile, so blocks
 // are padded to fit.

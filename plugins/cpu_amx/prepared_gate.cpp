@@ -6,8 +6,8 @@ namespace {
 using cpu_gate::Block;
 using cpu_gate::Panels;
 
-// One row is bound by reading the weight, where oneDNN only adds its fixed cost.
-constexpr int64_t kMinRows = 2;
+// Fewer rows are bound by reading the weight, which oneDNN does up to a fifth slower than we do.
+constexpr int64_t kMinRows = 8;
 
 // Bounds a worker's copy of its hidden states when rows are very long.
 constexpr int64_t kMaxStagedBytes = 8 << 20;

@@ -18,7 +18,7 @@ void check_every_shape_of_product(const CpuPlugin& plugin) {
   for (const int64_t tokens : {1, 2, 3, 16, 17, 97, 255, 257}) {
     plugin.route(gate_case({tokens, 128, 1024}));
   }
-  plugin.route(gate_case({2, 256, 2048}));
+  plugin.route(gate_case({8, 256, 2048}));
   plugin.route(gate_case({130, 125, 2001, MOER_BF16, MOER_BF16, 3}));
   plugin.route(gate_case({120, 190, 1024, MOER_BF16, MOER_BF16, 1}), 4);
   plugin.route(gate_case({70, 16, MOER_MAX_HIDDEN_SIZE}));
@@ -54,9 +54,12 @@ bool ran(const std::string& log, const std::string& kernel, const std::string& s
   return false;
 }
 
-void check_kernel(const std::string& log, const std::string& kernel) {
-  CHECK_MESSAGE(ran(log, kernel, "64x512:512x128"), log);
-  CHECK_MESSAGE(ran(log, kernel, "256x1024:1024x64"), log);
+constexpr const char* kPreparedShape = "64x512:512x128";
+constexpr const char* kSlabShape = "256x1024:1024x64";
+
+CpuPlugin reading_in_place(CpuPlugin plugin) {
+  plugin.in_place = true;
+  return plugin;
 }
 
 }  // namespace
@@ -80,14 +83,42 @@ TEST_CASE("child: large products" * doctest::skip()) {
   test.gate_form = GateForm::kInPlace;
   cpu_amx().route(test);
 }
-TEST_CASE("large bf16 products take oneDNN's AMX kernels, prepared and in place") {
+TEST_CASE("on AMX a large product takes oneDNN's kernels, unless the weight is in place") {
   if (!can_run_amx()) return skip("cpu_amx on AMX", kNoAmx);
-  check_kernel(run_child("large products", on_amx({kVerbose})), "brg:avx512_core_amx");
+  const std::string log = run_child("large products", on_amx({kVerbose}));
+  CHECK_MESSAGE(ran(log, "brg:avx512_core_amx", kPreparedShape), log);
+  CHECK_MESSAGE(!contains(log, kSlabShape), log);
 }
-TEST_CASE("on AMD's CPUs they take its bf16 kernels") {
+TEST_CASE("on AMD's CPUs it takes oneDNN's bf16 kernels, prepared and in place") {
   if (!has_fast_dot_products())
     return skip("cpu_amx on AVX-512 bf16", "this is no AMD CPU with it");
-  check_kernel(run_child("large products", {kVerbose}), "brg:avx512_core_bf16");
+  const std::string log = run_child("large products", {kVerbose});
+  CHECK_MESSAGE(ran(log, "brg:avx512_core_bf16", kPreparedShape), log);
+  CHECK_MESSAGE(ran(log, "brg:avx512_core_bf16", kSlabShape), log);
+}
+
+// Either side may be the packed one, end within a tile, or be shared among threads.
+TEST_CASE("child: tiles" * doctest::skip()) {
+  const CpuPlugin plugin = reading_in_place(cpu_amx());
+  for (const int64_t experts : {15, 16, 17, 33, 48}) {
+    for (const int64_t tokens : {3, 16, 17, 33, 49}) {
+      for (const int64_t columns : {1, 32, 95}) {
+        plugin.route(gate_case({tokens, experts, columns, MOER_BF16, MOER_BF16, tokens % 2}));
+      }
+    }
+  }
+  for (const int64_t tokens : {5, 16, 17, 40}) plugin.route(gate_case({tokens, 130, 4100}), 3);
+  plugin.route(gate_case({256, 257, 1030}));  // in several runs of columns
+  plugin.route(gate_case({256, 241, 1030}));
+
+  // AMX rounds in its own way, which shows that it ran.
+  const Case decode = gate_case({3, 32, 512});
+  CHECK_FALSE((plugin.route(decode) ==
+               reading_in_place(CpuPlugin(shipped_plugin("cpu_generic"))).route(decode)));
+}
+TEST_CASE("in place, AMX's tiles serve every edge of a product") {
+  if (!can_run_amx()) return skip("cpu_amx on AMX", kNoAmx);
+  run_child("tiles", on_amx());
 }
 
 // Where oneDNN has nothing to gain, cpu_amx is cpu_generic: the same bits from the same workspace.
@@ -110,9 +141,12 @@ TEST_CASE("child: as cpu_generic" * doctest::skip()) {
     Case exact = large(64, MOER_BF16);
     exact.exact_gate = true;
     check_same(cpu_amx(), exact);
+    Case few_rows = gate_case({form == GateForm::kPrepared ? 7 : 2, 128, 2048});
+    few_rows.gate_form = form;
+    check_same(cpu_amx(), few_rows);
   }
 }
-TEST_CASE("other types, few experts, max_isa and exact_gate take cpu_generic's kernel") {
+TEST_CASE("other types, few experts or rows, max_isa and exact_gate take cpu_generic's kernel") {
   if (!can_run_amx()) return skip("cpu_amx on AMX", kNoAmx);
   run_child("as cpu_generic", on_amx());
 }

@@ -122,10 +122,9 @@ void multiply_in_place(const kit::View& weight, const Block& block) {
   });
 }
 
-void pack_bf16(const kit::View& weight, const Block& block, int64_t expert, int64_t column,
-               int64_t columns, std::byte* panel) {
-  transpose_panel<Bf16>(weight, block, expert, kMaxPanelWidth / kLanes, column, columns, panel,
-                        kMaxPanelWidth);
+void pack_bf16(const kit::View& weight, const Block& block, int64_t expert, int64_t width,
+               int64_t column, int64_t columns, std::byte* panel) {
+  transpose_panel<Bf16>(weight, block, expert, width / kLanes, column, columns, panel, width);
 }
 
 }  // namespace

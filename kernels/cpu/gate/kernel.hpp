@@ -54,10 +54,10 @@ struct Kernel {
   bool fuses;     // whether a multiply-add rounds once
   void (*multiply_packed)(const Panels& weight, const Block& block);
   void (*multiply_in_place)(const kit::View& weight, const Block& block);
-  // Transposes `columns` of the kMaxPanelWidth experts from `expert` on into a full-width panel.
-  // The weight is bf16, and `columns` a multiple of kColumnMultiple.
-  void (*pack_bf16)(const kit::View& weight, const Block& block, int64_t expert, int64_t column,
-                    int64_t columns, std::byte* panel);
+  // Transposes `columns` of the `width` experts from `expert` on into a panel of that width. The
+  // weight is bf16, `width` a multiple of `lanes`, and `columns` one of kColumnMultiple.
+  void (*pack_bf16)(const kit::View& weight, const Block& block, int64_t expert, int64_t width,
+                    int64_t column, int64_t columns, std::byte* panel);
 };
 
 // The quickest kernel for this many experts. If `exact`, it fuses.

@@ -1,4 +1,4 @@
-#include "cpu_amx/in_place_gate.hpp"
+#include "cpu_amx/slab_gate.hpp"
 
 #include <atomic>
 #include <functional>
@@ -18,20 +18,6 @@ constexpr int64_t kSlabBytes = kSlabExperts * kRowBytes;
 constexpr int64_t kPackingRows = 8;
 constexpr int64_t kMinRows = kPackingRows + 1;
 
-// oneDNN compiles its last small kernels in the first product that it runs, where that could
-// neither fail cleanly nor be safe from fork.
-void run_once(const Matmuls& slabs) {
-  const Matmul* matmul = slabs.holding(1);
-  if (matmul == nullptr) return;
-  const std::vector<std::byte> zeros(std::max(kSlabBytes, matmul->rows() * kRowBytes));
-  std::vector<float> logits(matmul->rows() * kSlabExperts);
-  std::vector<std::byte> scratch(slabs.scratch_size());
-  const CompileGuard guard;
-  if (!matmul->run(zeros.data(), zeros.data(), logits.data(), scratch.data())) {
-    throw Error(MOER_UNAVAILABLE, "oneDNN could not run a first product");
-  }
-}
-
 }  // namespace
 
 // A static's own guard would stay locked in a child that is forked meanwhile.
@@ -40,25 +26,24 @@ const Matmuls& slab_products(const MatrixUnit& unit) {
   if (const Matmuls* found = shared) return *found;
   auto made = std::make_unique<const Matmuls>(
       unit, MatmulShape{kSlabColumns, kSlabExperts, kSlabExperts}, kMinRows, kMaxRows);
-  run_once(*made);
   const Matmuls* earlier = nullptr;
   return shared.compare_exchange_strong(earlier, made.get()) ? *made.release() : *earlier;
 }
 
 // oneDNN's own scratch, then the slab, its hidden states, and its share of the logits.
-int64_t InPlaceGate::scratch_size(int64_t rows) const {
-  const int64_t own = cpu_gate::InPlaceGate::scratch_size(rows);
+int64_t SlabGate::scratch_size(int64_t rows) const {
+  const int64_t own = InPlaceGate::scratch_size(rows);
   if (rows < kMinRows) return own;
   const int64_t bytes_per_row = kRowBytes + kSlabExperts * int64_t{sizeof(float)};
   return std::max(own,
                   slabs_.scratch_size() + kSlabBytes + slabs_.padded_rows(rows) * bytes_per_row);
 }
 
-void InPlaceGate::multiply(const Block& block) const noexcept {
-  if (!multiply_with_onednn(block)) cpu_gate::InPlaceGate::multiply(block);
+void SlabGate::multiply(const Block& block) const noexcept {
+  if (!multiply_with_onednn(block)) InPlaceGate::multiply(block);
 }
 
-bool InPlaceGate::multiply_with_onednn(const Block& block) const {
+bool SlabGate::multiply_with_onednn(const Block& block) const {
   const Matmul* matmul = slabs_.holding(block.rows);
   if (block.hidden.dtype != MOER_BF16 || block.rows < kMinRows || matmul == nullptr) return false;
   const int64_t count = block.end_expert - block.first_expert;
@@ -74,7 +59,7 @@ bool InPlaceGate::multiply_with_onednn(const Block& block) const {
   for (int64_t column = 0; column < hidden_size(); column += kSlabColumns) {
     stage_rows(block, column, matmul->rows(), kSlabColumns, hidden);
     for (int64_t first = block.first_expert; first < block.end_expert; first += kSlabExperts) {
-      kernel_.pack_bf16(weight_, block, first, column, kSlabColumns, slab);
+      kernel_.pack_bf16(weight_, block, first, kSlabExperts, column, kSlabColumns, slab);
       if (!matmul->run(hidden, slab, sums, block.scratch)) return false;
       for (int64_t row = 0; row < block.rows; ++row) {
         float* logits = block.logits + row * block.stride + first;

@@ -1,4 +1,4 @@
-// A bf16 gate read in place, whose larger blocks go through oneDNN.
+// A bf16 gate read in place, whose larger blocks go through oneDNN. It is for CPUs without AMX.
 //
 // A call may bring any shape, and must compile nothing. So the weight is packed a slab at a time:
 // one panel of a fixed number of columns, whose products were compiled for the first router.
@@ -12,11 +12,11 @@ namespace moe_router::cpu_amx {
 // The first call compiles them, and they then last as long as the process.
 const Matmuls& slab_products(const MatrixUnit& unit);
 
-class InPlaceGate final : public cpu_gate::InPlaceGate {
+class SlabGate final : public cpu_gate::InPlaceGate {
  public:
-  InPlaceGate(const moer_tensor& weight, const moer_tensor* bias, const cpu_gate::Kernel& kernel,
-              const Matmuls& slabs)
-      : cpu_gate::InPlaceGate(weight, bias, kernel), slabs_(slabs) {}
+  SlabGate(const moer_tensor& weight, const moer_tensor* bias, const cpu_gate::Kernel& kernel,
+           const Matmuls& slabs)
+      : InPlaceGate(weight, bias, kernel), slabs_(slabs) {}
 
   [[nodiscard]] BlockRows block_rows() const override { return {kRowUnit, kMaxRows}; }
   [[nodiscard]] int64_t scratch_size(int64_t rows) const override;
