@@ -95,7 +95,8 @@ int rows_that_repay_screen(const moer_routing& routing, int candidates, int shor
                     candidates >= 2 * shortlist &&
                     routing.num_experts >= kCandidatesPerSlot * shortlist;
   if (!pays) return std::numeric_limits<int>::max();
-  const int vectors = divide_up(routing.num_experts, lanes);
+  // A vector of 16 lanes costs the exact method about as much as two of 8.
+  const int vectors = divide_up(routing.num_experts, std::min(lanes, 8));
   return std::clamp(divide_up(kVectorsPerTile + kVectorsPerSlot * shortlist, vectors), 4, lanes);
 }
 
