@@ -10,7 +10,7 @@ namespace {
 using cpu_gate::Block;
 using kit::divide_up;
 
-// A tile costs the same with any number of rows, and our own kernel is as quick for fewer.
+// A tile always costs 16 rows. Below this many, cpu_generic's kernel is as quick.
 constexpr int64_t kMinRows = 3;
 constexpr int64_t kMaxRows = 256;
 
@@ -46,8 +46,8 @@ struct Side {
   }
 };
 
-// One block's product. The side with fewer rows is the right one, which is packed. Scratch holds
-// the sums as [right tile][left tile], and then the packed run as [right tile][step].
+// One block's product. The side with fewer rows is the right-hand operand, which is packed.
+// Scratch holds the sums as [right tile][left tile], and then the packed run as [right tile][step].
 class TiledBlock {
  public:
   TiledBlock(const cpu_gate::Kernel& kernel, const kit::View& weight, const Block& block)
@@ -55,7 +55,7 @@ class TiledBlock {
         block_(block),
         left_{block.hidden, 0, block.rows},
         right_{weight, block.first_expert, block.end_expert},
-        // A thread's share of the experts may be under a tile, but the whole weight is not.
+        // The left side must fill a tile. A thread's short share of experts borrows earlier ones.
         packs_weight_(left_.rows() > std::max(right_.rows(), kTileSide)),
         sums_(reinterpret_cast<Tile*>(block.scratch)),
         packed_(sums_ + left_.tiles() * right_.tiles()) {
@@ -88,19 +88,21 @@ class TiledBlock {
     for (int64_t tile = 0; tile < rights; ++tile) {
       pack(right_, block_.hidden_size, tile, column, steps, packed_ + tile * steps);
     }
-    // A single pass over the left side is left to the hardware's prefetcher. Later passes find it
-    // in cache, and have time to fetch what comes next.
+    // Each pass over two left tiles takes two right ones. A single pass is left to the hardware's
+    // prefetcher. Later passes find their tiles in cache, and have time to fetch the next.
     const bool prefetches = rights > 2;
     const int64_t work_per_pair = divide_up(rights, 2) * steps * kTileColumns;
     const int64_t next_run = column + columns;
+    const bool is_last_run = next_run == block_.hidden_size;
     TilePrefetch upcoming;
-    if (prefetches && next_run < block_.hidden_size) {
+    if (prefetches && !is_last_run) {
       upcoming.right = right_.prefetcher(right_.first, next_run, steps,
                                          divide_up(lefts, 2) * work_per_pair / right_.rows());
     }
     for (int64_t left = 0; left < lefts; left += 2) {
-      if (prefetches) {
-        const bool wraps = left + 2 >= lefts;
+      const bool wraps = left + 2 >= lefts;
+      upcoming.left = {};
+      if (prefetches && !(wraps && is_last_run)) {
         upcoming.left =
             left_.prefetcher(left_.start_in_place(wraps ? 0 : left + 2), wraps ? next_run : column,
                              steps, work_per_pair / (2 * kTileSide));
@@ -129,6 +131,7 @@ class TiledBlock {
         if (packs_weight_) {
           store_tile(*sums, left, right);
         } else {
+          // Packing transposes words, so it also turns f32 [expert][row] into [row][expert].
           Tile by_row;
           pack({{sums, kTileColumns, MOER_BF16}, 0, kTileSide}, kTileColumns, 0, 0, 1, &by_row);
           store_tile(by_row, right, left);

@@ -1,4 +1,4 @@
-// A bf16 gate read in place, on AMX. It needs no oneDNN, and at decode it copies no weight.
+// A bf16 gate read in place, on AMX. It does not call oneDNN, and at decode copies no weight.
 #pragma once
 
 #include "cpu/gate/gate.hpp"
