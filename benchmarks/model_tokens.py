@@ -1,6 +1,6 @@
 """Times one transformers model patched, and with each of transformers' experts implementations.
 
-python benchmarks/model_tokens.py [MODEL] [--dtype bfloat16] [--tasks generate,prefill]
+python benchmarks/model_tokens.py [MODEL] [--dtype bfloat16] [--compiled] [--tasks generate,prefill]
 """
 
 import argparse
@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig
 
 from moe_router.transformers import patch
 from timing import Times, cpu_name, in_turns, median_us, ratio
@@ -33,6 +33,13 @@ def variants(model: Any, implementations: list[str]) -> tuple[dict[str, Any], tu
         if name != PATCHED:
             models[name].set_experts_implementation(name)
     return models, patch(models[PATCHED]).taken
+
+
+def compiled_decoding() -> dict[str, Any]:
+    """Options with which `generate` compiles its decode step, as it does unasked on a GPU."""
+    config = CompileConfig(mode="default", fullgraph=True)
+    config._compile_all_devices = True  # type: ignore[assignment]
+    return {"cache_implementation": "static", "compile_config": config}
 
 
 class Relay:
@@ -122,6 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--compiled", action="store_true", help="the generate task's decode step")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=24, help="new tokens in each turn")
     parser.add_argument("--prefill", type=int, default=128, help="tokens in the prefill task")
@@ -131,6 +139,8 @@ def main() -> None:
         "--against", default="grouped_mm,eager", help="or batched_mm; on a CPU auto is grouped_mm"
     )
     options = parser.parse_args()
+    if options.compiled and options.tasks != "generate":
+        parser.error("--compiled applies to --tasks generate alone")
 
     torch.set_num_threads(options.threads)
     torch.set_grad_enabled(False)
@@ -139,11 +149,12 @@ def main() -> None:
     prompt = AutoTokenizer.from_pretrained(options.model)(PROMPT, return_tensors="pt")
     long_prompt = prompt.input_ids.repeat(1, options.prefill)[:, : options.prefill]
     generated: dict[str, torch.Tensor] = {}
+    inputs = {**prompt, **(compiled_decoding() if options.compiled else {})}
 
     def generate(name: str, relay: Relay) -> None:
         count = options.tokens
         generated[name] = models[name].generate(
-            **prompt, do_sample=False, min_new_tokens=count, max_new_tokens=count, streamer=relay
+            **inputs, do_sample=False, min_new_tokens=count, max_new_tokens=count, streamer=relay
         )
 
     def prefill(name: str) -> None:

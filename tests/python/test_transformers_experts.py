@@ -180,3 +180,31 @@ def test_other_ranks_slots_add_nothing_in_either_direction(model_type, tokens):
         wanted = run(moe.batched_mm_experts_forward)
         torch.testing.assert_close(output, wanted[0])
         assert_same_gradients(gradients, wanted[1])
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("dtype", "width", "loops_in_python"),
+    [(torch.float32, 12, False), (torch.float16, 16, False), (torch.float16, 12, True)],
+)
+def test_compiled_inference_takes_torchs_grouped_product_where_rows_are_aligned(
+    dtype, width, loops_in_python, backend
+):
+    model = tiny_model("gpt_oss", intermediate_size=width).to(dtype)
+    experts = next(each for each in model.modules() if hasattr(each, "is_transposed"))
+    assert experts.down_proj.shape[1] == width
+    experts._is_expert_parallel = True
+    ids = torch.tensor([[1, 2, EXPERTS], [2, EXPERTS, 0]])
+    inputs = randn(2, experts.down_proj.shape[2]).to(dtype), ids, randn(2, 3, seed=1).to(dtype)
+    operators = []
+
+    def spy(graph, examples):
+        operators.extend(str(node.target) for node in graph.graph.nodes)
+        return torch._dynamo.lookup_backend(backend)(graph, examples)
+
+    torch.compiler.reset()
+    forward = torch.compile(moe.ALL_EXPERTS_FUNCTIONS["moe_router"], backend=spy, fullgraph=True)
+    wanted = moe.batched_mm_experts_forward(experts, *inputs)
+    tolerance = 16 * torch.finfo(dtype).eps * wanted.abs().max().item()
+    torch.testing.assert_close(forward(experts, *inputs), wanted, rtol=0, atol=tolerance)
+    assert any("grouped_mm_fallback" in name for name in operators) == loops_in_python

@@ -18,6 +18,7 @@ OPERATIONS = ("plan", "permute", "combine")
 # None is what a module built outside any model has, and means eager.
 _REPLACEABLE = (NAME, "auto", "eager", "batched_mm", "grouped_mm", None)
 _CPU_HAS_GROUPED_MM = torch.__version__ >= "2.11"  # for any alignment of the weights
+_COMPILES_GROUPED_MM = torch.__version__ >= "2.16"  # in any type, not only bf16
 _WIDENS_WHEN_EAGER = "OpenAIPrivacyFilterExperts"
 _ROUTED_EXPERTS = re.compile(r"(?<!Shared)Experts$")
 
@@ -30,9 +31,7 @@ def run_experts(
     up, down = getattr(experts, up_name), experts.down_proj
     if not experts.is_transposed:
         up, down = up.mT, down.mT
-    # transformers' wrapper knows where torch lacks the product, but its checks slow decode.
-    direct = _CPU_HAS_GROUPED_MM and hidden_states.is_cpu and not is_compiling()
-    multiply = torch._grouped_mm if direct else moe._grouped_mm
+    multiply = torch._grouped_mm if _skips_wrapper(down) else moe._grouped_mm
     activate = experts._apply_gate if experts.has_gate else experts.act_fn
     bare = not (experts.has_bias or getattr(experts, "_is_expert_parallel", False))
     normed = getattr(experts, "has_post_expert_norm", False)
@@ -48,6 +47,20 @@ def run_experts(
         rows = experts._apply_post_expert_norm(rows, _row_experts(plan))
     output: Tensor = router.combine(rows, weights, plan)
     return output if output.dtype is hidden_states.dtype else output.to(hidden_states.dtype)
+
+
+def _skips_wrapper(down: Tensor) -> bool:
+    """transformers' wrapper knows where torch lacks the grouped product, but it slows decode.
+
+    Eagerly that is its checks. Compiled, it loops in Python for any type but bf16.
+    """
+    if not (_CPU_HAS_GROUPED_MM and down.is_cpu):
+        return False
+    if not is_compiling():
+        return True
+    # That loop takes rows of any length, and torch's product only multiples of 16 bytes.
+    aligned = all(size * down.element_size() % 16 == 0 for size in down.shape[1:])
+    return _COMPILES_GROUPED_MM and aligned and not torch.is_grad_enabled()
 
 
 def up_projection(experts: Any) -> str:
