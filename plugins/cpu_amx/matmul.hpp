@@ -75,7 +75,6 @@ class Matmuls {
     return unit_.cost(matmul.rows() * shape_.columns * shape_.experts);
   }
 
-  [[nodiscard]] const MatrixUnit& unit() const { return unit_; }
   [[nodiscard]] int64_t scratch_size() const { return scratch_size_; }
 
  private:

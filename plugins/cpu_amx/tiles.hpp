@@ -10,7 +10,7 @@
 namespace moe_router::cpu_amx {
 
 constexpr int64_t kTileSide = 16;
-constexpr int64_t kTileColumns = 2 * kTileSide;
+constexpr int64_t kTileColumns = cpu_gate::kColumnMultiple;
 
 struct alignas(cpu_gate::kCacheLine) Tile {
   uint32_t words[kTileSide][kTileSide];
