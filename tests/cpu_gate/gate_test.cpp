@@ -104,7 +104,15 @@ TEST_CASE("every tile shape sums in the documented order") {
     for (const int64_t hidden_size : {512, 700, 768, 1900}) {
       shapes.push_back({2, 20, hidden_size, dtype, dtype});
     }
+    // On AVX2, a lone row goes in spans of 1024 columns, and four experts at a time.
+    for (const int64_t hidden_size : {1023, 1024, 1025, 3072}) {
+      shapes.push_back({1, 7, hidden_size, dtype, dtype, 3});
+    }
+    for (const moer_dtype weight : {MOER_F32, MOER_BF16}) {
+      shapes.push_back({1, 6, 2048, dtype, weight});
+    }
     // Longer than the hidden states that are staged at once.
+    shapes.push_back({1, 2, 34000, dtype, dtype});
     shapes.push_back({3, 3, 8300, dtype, dtype});
     shapes.push_back({13, 18, 2100, dtype, dtype});
   }

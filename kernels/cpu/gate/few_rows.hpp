@@ -2,6 +2,7 @@
 // its rows, and each transposed strip is multiplied straight from the registers.
 #pragma once
 
+#include "cpu/gate/one_row.hpp"
 #include "cpu/gate/stage.hpp"
 #include "cpu/gate/transpose.hpp"
 
@@ -36,17 +37,13 @@ template <int kRows, class Element>
 MOER_INLINE void add_strips(const Strip<Element> (&strips)[kStreamVectors],
                             const float* const (&hidden)[kStreamVectors], int64_t column,
                             Floats (&sums)[kRows][kStreamVectors]) {
-  MOER_UNROLL for (int word = 0; word < kStripWords<Element>; ++word) {
-    MOER_UNROLL for (int second = 0; second < kColumnsPerWord<Element>; ++second, ++column) {
-      MOER_UNROLL for (int v = 0; v < kStreamVectors; ++v) {
-        const Floats weights = std::is_same_v<Element, Bf16>
-                                   ? widen_half(strips[v][word], second)
-                                   : hn::BitCast(kFloats, strips[v][word]);
-        MOER_UNROLL for (int row = 0; row < kRows; ++row) {
-          const Floats value = hn::Set(kFloats, hidden[v][row * kChunk + column]);
-          sums[row][v] = hn::MulAdd(value, weights, sums[row][v]);
-          if constexpr (kRows > 1 || kStreamVectors > 1) pin(sums[row][v]);
-        }
+  MOER_UNROLL for (int i = 0; i < kStripColumns<Element>; ++i, ++column) {
+    MOER_UNROLL for (int v = 0; v < kStreamVectors; ++v) {
+      const Floats weights = strip_column<Element>(strips[v], i);
+      MOER_UNROLL for (int row = 0; row < kRows; ++row) {
+        const Floats value = hn::Set(kFloats, hidden[v][row * kChunk + column]);
+        sums[row][v] = hn::MulAdd(value, weights, sums[row][v]);
+        if constexpr (kRows > 1 || kStreamVectors > 1) pin(sums[row][v]);
       }
     }
   }
@@ -108,7 +105,8 @@ void multiply_few_rows(const kit::View& weight, const Block& block) {
     if (block.rows > kRows) return multiply_few_rows<Element, kMore>(weight, block);
   }
   constexpr int64_t kStagedColumns = kMaxStagedFloats / kRows / kChunk * kChunk;
-  for (int64_t first = 0; first < block.hidden_size; first += kStagedColumns) {
+  const int64_t done = kRows == 1 ? multiply_whole_spans<Element>(weight, block) : 0;
+  for (int64_t first = done; first < block.hidden_size; first += kStagedColumns) {
     const int64_t end = std::min(first + kStagedColumns, block.hidden_size);
     auto* staged = reinterpret_cast<float*>(block.scratch);
     for (int64_t chunk = first; chunk < end; chunk += kChunk, staged += kRows * kChunk) {

@@ -12,16 +12,23 @@ namespace moe_router::cpu_gate::MOER_ISA {
 template <class Element>
 constexpr int kColumnsPerWord = std::is_same_v<Element, Bf16> ? 2 : 1;
 
-// A strip is square, except for bf16 on AVX2, whose widening needs the registers and the shuffle
-// units: it is loaded half a vector at a time, which saves the shuffles across halves.
+// A strip is square, except on AVX2, which is short of registers and shuffle units. There it is
+// loaded half a vector at a time, which saves the shuffles across halves. f16 widens whole vectors.
 template <class Element>
-constexpr int kStripWords = (kTarget == HWY_AVX2 && std::is_same_v<Element, Bf16>) ? 4 : kLanes;
+constexpr int kStripWords = (kTarget == HWY_AVX2 && !std::is_same_v<Element, F16>) ? 4 : kLanes;
 
 template <class Element>
 constexpr int kStripColumns = (kColumnsPerWord<Element> * kStripWords<Element>);
 
 template <class Element>
 using Strip = Ints[kStripWords<Element>];
+
+// The weights in one column of a transposed strip.
+template <class Element>
+MOER_INLINE Floats strip_column(const Strip<Element>& strip, int column) {
+  const Ints word = strip[column / kColumnsPerWord<Element>];
+  return std::is_same_v<Element, Bf16> ? widen_half(word, column % 2) : hn::BitCast(kFloats, word);
+}
 
 #if HWY_TARGET == HWY_SCALAR
 MOER_INLINE Ints load_words(const void* from) {
