@@ -113,43 +113,61 @@ MOER_INLINE Values take_picks(const Tile& tile, const Ints* best, Picks<K>& pick
   return Values::kNone;
 }
 
-// For a tile of one or two rows, which has no other work to hide a trip through memory behind.
+// The lists of the kRows rows from `first` on, packed into one. The tile holds more than half of
+// the outermost call's rows, and those that it lacks repeat an earlier one.
+template <int kRows, int K>
+MOER_INLINE Lists<K> merged_lists(const Tile& tile, int first, Ints tag_bits) {
+  if constexpr (kRows == 1) {
+    Lists<K> best;
+    best_in_lanes(tile.keys(first), tile.plan.candidates, tag_bits, best);
+    return best;
+  } else {
+    constexpr int kHalf = kRows / 2;
+    const Lists<K> lower = merged_lists<kHalf, K>(tile, first, tag_bits);
+    const bool has_upper = first == 0 || first + kHalf < tile.count;
+    return merge_rows<kHalf>(
+        lower, has_upper ? merged_lists<kHalf, K>(tile, first + kHalf, tag_bits) : lower);
+  }
+}
+
+// For a tile of a few rows, which has no other work to hide a trip through memory behind.
 template <int kRows, int K>
 MOER_INLINE Values pick_in_registers(const Tile& tile, Picks<K>& picks) {
   const int size = tile.plan.candidates;
   const Ints tag_bits = hn::Set(kInts, tile.plan.tag_bits);
-  Lists<K> best;
-  best_in_lanes(tile.keys(0), size, tag_bits, best);
-  if constexpr (kRows == 2) {
-    Lists<K> second;
-    best_in_lanes(tile.keys(1), size, tag_bits, second);
-    best = merge_rows<1>(best, second);
-  }
+  Lists<K> best = merged_lists<kRows, K>(tile, 0, tag_bits);
   merge_own_lanes<kRows>(best);
   return take_picks<K, kRows == 1>(tile, best.at, picks, [&](RowBits, Ints thresholds) MOER_LAMBDA {
     const RowInts each(thresholds);
     RowBits more = 0;
-    for (int row = 0; row < std::min(kRows, kLanes); ++row) {
+    for (int row = 0; row < (kRows > 2 ? tile.count : kRows); ++row) {
       more |= RowBits{count_above(tile.keys(row), size, each.of[row]) > K} << row;
     }
     return more;
   });
 }
 
-// Leaves each row's best candidate positions in picks.ids, best first.
+// Shorter lists leave room for more rows. On AVX-512 no more than two have been timed.
 template <int K>
+constexpr int kMaxRegisterRows = K > kMaxRegisterList ? 0
+                                                      : std::min(2 * kMaxRegisterList / K,
+                                                                 kLanes == 16 ? 2 : kLanes);
+
+// Leaves each row's best candidate positions in picks.ids, best first.
+template <int K, int kRows = 1>
 MOER_INLINE Values pick(const Tile& tile, Picks<K>& picks) {
-  const Plan& plan = tile.plan;
-  if constexpr (K <= kMaxRegisterList) {
-    if (tile.count == 1) return pick_in_registers<1>(tile, picks);
-    if (kLanes > 1 && tile.count == 2) return pick_in_registers<2>(tile, picks);
+  if constexpr (kRows <= kMaxRegisterRows<K>) {
+    // A full tile goes in rounds, whose lists start no deeper than its rows need.
+    const bool fits = tile.count <= (kRows == 1 ? 1 : std::min(kRows, kLanes - 1));
+    return fits ? pick_in_registers<kRows>(tile, picks) : pick<K, 2 * kRows>(tile, picks);
+  } else {
+    const Depths& depths = tile.plan.exact_depths;
+    return take_picks<K, false>(tile, best_of_rows(tile, depths), picks,
+                                [&](RowBits rows, Ints thresholds) MOER_LAMBDA {
+                                  return rows_with_more_above(tile, depths, rows, thresholds,
+                                                              hn::Set(kInts, K), Log2OfDepths());
+                                });
   }
-  return take_picks<K, false>(tile, best_of_rows(tile, plan.exact_depths), picks,
-                              [&](RowBits rows, Ints thresholds) MOER_LAMBDA {
-                                return rows_with_more_above(tile, plan.exact_depths, rows,
-                                                            thresholds, hn::Set(kInts, K),
-                                                            Log2OfDepths());
-                              });
 }
 
 }  // namespace moe_router::simd::MOER_ISA

@@ -16,7 +16,7 @@ constexpr int kRowSlack = 64;
 // position * group_size_inverse >> kInverseBits is position / group_size, as both are below 2^12.
 constexpr int kInverseBits = 24;
 
-// Up to this list size, a tile of one or two rows is ranked without leaving the registers.
+// Up to this list size, a tile of a few rows is ranked without leaving the registers.
 constexpr int kMaxRegisterList = 8;
 
 // Up to this many rows, a tile keeps its exact scores: it has no other work to hide an exp behind.

@@ -128,6 +128,23 @@ TEST_CASE("picks that share a vector lane are all found") {
   }
 }
 
+// In one row, the runner-up lacks only the last bit of the last pick, and has the lower id.
+TEST_CASE("a close cut is found in each row of a short tile") {
+  for (const int top_k : {1, 2, 3, 4, 8}) {
+    const moer_routing routing = conformance::plain_routing(40, top_k, MOER_SCORING_SOFTMAX);
+    for (int64_t tokens = 1; tokens <= 9; ++tokens) {
+      for (int64_t row = 0; row < tokens; ++row) {
+        Case test = conformance::typical_case(tokens, routing, {tokens, MOER_F32});
+        conformance::Tensor& logits = test.in["logits"];
+        logits.set_number(row, 0, 8);
+        logits.set_number(row, 39, 8 + 0x1p-20F);
+        for (int i = 1; i < top_k; ++i) logits.set_number(row, i, static_cast<float>(8 + i));
+        check_everywhere(test);
+      }
+    }
+  }
+}
+
 TEST_CASE("a batch may mix screened, exact, forced and padded rows") {
   for (const moer_routing& routing : screened_settings()) {
     check_hard_cases(
