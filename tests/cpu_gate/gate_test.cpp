@@ -84,6 +84,9 @@ TEST_CASE("any types and strides go together") { on_each_isa(check_every_mix_of_
 TEST_CASE("threads may share rows, experts or both") {
   on_each_isa(check_every_way_to_share_the_work);
 }
+TEST_CASE("a batch may end in a block of one long row") {
+  on_each_isa([](const CpuPlugin& plugin) { plugin.route(gate_case({25, 8, 16390}), 3); });
+}
 TEST_CASE("NaN and infinity stay in their own row") { on_each_isa(check_that_rows_stay_apart); }
 TEST_CASE("f32 inputs keep all their bits") { on_each_isa(check_that_f32_is_not_narrowed); }
 TEST_CASE("the gate alone gives the logits that route does") { on_each_isa(check_the_gate_alone); }
@@ -104,7 +107,7 @@ TEST_CASE("every tile shape sums in the documented order") {
     for (const int64_t hidden_size : {512, 700, 768, 1900}) {
       shapes.push_back({2, 20, hidden_size, dtype, dtype});
     }
-    // On AVX2, a lone row goes in spans of 1024 columns, and four experts at a time.
+    // On AVX2, a lone row takes an f32 or bf16 weight by 1024 columns and four experts.
     for (const int64_t hidden_size : {1023, 1024, 1025, 3072}) {
       shapes.push_back({1, 7, hidden_size, dtype, dtype, 3});
     }

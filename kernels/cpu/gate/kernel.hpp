@@ -1,9 +1,8 @@
 // The product of hidden states and a gate's weight, compiled once per instruction set.
 //
 // Every logit is summed in one order. Columns go in chunks of kChunk; a chunk is one chain of
-// multiply-adds from zero, and the chunks' sums are added first to last. A vector lane is an
-// expert, so nothing is summed across lanes, and the order depends on neither tile shape nor vector
-// width.
+// multiply-adds from zero, and the chunks' sums are added first to last. A chain stays in one
+// vector lane, so the order depends on neither tile shape nor vector width.
 #pragma once
 
 #include "cpu/gate/packed_weight.hpp"

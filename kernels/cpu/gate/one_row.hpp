@@ -1,6 +1,7 @@
-// One row times a weight in place, on AVX2. A row's chunks are independent chains, so a span of
-// four shares half a vector. Four rows of the weight then hide the multiply-add's latency, where a
-// lane per expert takes 16, and one load of the hidden states serves them all.
+// One row of hidden states times an f32 or bf16 weight in place, on AVX2.
+//
+// A span is four neighbouring chunks. Each chunk is its own chain, so a vector holds a span of two
+// experts. Four experts then hide the multiply-add's latency; with a lane per expert it takes 16.
 //
 //   lane     0  1  2  3  4  5  6  7
 //   expert   a  a  a  a  b  b  b  b
@@ -15,7 +16,7 @@ namespace moe_router::cpu_gate::MOER_ISA {
 #if HWY_TARGET == HWY_AVX2
 constexpr int kSpanChunks = kLanes / 2;
 constexpr int kSpan = kSpanChunks * kChunk;
-constexpr int kSpanVectors = 2;  // a third is slower where rows are a multiple of 4 KiB apart
+constexpr int kSpanVectors = 2;  // three are slower where rows are a multiple of 4 KiB apart
 constexpr int kSpanExperts = 2 * kSpanVectors;
 
 // A step takes kLanes columns of each of a span's chunks.
@@ -119,7 +120,8 @@ template <class Element>
 int64_t multiply_whole_spans([[maybe_unused]] const kit::View& weight,
                              [[maybe_unused]] const Block& block) {
 #if HWY_TARGET == HWY_AVX2
-  if constexpr (kStripWords<Element> == kSpanChunks) {
+  if constexpr (!std::is_same_v<Element, F16>) {
+    static_assert(kStripWords<Element> == kSpanChunks);
     const int64_t columns = std::min(block.hidden_size, kMaxStagedFloats) / kSpan * kSpan;
     stage_spans(block.hidden, columns, block.scratch);
     for (int64_t expert = block.first_expert; columns > 0 && expert < block.end_expert;

@@ -1,5 +1,5 @@
-// Reads a weight in the caller's layout, and transposes it in registers so that a lane is an
-// expert.
+// Reads a weight in the caller's layout, and transposes it in registers so that each lane has a
+// chain of its own.
 //
 // A strip is kLanes experts by a few 32-bit words. A word is one column as f32, or two of bf16.
 #pragma once
@@ -13,7 +13,8 @@ template <class Element>
 constexpr int kColumnsPerWord = std::is_same_v<Element, Bf16> ? 2 : 1;
 
 // A strip is square, except on AVX2, which is short of registers and shuffle units. There it is
-// loaded half a vector at a time, which saves the shuffles across halves. f16 widens whole vectors.
+// loaded half a vector at a time, which saves the shuffles across halves. f16 stays square, since
+// it is widened a whole vector at a time.
 template <class Element>
 constexpr int kStripWords = (kTarget == HWY_AVX2 && !std::is_same_v<Element, F16>) ? 4 : kLanes;
 

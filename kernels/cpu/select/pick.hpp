@@ -113,8 +113,8 @@ MOER_INLINE Values take_picks(const Tile& tile, const Ints* best, Picks<K>& pick
   return Values::kNone;
 }
 
-// The lists of the kRows rows from `first` on, packed into one. The tile holds more than half of
-// the outermost call's rows, and those that it lacks repeat an earlier one.
+// The lists of the kRows rows from `first` on, packed into one. Rows that the tile lacks repeat an
+// earlier one.
 template <int kRows, int K>
 MOER_INLINE Lists<K> merged_lists(const Tile& tile, int first, Ints tag_bits) {
   if constexpr (kRows == 1) {
@@ -124,6 +124,7 @@ MOER_INLINE Lists<K> merged_lists(const Tile& tile, int first, Ints tag_bits) {
   } else {
     constexpr int kHalf = kRows / 2;
     const Lists<K> lower = merged_lists<kHalf, K>(tile, first, tag_bits);
+    // `pick` takes the least kRows that fits, so from row 0 the upper half is never empty.
     const bool has_upper = first == 0 || first + kHalf < tile.count;
     return merge_rows<kHalf>(
         lower, has_upper ? merged_lists<kHalf, K>(tile, first + kHalf, tag_bits) : lower);
@@ -140,7 +141,8 @@ MOER_INLINE Values pick_in_registers(const Tile& tile, Picks<K>& picks) {
   return take_picks<K, kRows == 1>(tile, best.at, picks, [&](RowBits, Ints thresholds) MOER_LAMBDA {
     const RowInts each(thresholds);
     RowBits more = 0;
-    for (int row = 0; row < (kRows > 2 ? tile.count : kRows); ++row) {
+    const int rows = kRows > 2 ? tile.count : kRows;  // a constant where it can be
+    for (int row = 0; row < rows; ++row) {
       more |= RowBits{count_above(tile.keys(row), size, each.of[row]) > K} << row;
     }
     return more;
@@ -148,16 +150,17 @@ MOER_INLINE Values pick_in_registers(const Tile& tile, Picks<K>& picks) {
 }
 
 // Shorter lists leave room for more rows. On AVX-512 no more than two have been timed.
-template <int K>
-constexpr int kMaxRegisterRows = K > kMaxRegisterList ? 0
-                                                      : std::min(2 * kMaxRegisterList / K,
-                                                                 kLanes == 16 ? 2 : kLanes);
+constexpr int max_register_rows(int list_size) {
+  constexpr int kRegisters = 16;
+  if (list_size > kMaxRegisterList) return 0;
+  return std::min(kRegisters / list_size, kLanes == 16 ? 2 : kLanes);
+}
 
 // Leaves each row's best candidate positions in picks.ids, best first.
 template <int K, int kRows = 1>
 MOER_INLINE Values pick(const Tile& tile, Picks<K>& picks) {
-  if constexpr (kRows <= kMaxRegisterRows<K>) {
-    // A full tile goes in rounds, whose lists start no deeper than its rows need.
+  if constexpr (kRows <= max_register_rows(K)) {
+    // A full tile of several rows goes in rounds, whose lists start no deeper than needed.
     const bool fits = tile.count <= (kRows == 1 ? 1 : std::min(kRows, kLanes - 1));
     return fits ? pick_in_registers<kRows>(tile, picks) : pick<K, 2 * kRows>(tile, picks);
   } else {
