@@ -1,6 +1,7 @@
 find_package(Boost 1.74 REQUIRED CONFIG)
 find_package(Threads REQUIRED)
 
+add_subdirectory(text)
 add_subdirectory(src/config)
 add_subdirectory(src/model)
 

@@ -15,8 +15,8 @@ namespace fs = std::filesystem;
 class Parent {
  public:
   Parent() {
-    for (const char* part : {"CMakeLists.txt", "cmake", "configs", "host", "kernels", "plugin_api",
-                             "plugins", "text"}) {
+    for (const char* part :
+         {"CMakeLists.txt", "cmake", "configs", "host", "kernels", "plugin_api", "plugins"}) {
       fs::copy(source_dir() / part, folder_.path() / part, fs::copy_options::recursive);
     }
   }

@@ -169,7 +169,7 @@ def test_the_example_lowers_its_loss(tmp_path, monkeypatch, capsys):
         tmp_path
     )
     monkeypatch.setattr(sys, "argv", ["train_on_routes.py", str(tmp_path)])
-    runpy.run_path(str(ROOT / "examples" / "train_on_routes.py"), run_name="__main__")
+    runpy.run_path(str(ROOT / "python" / "examples" / "train_on_routes.py"), run_name="__main__")
     losses = [float(line.split()[3][:-1]) for line in capsys.readouterr().out.splitlines()]
     assert len(losses) == 3
     assert losses == sorted(set(losses), reverse=True)

@@ -4,7 +4,7 @@ project(moe_router_neon LANGUAGES C CXX)
 
 cmake_path(SET root NORMALIZE ${CMAKE_CURRENT_SOURCE_DIR}/../../..)
 include(${root}/cmake/Settings.cmake)
-foreach(folder plugin_api kernels/cpu conformance)
+foreach(folder plugin_api kernels/cpu tools/conformance)
   add_subdirectory(${root}/${folder} ${folder})
 endforeach()
 

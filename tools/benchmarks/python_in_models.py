@@ -1,6 +1,6 @@
 """What routing from Python costs as models use it, beside plain torch doing the same job.
 
-.venv/bin/python benchmarks/python_in_models.py [direct] [compiled] [training] [gate] [busy]
+.venv/bin/python tools/benchmarks/python_in_models.py [direct] [compiled] [training] [gate] [busy]
 """
 
 import argparse

@@ -20,7 +20,7 @@ from moe_router import Router
 from timing import cpu_name, in_turns, median_us, ratio
 from torch_router import torch_router
 
-CONFIGS = Path(__file__).resolve().parents[1] / "configs" / "models"
+CONFIGS = Path(__file__).resolve().parents[2] / "configs" / "models"
 HIDDEN_SIZES = {"deepseek-v3": 7168, "qwen3-30b-a3b": 2048}
 BATCHES = (1, 256, 4096)
 

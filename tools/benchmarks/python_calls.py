@@ -1,6 +1,6 @@
 """Times Router.route from Python beside plain torch: eager beside eager, compiled beside compiled.
 
-.venv/bin/python benchmarks/python_calls.py [CONFIG ...] [--tokens 1,64,4096] [--json]
+.venv/bin/python tools/benchmarks/python_calls.py [CONFIG ...] [--tokens 1,64,4096] [--json]
 """
 
 import argparse
@@ -16,7 +16,7 @@ from moe_router import Router
 from timing import Times, cpu_name, in_turns, median_us, ratio
 from torch_router import TorchRouter, torch_router
 
-CONFIGS = Path(__file__).parents[1] / "configs" / "models"
+CONFIGS = Path(__file__).parents[2] / "configs" / "models"
 DEFAULT_CONFIG = CONFIGS / "deepseek-v3.yaml"
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 # One repeated input would teach the branch predictor its answer.

@@ -1,6 +1,6 @@
 """Times selection beside its peers, and rewrites the figures in docs/performance.md.
 
-benchmarks/run builds what this needs, and runs it.
+tools/benchmarks/run builds what this needs, and runs it.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 from plot import plot_times
 from timing import cpu_name
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 CONFIGS = ROOT / "configs/models"
 MODELS = sorted(path.stem for path in CONFIGS.glob("*.yaml"))
 HEADLINE = ["deepseek-v3", "minimax-m2", "qwen3-30b-a3b"]

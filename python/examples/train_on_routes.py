@@ -1,6 +1,6 @@
 """Generates with a patched model, then takes LoRA steps on the routes that the generation took.
 
-python examples/train_on_routes.py [MODEL]
+python python/examples/train_on_routes.py [MODEL]
 """
 
 import sys

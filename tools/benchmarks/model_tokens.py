@@ -1,6 +1,6 @@
 """Times one transformers model patched, and with each of transformers' experts implementations.
 
-python benchmarks/model_tokens.py [MODEL] [--dtype bfloat16] [--compiled] [--tasks generate,prefill]
+python tools/benchmarks/model_tokens.py [MODEL] [--dtype bfloat16] [--compiled] [--tasks generate,prefill]
 """
 
 import argparse
