@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch.utils._device import DeviceContext
 
 from moe_router import _native
 from moe_router._errors import UnavailableError, UnsupportedError
+from moe_router._torch import private
 
 _Empty = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
@@ -27,24 +27,23 @@ class TorchHooks:
     # Without it the binding asks each tensor for its shape, strides, type and address.
     exchange_api: object
     library: str = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
-    increment_version: Callable[..., None] = torch._C._increment_version
+    increment_version: Callable[..., None] = private.increment_version
     # The stack of function modes, and the mode behind torch.set_default_device.
-    count_modes: Callable[[], int] = torch._C._len_torch_function_stack
-    pop_mode: Callable[[], object] = torch._C._pop_torch_function_stack
-    push_mode: Callable[[object], None] = torch._C._push_on_torch_function_stack
-    device_mode: type = DeviceContext
+    count_modes: Callable[[], int] = private.count_function_modes
+    pop_mode: Callable[[], object] = private.pop_function_mode
+    push_mode: Callable[[object], None] = private.push_function_mode
+    device_mode: type = private.DefaultDeviceMode
     # While one of them is true, something records or rewrites torch's calls.
     watchers: tuple[Callable[[], object], ...] = (
-        torch._C._len_torch_dispatch_stack,
-        torch._C._is_torch_function_mode_enabled,
-        *([torch._C._is_tracing] if hasattr(torch.jit, "trace") else []),
+        private.count_dispatch_modes,
+        private.is_function_mode_enabled,
+        private.is_jit_tracing,
     )
 
 
 def on_cpu() -> _native.Arrays:
     cpu = torch.device("cpu")
-    # Inductor's allocator, which skips the argument parser and the dispatcher.
-    empty = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None) or _empty_on(cpu)
+    empty = private.empty_strided_cpu or _empty_on(cpu)
     return _native.torch_arrays(TorchHooks(cpu, empty, None, _exchange_api()))
 
 
@@ -62,8 +61,7 @@ def find_gpu(kind: str, index: int | None) -> torch.device | None:
 
 
 def on_gpu(device: torch.device) -> _native.Arrays:
-    # The handles are a cudaStream_t and a sycl::queue*.
-    raw_stream = getattr(torch._C, f"_{device.type}_getCurrentRawStream")
+    raw_stream = private.raw_stream_getter(device.type)
     kind, major = (_STREAM_CUDA, 0) if device.type == "cuda" else (_STREAM_SYCL, _sycl_major())
     index = device.index
     hooks = TorchHooks(

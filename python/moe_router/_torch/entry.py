@@ -6,6 +6,7 @@ import torch
 
 from moe_router import _native
 from moe_router._errors import InvalidArgumentError, UnsupportedError
+from moe_router._torch import private
 from moe_router._torch.call import pack
 
 _ROLES = _native.TENSORS
@@ -60,7 +61,7 @@ def grouped_topk(*arguments: Any) -> tuple[Any, ...]:
 
 
 def _under_torch_func() -> bool:
-    return not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active()
+    return not torch.compiler.is_dynamo_compiling() and private.is_under_torch_func()
 
 
 def _tensor(name: str, given: object) -> torch.Tensor:

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd.forward_ad import _set_fwd_grad_enabled
-from torch.autograd.function import _SingleLevelFunction
 
+from moe_router._torch import private
 from moe_router._torch.call import Call
 from moe_router._torch.dispatch_gradients import Combine, Permute
 from moe_router._torch.route_gradients import Logits, Route
@@ -26,20 +24,20 @@ def run(call: Call, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     rule = _RULES.get(call.operation)
     if rule is None:
         return call.run([tensor.detach() for tensor in inputs])
-    with enable_single_level_autograd_function():
+    with private.allowing_single_level_functions():
         outputs = _Differentiated.apply(rule.extend(call), *inputs)  # type: ignore[attr-defined]
     return list(outputs[: len(call.outputs)])
 
 
-class _Differentiated(_SingleLevelFunction):
+class _Differentiated(private.SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, call: Call, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         # A function's forward runs with autograd off, but torch.func's outer levels must see it.
-        nested = torch._C._are_functorch_transforms_active()
+        nested = private.is_under_torch_func()
         with (
             torch.set_grad_enabled(nested),
-            _set_fwd_grad_enabled(nested),
-            torch._C._AutoDispatchBelowAutograd(),
+            private.set_forward_grad_enabled(nested),
+            private.below_autograd(),
         ):
             outputs = call.run(inputs)
         given = call.name_inputs(inputs)
@@ -57,7 +55,7 @@ class _Differentiated(_SingleLevelFunction):
         incoming = {k: g for k, g in call.name_outputs(of_outputs).items() if g is not None}
         wanted = {k for k, needed in call.name_inputs(ctx.needs_input_grad[1:]).items() if needed}
         # The formulas are in f32, also if backward is called under autocast.
-        with torch._C._DisableAutocast():
+        with private.without_autocast():
             found = (
                 _RULES[call.operation].backward(call, saved, incoming, wanted) if incoming else {}
             )

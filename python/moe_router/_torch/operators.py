@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from moe_router import _imports, _open, _torch
 from moe_router._errors import InvalidArgumentError, UnsupportedError
-from moe_router._torch import gradients, released, shapes
+from moe_router._torch import gradients, private, released, shapes
 from moe_router._torch.call import Call, unpack
 
 _ARGUMENTS = (
@@ -56,7 +56,7 @@ def _fake_call_out(*arguments: Any) -> None:
 
 
 def _differentiated(tensors: Sequence[torch.Tensor]) -> bool:
-    if forward_ad._current_level >= 0 and any(
+    if private.is_in_dual_level() and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise UnsupportedError(
@@ -65,20 +65,20 @@ def _differentiated(tensors: Sequence[torch.Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def _below_autograd(operator: Any, keys: torch._C.DispatchKeySet, arguments: Sequence[Any]) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+def _below_autograd(operator: Any, keys: private.DispatchKeySet, arguments: Sequence[Any]) -> Any:
+    with private.below_autograd():
+        return operator.redispatch(keys & private.AFTER_AUTOGRAD, *arguments)
 
 
 # torch.library.register_autograd would not do: backward may need outputs that nobody asked for.
-def _autograd_call(keys: torch._C.DispatchKeySet, *arguments: Any) -> Any:
+def _autograd_call(keys: private.DispatchKeySet, *arguments: Any) -> Any:
     call, inputs = unpack(*arguments)
     if _differentiated(inputs):
         return gradients.run(call, inputs)
     return _below_autograd(torch.ops.moe_router.call.default, keys, arguments)
 
 
-def _autograd_call_out(keys: torch._C.DispatchKeySet, *arguments: Any) -> None:
+def _autograd_call_out(keys: private.DispatchKeySet, *arguments: Any) -> None:
     (_, inputs), buffers = unpack(*arguments[:-1]), arguments[-1]
     if _differentiated([*inputs, *buffers]):
         raise UnsupportedError(

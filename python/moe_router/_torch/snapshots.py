@@ -4,12 +4,13 @@ import torch
 from torch.utils.hooks import unserializable_hook
 
 from moe_router._errors import UnsupportedError
+from moe_router._torch import private
 
 
 def take(tensor: torch.Tensor) -> torch.Tensor:
     # As a parameter, its shape and address are static to the compiler. Outside inference mode,
     # it gets a version counter. It outlives any torch.func transform that is running.
-    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+    with torch.inference_mode(False), private.without_torch_func():
         copy = tensor.detach().clone(memory_format=torch.contiguous_format)
         copy = torch.nn.Parameter(copy, requires_grad=tensor.is_floating_point())
         if copy.requires_grad:
@@ -19,7 +20,7 @@ def take(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def overwrite(copy: torch.Tensor, tensor: torch.Tensor) -> None:
-    with torch._C._DisableFuncTorch():
+    with private.without_torch_func():
         copy.requires_grad = tensor.requires_grad
         copy.detach().copy_(tensor.detach())
 

@@ -1,0 +1,72 @@
+"""The private names of torch that the package uses: the place to look when torch changes.
+
+Inductor's are in `inductor.py`, since importing them takes seconds.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils import _device, _python_dispatch, _pytree
+
+# Tensors and streams
+
+increment_version: Callable[..., None] = torch._C._increment_version
+# Inductor's allocator, which skips the argument parser and the dispatcher.
+empty_strided_cpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
+grouped_mm: Any = getattr(torch, "_grouped_mm", None)
+tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+
+
+def raw_stream_getter(device_type: str) -> Callable[[int], int]:
+    """Gives a device's current cudaStream_t or sycl::queue*, by the device's index."""
+    return getattr(torch._C, f"_{device_type}_getCurrentRawStream")  # type: ignore[no-any-return]
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+# Modes and tracing
+
+count_function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+pop_function_mode: Callable[[], object] = torch._C._pop_torch_function_stack
+push_function_mode: Callable[[object], None] = torch._C._push_on_torch_function_stack
+is_function_mode_enabled: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
+count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+without_dispatch_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing if hasattr(torch.jit, "trace") else bool
+DefaultDeviceMode = _device.DeviceContext
+without_autocast: Callable[[], Any] = torch._C._DisableAutocast
+
+# torch.func
+
+is_under_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
+without_torch_func: Callable[[], Any] = torch._C._DisableFuncTorch
+SingleLevelFunction = _SingleLevelFunction
+allowing_single_level_functions: Callable[[], Any] = enable_single_level_autograd_function
+
+# Autograd
+
+DispatchKeySet = torch._C.DispatchKeySet
+AFTER_AUTOGRAD = torch._C._after_autograd_keyset
+below_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowAutograd
+is_forward_grad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
+set_forward_grad_enabled: Callable[[bool], Any] = forward_ad._set_fwd_grad_enabled
+# -1 outside a backward pass.
+current_graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
+current_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
+next_sequence_nr: Callable[[], int] = torch._C._autograd._get_sequence_nr
+# None before torch 2.8.
+top_saved_tensors_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
+def is_in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
