@@ -5,39 +5,25 @@ from __future__ import annotations
 import warnings
 from functools import cached_property
 from types import MethodType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from moe_router import Router, UnsupportedError, _emit
+from moe_router import Router, UnsupportedError
 from moe_router.transformers._calls import Calls, Gate, Kind
 from moe_router.transformers._kinds import KINDS
-from moe_router.transformers._recompute import Ledger, backward_pass, ids_of_forward_pass
-
-_I64_IDS = _emit.options(torch.int64, None)
+from moe_router.transformers._picker import Picker
 
 
-class Tape(Protocol):
-    """What records or replays routes."""
-
-    backward_pass: int
-    """The one in which its block began. A call in any other is a recomputation."""
-
-    def pick(
-        self, site: Site, logits: Tensor, tensors: dict[str, Any]
-    ) -> tuple[Tensor, Tensor]: ...
-
-
-class Site(Calls):
+class Site(Picker, Calls):
     """Shadows the method in the module's own __dict__.
 
     The module keeps its class, parameters, buffers and hooks, and a copy of it gets a copy of this.
     """
 
     # Defaults, which a model pickled by 0.1.0 also gets.
-    tape: Tape | None = None
     exact_gate: tuple[Gate, Any] | None = None
     """With the module that holds its weight, if we compute the logits too."""
 
@@ -98,26 +84,6 @@ class Site(Calls):
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
         logits = self.kind.project(self.module, rows)
         return logits, logits.dtype
-
-    def pick(self, logits: Tensor, **tensors: Any) -> tuple[Tensor, Tensor]:
-        tape = self.tape
-        if tape is None and (is_compiling() or not Ledger.any_made or backward_pass() == -1):
-            # Past Router.route, whose checks of its options cost a sixth of a router at decode.
-            tensors["logits"] = logits
-            return self.router._call("route", tensors, _I64_IDS, _emit.WEIGHTS_AND_IDS)
-        if len(logits) == 0:
-            return self.route(logits, tensors)
-        if backward_pass() != (-1 if tape is None else tape.backward_pass):
-            return self.route(logits, tensors, ids_of_forward_pass(self.module))
-        return self.route(logits, tensors) if tape is None else tape.pick(self, logits, tensors)
-
-    def route(
-        self, logits: Tensor, tensors: dict[str, Any], forced_ids: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        if forced_ids is not None:
-            tensors = {"forced_ids": forced_ids, "expert_scale": tensors.get("expert_scale")}
-        weights, ids = self.router.route(logits, ids_dtype=torch.int64, **tensors)
-        return weights, ids
 
     def install(self) -> None:
         vars(self.module)[self._slot] = self.stand_in
