@@ -1,6 +1,10 @@
 find_package(Boost 1.74 REQUIRED CONFIG)
 find_package(Threads REQUIRED)
 
+# The checks on a call's types and shapes. The Python binding runs them too, for a tracer.
+add_library(moer_checks INTERFACE)
+target_include_directories(moer_checks INTERFACE checks/include)
+
 add_subdirectory(text)
 add_subdirectory(src/config)
 add_subdirectory(src/model)
@@ -16,7 +20,7 @@ target_include_directories(moer_host PRIVATE src PUBLIC
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_definitions(moer_host PRIVATE BOOST_DLL_USE_STD_FS MOER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(moer_host PUBLIC moe_router::plugin_api PRIVATE
-  moer_host_config moer_host_model moer_text
+  moer_checks moer_host_config moer_host_model moer_text
   Boost::headers moer_fmt Threads::Threads ${CMAKE_DL_LIBS})
 
 # nodelete: the pool's threads run this library's code, so dlclose must leave it mapped.

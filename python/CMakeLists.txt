@@ -26,6 +26,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   src/module.cpp src/numpy_arrays.cpp src/openmp.cpp src/operations.cpp src/torch_arrays.cpp
   src/traced_arrays.cpp src/tracing.cpp)
 target_include_directories(_native SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
+target_include_directories(_native PRIVATE ../host/checks/include)
 target_compile_options(_native PRIVATE ${our_options})
 target_link_libraries(_native PRIVATE moe_router::host ${CMAKE_DL_LIBS})
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")

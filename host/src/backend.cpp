@@ -55,8 +55,6 @@ Backend::Backend(const moer_plugin& table, const ResolvedConfig& config, const m
   if ((uses_ & MOER_USE_HIDDEN_STATES) != 0) {
     allowed_ |= serves_ & (MOER_USE_GATE_IN_PLACE | MOER_USE_GATE_LOGITS);
   }
-  // A longer struct would work too, but the backend would copy and scan it in each call.
-  if (table_.abi_minor == 0 && (serves_ & ~kit::kAllUses) == 0) sizes_ = kSizesOfAbi10;
 
   moer_create_args args{sizeof(args), device.get(), &routing_, allowed_, nullptr};
   call_slot(table_.create, &args);

@@ -11,14 +11,6 @@ namespace moe_router {
 
 constexpr std::string_view kCpu = "cpu";
 
-// The sizes in which a backend gets the structs that each call brings.
-struct StructSizes {
-  uint64_t route_args = sizeof(moer_route_args);
-  uint64_t workspace_args = sizeof(moer_workspace_args);
-};
-constexpr StructSizes kSizesOfAbi10{offsetof(moer_route_args, gate_weight),
-                                    offsetof(moer_workspace_args, gate_weight)};
-
 class Backend {
  public:
   // Probes and creates. An Error gives the reason, and not the plugin's path.
@@ -31,7 +23,6 @@ class Backend {
   [[nodiscard]] const moer_backend_info& info() const { return info_; }
   [[nodiscard]] moer_uses uses() const { return uses_; }
   [[nodiscard]] moer_uses serves() const { return serves_; }
-  [[nodiscard]] const StructSizes& sizes() const { return sizes_; }
   [[nodiscard]] bool on_cpu() const { return on_cpu_; }
 
   // Throws unless calls may pass all of `wanted`.
@@ -54,7 +45,6 @@ class Backend {
   moer_uses serves_ = 0;
   moer_uses uses_ = 0;
   moer_uses allowed_ = 0;  // uses_, and what naming the gate brings with it
-  StructSizes sizes_;
   bool on_cpu_;
   std::unique_ptr<moer_backend, void (*)(moer_backend*)> handle_;
   moer_backend_info info_{};

@@ -3,8 +3,8 @@
 
 #include <array>
 
+#include "checks/call.hpp"
 #include "handles.hpp"
-#include "moe_router/kit/check.hpp"
 #include "regions.hpp"
 
 namespace moe_router {
@@ -14,7 +14,7 @@ namespace moe_router {
 template <class Args>
 using Regions = std::array<Region, kit::Operation<Args>::kTensors.size() + 1>;
 
-// The host's part in kit::check_call.
+// The host's part in checks::check_call.
 class MemoryCheck {
  public:
   MOER_INLINE MemoryCheck(const Backend& backend, Region* regions)

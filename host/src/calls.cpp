@@ -32,7 +32,7 @@ MOER_INLINE const moer_thread_pool* pool_for(const moer_router& router,
   if (lent == nullptr) return router.pool.get();
   if (!router.backend->on_cpu()) refuse_call("pool: only device cpu takes one, wanted NULL");
   if (lent->parallel_for == nullptr) refuse_null("pool: parallel_for");
-  kit::check_range("pool: num_workers", lent->num_workers, 1, INT32_MAX);
+  checks::check_range("pool: num_workers", lent->num_workers, 1, INT32_MAX);
   return lent;
 }
 
@@ -60,7 +60,7 @@ void adopt_into(Struct& copy, const Struct*& given, const char* name) {
 MOER_INLINE Need ask_workspace(const Backend& backend, int64_t tokens, const moer_gate* gate,
                                const moer_tensor* gate_weight, const moer_thread_pool* pool,
                                moer_error* error) {
-  moer_workspace_args args{backend.sizes().workspace_args, tokens, gate, pool, 0, 1, gate_weight};
+  moer_workspace_args args{sizeof(args), tokens, gate, pool, 0, 1, gate_weight};
   const moer_status status = backend.table().workspace(backend.handle(), &args, error);
   return {status, args.size, args.alignment, "moer_router_workspace"};
 }
@@ -74,21 +74,22 @@ MOER_INLINE Need ask_plan_workspace(const Backend& backend, int64_t slots, const
   return {status, args.workspace_size, args.workspace_alignment, "moer_plan_sizes"};
 }
 
+// Whether an output that every call has is empty. The others then are too.
 template <class Args>
-MOER_INLINE bool writes_nothing(const kit::Sizes& sizes) {
-  if constexpr (std::is_same_v<Args, moer_plan_args>) return false;
-  if constexpr (std::is_same_v<Args, moer_permute_args>) {
-    return sizes[Dim::kRows] == 0 || sizes[Dim::kColumns] == 0;
-  }
-  return sizes[Dim::kTokens] == 0 || sizes[Dim::kColumns] == 0;
+MOER_INLINE bool writes_nothing(const checks::Sizes& sizes) {
+  return !kit::all_rows<Args>([&](auto at) MOER_ROW_VISITOR {
+    constexpr const kit::TensorRow<Args>& kRow = decltype(at)::kRow;
+    if (kRow.role != kit::Role::kOutput || !kRow.required) return true;
+    return sizes[kRow.rows] != 0 && (kRow.columns < Dim::kTokens || sizes[kRow.columns] != 0);
+  });
 }
 
 template <class Args>
 MOER_INLINE moer_status claim_workspace(const Backend& backend, const Args& args,
-                                        const kit::Sizes& sizes, MemoryCheck& check,
+                                        const checks::Sizes& sizes, MemoryCheck& check,
                                         moer_error* error) {
   Need need;
-  if constexpr (std::is_same_v<Args, moer_plan_args>) {
+  if constexpr (kit::Operation<Args>::kWorkspace == kit::WorkspaceSlot::kPlan) {
     need = ask_plan_workspace(backend, sizes[Dim::kTokens] * sizes[Dim::kWidth], args, error);
   } else {
     need =
@@ -108,7 +109,7 @@ constexpr moer_status kForeignStruct = INT32_MIN;
 
 // Checks `args`, makes them what the backend takes, and returns its status. It returns
 // kForeignStruct, with nothing changed, if a struct that they point to has another release's size.
-template <auto kSlot, class Args>
+template <class Args>
 moer_status run_native(const moer_router& router, Args& args, moer_error* error) {
   constexpr bool kTakesGate = requires { args.gate; };
   const Backend& backend = *router.backend;
@@ -118,31 +119,30 @@ moer_status run_native(const moer_router& router, Args& args, moer_error* error)
     if (is_foreign(args.stream)) return kForeignStruct;
     backend.require_streams();
   }
-  kit::Sizes sizes(backend.routing());
+  checks::Sizes sizes(backend.routing());
   if constexpr (kTakesGate) {
     if (backends_own(backend, args.gate) != nullptr)
       sizes.fix(Dim::kHidden, args.gate->hidden_size);
   }
   Regions<Args> regions;
   MemoryCheck check(backend, regions.data());
-  if (!kit::check_call(backend.routing(), args, sizes, check)) return kForeignStruct;
+  if (!checks::check_call(backend.routing(), args, sizes, check)) return kForeignStruct;
 
   args.pool = pool_for(router, args.pool);
   if constexpr (kTakesGate) args.gate = backends_own(backend, args.gate);
   if constexpr (std::is_same_v<Args, moer_plan_args>) args.num_experts = sizes[Dim::kPlanExperts];
   if constexpr (std::is_same_v<Args, moer_route_args>) {
     if (args.ids->dtype == MOER_I64) backend.require(MOER_USE_I64_IDS);
-    args.struct_size = backend.sizes().route_args;
   }
   if (writes_nothing<Args>(sizes)) return MOER_OK;
   if constexpr (requires { args.workspace; }) {
     const moer_status status = claim_workspace(backend, args, sizes, check, error);
     if (status != MOER_OK) return status;
   }
-  return (backend.table().*kSlot)(backend.handle(), &args, error);
+  return (backend.table().*kit::Operation<Args>::kSlot)(backend.handle(), &args, error);
 }
 
-template <auto kSlot, class Args>
+template <class Args>
 [[gnu::noinline]] moer_status run_foreign(const moer_router& router, Args args, moer_error* error) {
   const auto& rows = kit::Operation<Args>::kTensors;
   std::array<moer_tensor, kit::Operation<Args>::kTensors.size()> tensors;
@@ -152,26 +152,8 @@ template <auto kSlot, class Args>
   adopt_into(stream, args.stream, "stream");
   moer_thread_pool pool;
   adopt_into(pool, args.pool, "pool");
-  const moer_status status = run_native<kSlot>(router, args, error);
+  const moer_status status = run_native(router, args, error);
   return status != kForeignStruct ? status : MOER_INTERNAL;
-}
-
-template <class Args>
-MOER_INLINE Args own_copy(const Args& given) {
-  if (given.struct_size == sizeof(Args)) [[likely]] {
-    return given;
-  }
-  // An engine built for ABI 1.0 should not pay for a copy of unknown size.
-  if constexpr (std::is_same_v<Args, moer_route_args>) {
-    if (given.struct_size == kSizesOfAbi10.route_args) {
-      Args copy;
-      auto* bytes = reinterpret_cast<char*>(&copy);
-      std::memcpy(bytes, &given, kSizesOfAbi10.route_args);
-      std::memset(bytes + kSizesOfAbi10.route_args, 0, sizeof(Args) - kSizesOfAbi10.route_args);
-      return copy;
-    }
-  }
-  return kit::adopt(given, kit::Operation<Args>::kName);
 }
 
 // As kit::guarded, for a body that passes on a backend's status.
@@ -182,13 +164,14 @@ MOER_INLINE moer_status forwarded(moer_error* error, const Body& body) {
   return checked != MOER_OK ? checked : answer;
 }
 
-template <auto kSlot, class Args>
+template <class Args>
 MOER_INLINE moer_status run(const moer_router* router, const Args* given, moer_error* error) {
   return forwarded(error, [&] {
     const moer_router& checked = required(router, "router");
-    Args args = own_copy(required(given, "args"));
-    const moer_status native = run_native<kSlot>(checked, args, error);
-    return native != kForeignStruct ? native : run_foreign<kSlot>(checked, args, error);
+    const bool same_size = required(given, "args").struct_size == sizeof(Args);
+    Args args = same_size ? *given : kit::adopt(*given, kit::Operation<Args>::kArgsName);
+    const moer_status native = run_native(checked, args, error);
+    return native != kForeignStruct ? native : run_foreign(checked, args, error);
   });
 }
 
@@ -197,51 +180,36 @@ template <class Args>
 Args adopt_question(const Args* given, const char* name, size_t answer_end) {
   const Args question = kit::adopt(required(given, "args"), name);
   if (given->struct_size < answer_end)
-    kit::refuse_tensor(name, "struct_size leaves no room for the answer");
+    checks::refuse_tensor(name, "struct_size leaves no room for the answer");
   return question;
 }
 
 }  // namespace
 
-moer_status moer_route(const moer_router* router, const moer_route_args* args, moer_error* error) {
-  return run<&moer_plugin::route>(router, args, error);
-}
-
-moer_status moer_logits(const moer_router* router, const moer_logits_args* args,
-                        moer_error* error) {
-  return run<&moer_plugin::logits>(router, args, error);
-}
-
-moer_status moer_plan(const moer_router* router, const moer_plan_args* args, moer_error* error) {
-  return run<&moer_plugin::plan>(router, args, error);
-}
-
-moer_status moer_permute(const moer_router* router, const moer_permute_args* args,
-                         moer_error* error) {
-  return run<&moer_plugin::permute>(router, args, error);
-}
-
-moer_status moer_combine(const moer_router* router, const moer_combine_args* args,
-                         moer_error* error) {
-  return run<&moer_plugin::combine>(router, args, error);
-}
+#define MOER_ENTRY_POINT(name)                                                       \
+  moer_status moer_##name(const moer_router* router, const moer_##name##_args* args, \
+                          moer_error* error) {                                       \
+    return run(router, args, error);                                                 \
+  }
+MOER_FOR_EACH_OPERATION(MOER_ENTRY_POINT)
 
 moer_status moer_router_workspace(const moer_router* router, moer_workspace_args* args,
                                   moer_error* error) {
   return forwarded(error, [&] {
     const Backend& backend = *required(router, "router").backend;
-    auto asked = adopt_question(args, "moer_workspace_args", kSizesOfAbi10.workspace_args);
-    kit::check_range("max_tokens", asked.max_tokens, 0);
+    auto asked =
+        adopt_question(args, "moer_workspace_args", offsetof(moer_workspace_args, gate_weight));
+    checks::check_range("max_tokens", asked.max_tokens, 0);
     moer_thread_pool pool;
     adopt_into(pool, asked.pool, "pool");
     moer_tensor weight;
     adopt_into(weight, asked.gate_weight, "gate_weight");
     if (asked.gate_weight != nullptr) {
-      if (asked.gate != nullptr) kit::refuse_both("gate", "gate_weight");
+      if (asked.gate != nullptr) checks::refuse_both("gate", "gate_weight");
       backend.require(MOER_USE_GATE_IN_PLACE);
-      kit::Sizes(backend.routing())
+      checks::Sizes(backend.routing())
           .check("gate_weight", weight, kit::kFloat, Dim::kLogits, Dim::kHidden);
-      kit::check_hidden_size(weight.shape[1]);
+      checks::check_hidden_size(weight.shape[1]);
     }
     asked.gate = backends_own(backend, asked.gate);
     asked.pool = pool_for(*router, asked.pool);
@@ -263,9 +231,9 @@ moer_status moer_plan_sizes(const moer_router* router, moer_plan_size_args* args
     auto asked =
         adopt_question(args, "moer_plan_size_args",
                        offsetof(moer_plan_size_args, workspace_alignment) + sizeof(uint64_t));
-    kit::check_range("num_slots", asked.num_slots, 0, INT32_MAX);
-    asked.num_experts = kit::plan_experts(backend.routing(), asked);
-    const kit::PlanRows rows = kit::checked_plan_rows(asked.num_slots, asked.num_experts, asked);
+    checks::check_range("num_slots", asked.num_slots, 0, INT32_MAX);
+    asked.num_experts = checks::plan_experts(backend.routing(), asked);
+    const kit::PlanRows rows = checks::checked_plan_rows(asked.num_slots, asked.num_experts, asked);
     moer_thread_pool pool;
     adopt_into(pool, asked.pool, "pool");
     asked.pool = pool_for(*router, asked.pool);

@@ -1,6 +1,6 @@
 // The C API: preparing and refreshing gates.
+#include "checks/call.hpp"
 #include "handles.hpp"
-#include "moe_router/kit/check.hpp"
 #include "moe_router/kit/structs.hpp"
 #include "regions.hpp"
 
@@ -14,11 +14,11 @@ class GateArgs {
   GateArgs(const Backend& backend, const moer_gate_args* given, const moer_gate* old)
       : args_(kit::adopt(required(given, "args"), "moer_gate_args")),
         weight_(kit::adopt(required(args_.gate_weight, "gate_weight"), "gate_weight")) {
-    kit::Sizes sizes(backend.routing());
+    checks::Sizes sizes(backend.routing());
     if (old != nullptr) sizes.fix(kit::Dim::kHidden, old->hidden_size);
     sizes.check("gate_weight", weight_, kit::kFloat, kit::Dim::kLogits, kit::Dim::kHidden);
     region_of("gate_weight", weight_, kit::kFloat);
-    kit::check_hidden_size(hidden_size());
+    checks::check_hidden_size(hidden_size());
     args_.gate_weight = &weight_;
     if (args_.gate_bias != nullptr) {
       bias_ = kit::adopt(*args_.gate_bias, "gate_bias");
@@ -40,12 +40,12 @@ class GateArgs {
  private:
   void check_types_match(const moer_gate& old) const {
     if (weight_dtype() != old.weight_dtype) {
-      kit::refuse_dtype("gate_weight", weight_dtype(), kit::only(old.weight_dtype));
+      checks::refuse_dtype("gate_weight", weight_dtype(), kit::only(old.weight_dtype));
     }
     if (bias_dtype() == old.bias_dtype) return;
     if (bias_dtype() == 0) refuse_call("gate_bias is NULL, but the gate was prepared with one");
     if (old.bias_dtype == 0) refuse_call("gate_bias is given, but the gate was prepared without");
-    kit::refuse_dtype("gate_bias", bias_dtype(), kit::only(old.bias_dtype));
+    checks::refuse_dtype("gate_bias", bias_dtype(), kit::only(old.bias_dtype));
   }
 
   moer_gate_args args_;

@@ -106,17 +106,25 @@ moer_plugin adopt_table(const moer_plugin* given) {
   return table;
 }
 
+bool has_slot(const moer_plugin& table, kit::WorkspaceSlot slot) {
+  return slot != kit::WorkspaceSlot::kPlan || table.plan_workspace != nullptr;
+}
+
 // What a backend can't serve, whatever it says.
 moer_uses lacking_slots(const moer_plugin& table) {
-  const auto unless = [](moer_uses uses, auto... slots) {
-    return ((slots != nullptr) && ...) ? 0 : uses;
-  };
-  constexpr moer_uses kGateUses =
-      MOER_USE_HIDDEN_STATES | MOER_USE_LOGITS_OUT | MOER_USE_GATE_IN_PLACE | MOER_USE_GATE_LOGITS;
-  return unless(kGateUses, table.prepare_gate, table.refresh_gate, table.destroy_gate) |
-         unless(MOER_USE_GATE_LOGITS, table.logits) |
-         unless(MOER_USE_PLAN, table.plan_workspace, table.plan) |
-         unless(MOER_USE_PERMUTE, table.permute) | unless(MOER_USE_COMBINE, table.combine);
+  moer_uses lacking = 0;
+  if (table.prepare_gate == nullptr || table.refresh_gate == nullptr ||
+      table.destroy_gate == nullptr) {
+    lacking = MOER_USE_HIDDEN_STATES | MOER_USE_LOGITS_OUT | MOER_USE_GATE_IN_PLACE |
+              MOER_USE_GATE_LOGITS;
+  }
+  kit::for_each_operation([&]<class Args>(const Args& /*blank*/) {
+    using Operation = kit::Operation<Args>;
+    if (table.*Operation::kSlot == nullptr || !has_slot(table, Operation::kWorkspace)) {
+      lacking |= kit::kOwnUse<Args>;
+    }
+  });
+  return lacking;
 }
 
 }  // namespace

@@ -1,12 +1,12 @@
 // Refusing a wrong call to the C API.
 #pragma once
 
-#include "moe_router/kit/refusals.hpp"
+#include "checks/refusals.hpp"
 
 namespace moe_router {
 
-using kit::refuse_call;
-using kit::refuse_null;
+using checks::refuse_call;
+using checks::refuse_null;
 
 template <class Pointee>
 Pointee& required(Pointee* pointer, const char* name) {

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "moe_router/kit/refusals.hpp"
+#include "checks/refusals.hpp"
 
 namespace moe_router {
 namespace {
@@ -47,25 +47,25 @@ bool share_a_byte(Runs walked, Runs other) {
 }  // namespace
 
 void refuse_stride(const char* name, int64_t stride, int64_t width) {
-  kit::refuse_tensor(name, fmt::format("row_stride is {}, wanted at least {}", stride, width));
+  checks::refuse_tensor(name, fmt::format("row_stride is {}, wanted at least {}", stride, width));
 }
 
 void refuse_extent(const char* name, const moer_tensor& tensor) {
-  kit::refuse_tensor(name,
-                     fmt::format("shape {} with row_stride {} does not fit in the address space",
-                                 kit::shape_text(tensor), tensor.row_stride));
+  checks::refuse_tensor(name,
+                        fmt::format("shape {} with row_stride {} does not fit in the address space",
+                                    checks::shape_text(tensor), tensor.row_stride));
 }
 
 void refuse_data(const char* name, const void* data, uint64_t alignment) {
-  if (data == nullptr) kit::refuse_tensor(name, "data is NULL, but it is not empty");
-  kit::refuse_tensor(name,
-                     fmt::format("data is at {}, wanted a multiple of {} bytes", data, alignment));
+  if (data == nullptr) checks::refuse_tensor(name, "data is NULL, but it is not empty");
+  checks::refuse_tensor(
+      name, fmt::format("data is at {}, wanted a multiple of {} bytes", data, alignment));
 }
 
 void check_interleaved(const Region& output, const Region& other) {
   if (share_a_byte(Runs(output), Runs(other))) {
-    kit::refuse_tensor(output.name,
-                       fmt::format("overlaps {}, wanted memory of its own", other.name));
+    checks::refuse_tensor(output.name,
+                          fmt::format("overlaps {}, wanted memory of its own", other.name));
   }
 }
 

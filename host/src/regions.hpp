@@ -1,10 +1,10 @@
 // Checks where a tensor lies. A check that passes is a few inlined comparisons.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "moe_router/kit/dtypes.hpp"
-#include "moe_router/kit/floats.hpp"
 
 namespace moe_router {
 
@@ -23,11 +23,9 @@ struct Region {
 // Throws if two regions whose ranges meet share a byte. They need not: rows may interleave.
 [[gnu::cold]] void check_interleaved(const Region& output, const Region& other);
 
-// log2 of the element size, for one of `dtypes`. It folds to a constant or one comparison.
-MOER_INLINE int element_shift(moer_dtype dtype, kit::Dtypes dtypes) {
-  if (dtypes == kit::only(MOER_BOOL)) return 0;
-  if (kit::holds(dtypes, MOER_BF16) && dtype != MOER_F32) return 1;
-  return kit::holds(dtypes, MOER_I64) && dtype == MOER_I64 ? 3 : 2;
+// The size of an element whose type is one of `dtypes`: a constant, if they are one type.
+MOER_INLINE uint64_t element_size(moer_dtype dtype, kit::Dtypes dtypes) {
+  return kit::size_of((dtypes & (dtypes - 1)) == 0 ? std::countr_zero(dtypes) : dtype);
 }
 
 // Checks the stride and address of a tensor whose type and shape are right.
@@ -44,12 +42,11 @@ MOER_INLINE Region region_of(const char* name, const moer_tensor& tensor, kit::D
       refuse_extent(name, tensor);
     }
   }
-  const int shift = element_shift(tensor.dtype, dtypes);
+  const uint64_t size = element_size(tensor.dtype, dtypes);
   const auto begin = reinterpret_cast<uintptr_t>(tensor.data);
-  const uintptr_t end = begin + (static_cast<uintptr_t>(elements) << shift);
+  const uintptr_t end = begin + static_cast<uintptr_t>(elements) * size;
   if (elements > INT64_MAX / 8 || end < begin) refuse_extent(name, tensor);
-  const uint64_t alignment = uint64_t{1} << shift;
-  if (begin == 0 || (begin & (alignment - 1)) != 0) refuse_data(name, tensor.data, alignment);
+  if (begin == 0 || (begin & (size - 1)) != 0) refuse_data(name, tensor.data, size);
   return {begin, end, &tensor, name};
 }
 

@@ -70,7 +70,7 @@ void* find_workspace(const Arrays& arrays, const Workspace& wanted, bool on_devi
 }
 
 void check_alike(const moer_routing& routing, const GateTensors& given, const GateTensors& old) {
-  kit::Sizes sizes(routing);
+  checks::Sizes sizes(routing);
   sizes.fix(kit::Dim::kHidden, old.weight.shape[1]);
   sizes.check("gate_weight", given.weight, kit::only(old.weight.dtype), kit::Dim::kLogits,
               kit::Dim::kHidden);

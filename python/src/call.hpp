@@ -45,7 +45,7 @@ class Call {
     for (size_t at = 0; at < kRows.size(); ++at) {
       if (given_[at].is_valid()) return {given_[at], kRows[at].name};
     }
-    kit::refuse_call("a call needs logits or hidden_states");
+    checks::refuse_call("a call needs logits or hidden_states");
   }
 
   // Borrows the arrays that were given, makes the other outputs, and checks types and shapes.
@@ -64,11 +64,11 @@ class Call {
     for (const size_t at : outputs()) {
       if (!given_[at].is_valid()) make(arrays, at);
     }
-    kit::check_shapes(routing_, args_);
+    checks::check_shapes(routing_, args_);
     return args_;
   }
 
-  [[nodiscard]] const kit::Sizes& sizes() const { return sizes_; }
+  [[nodiscard]] const checks::Sizes& sizes() const { return sizes_; }
   [[nodiscard]] const GateCopy* gate() const { return gate_; }
 
   // The outputs, once the operation has run.
@@ -157,7 +157,7 @@ class Call {
   const moer_routing& routing_;
   const GateCopy* gate_;
   Options options_;
-  kit::Sizes sizes_;
+  checks::Sizes sizes_;
   Args args_ = sized<Args>();
   TokenShape tokens_;
   // By row, with the extra input last.

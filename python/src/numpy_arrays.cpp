@@ -27,7 +27,7 @@ moer_dtype dtype_of(const ArrayInterface& view, nb::handle array) {
     case 'b': return MOER_BOOL;
     case 'V': {
       const nb::str name(array.attr("dtype").attr("type").attr("__name__"));
-      return std::string_view(name.c_str()) == kit::dtype_row(MOER_BF16).python ? MOER_BF16 : 0;
+      return std::string_view(name.c_str()) == kit::dtype_row(MOER_BF16).numpy ? MOER_BF16 : 0;
     }
     default: return 0;
   }
@@ -65,7 +65,7 @@ class NumpyArrays final : public Arrays {
   [[nodiscard]] Allocation empty(const Extents& shape, moer_dtype dtype) const override {
     nb::object& type = dtypes_.at(dtype);
     // NumPy knows bfloat16 only once ml_dtypes is imported, which the array that asks for it shows.
-    if (!type.is_valid()) type = numpy_.attr("dtype")(kit::dtype_row(dtype).python);
+    if (!type.is_valid()) type = numpy_.attr("dtype")(kit::dtype_row(dtype).numpy);
     nb::object array = shape.size() == 1 ? empty_(shape[0], type) : empty_(shape.tuple(), type);
     const auto capsule = nb::borrow<nb::capsule>(array.attr(interface_));
     return {std::move(array), static_cast<const ArrayInterface*>(capsule.data())->data};

@@ -40,18 +40,18 @@ void Binding<moer_plan_args>::complete(moer_plan_args& args, const Filling& fill
   // To C, 0 asks for the default.
   args.num_experts = options.num_experts.value_or(0);
   if (options.num_experts) {
-    kit::check_range("num_experts", args.num_experts, 1, MOER_MAX_PLAN_EXPERTS);
+    checks::check_range("num_experts", args.num_experts, 1, MOER_MAX_PLAN_EXPERTS);
   }
-  kit::Sizes& sizes = filling.sizes;
-  kit::check_before_tensors(filling.routing, args, sizes);
-  const int64_t slots = kit::count_slots(args.ids->shape[0], args.ids->shape[1]);
-  const int64_t rows = kit::checked_plan_rows(slots, sizes[kit::Dim::kPlanExperts], args).usual;
+  checks::Sizes& sizes = filling.sizes;
+  checks::check_before_tensors(filling.routing, args, sizes);
+  const int64_t slots = checks::count_slots(args.ids->shape[0], args.ids->shape[1]);
+  const int64_t rows = checks::checked_plan_rows(slots, sizes[kit::Dim::kPlanExperts], args).usual;
   sizes.fix(kit::Dim::kRows, rows);
   sizes.fix(kit::Dim::kBlocks, rows / args.block_size);
 }
 
 void Binding<moer_permute_args>::complete(moer_permute_args& args, const Filling& filling) {
-  kit::Sizes sizes(filling.routing);
+  checks::Sizes sizes(filling.routing);
   sizes.check("slot_rows", *filling.extra, kit::only(MOER_I32), kit::Dim::kTokens,
               kit::Dim::kWidth);
   sizes.check("hidden_states", *args.hidden_states, kit::kFloat, kit::Dim::kTokens,
@@ -63,7 +63,7 @@ void Binding<moer_combine_args>::check_values(const moer_combine_args& args) {
   const moer_tensor& offsets = *args.offsets;
   const int32_t end =
       static_cast<const int32_t*>(offsets.data)[(offsets.shape[0] - 1) * offsets.row_stride];
-  kit::check_range("expert_outputs: the number of rows", args.expert_outputs->shape[0], end);
+  checks::check_range("expert_outputs: the number of rows", args.expert_outputs->shape[0], end);
 }
 
 }  // namespace moe_router::python

@@ -5,7 +5,7 @@
 #include <bit>
 
 #include "borrowed.hpp"
-#include "moe_router/kit/check.hpp"
+#include "checks/call.hpp"
 #include "request.hpp"
 
 namespace moe_router::python {
@@ -21,7 +21,7 @@ Options parse_options(nb::handle dict);
 struct Filling {
   const moer_routing& routing;
   const Options& options;
-  kit::Sizes& sizes;         // as the inputs fix them
+  checks::Sizes& sizes;      // as the inputs fix them
   const moer_tensor* extra;  // the input that kExtraInput names
 };
 
@@ -39,7 +39,7 @@ struct Workspace {
   uint64_t alignment;
 };
 
-inline double product(const kit::Sizes& sizes, kit::Dim one, kit::Dim other) {
+inline double product(const checks::Sizes& sizes, kit::Dim one, kit::Dim other) {
   return static_cast<double>(sizes[one]) * static_cast<double>(sizes[other]);
 }
 
@@ -47,7 +47,7 @@ struct GateBinding {
   template <class Args>
   static void complete(Args& /*args*/, const Filling& /*filling*/) {}
 
-  static double cost(const kit::Sizes& sizes) {
+  static double cost(const checks::Sizes& sizes) {
     constexpr double kPerProduct = 0.025;
     constexpr double kTokensPerWeightLoad = 4;
     if (sizes[kit::Dim::kHidden] == kit::kAnySize) return 0;
@@ -56,7 +56,7 @@ struct GateBinding {
   }
 
   template <class Args>
-  static Workspace workspace(const Router& router, const Args& args, const kit::Sizes& sizes) {
+  static Workspace workspace(const Router& router, const Args& args, const checks::Sizes& sizes) {
     const auto wanted =
         router.workspace(sizes[kit::Dim::kTokens], args.gate, args.pool, args.gate_weight);
     return {wanted.size, wanted.alignment};
@@ -74,7 +74,7 @@ struct Binding<moer_route_args> : GateBinding {
   static constexpr std::string_view kName = "route";
   static constexpr auto kRun = moer_route;
 
-  static double cost(const kit::Sizes& sizes) {
+  static double cost(const checks::Sizes& sizes) {
     constexpr double kPerLogit = 0.5;
     return kPerLogit * product(sizes, kit::Dim::kTokens, kit::Dim::kExperts) +
            GateBinding::cost(sizes);
@@ -88,13 +88,13 @@ struct Binding<moer_plan_args> {
 
   static void complete(moer_plan_args& args, const Filling& filling);
 
-  static double cost(const kit::Sizes& sizes) {
+  static double cost(const checks::Sizes& sizes) {
     constexpr double kPerRow = 2;
     return kPerRow * static_cast<double>(sizes[kit::Dim::kRows]);
   }
 
   static Workspace workspace(const Router& router, const moer_plan_args& args,
-                             const kit::Sizes& sizes) {
+                             const checks::Sizes& sizes) {
     const auto wanted =
         router.plan_sizes(sizes[kit::Dim::kTokens] * sizes[kit::Dim::kWidth], args.block_size,
                           args.num_experts, args.empty_slots, args.pool);
@@ -103,7 +103,7 @@ struct Binding<moer_plan_args> {
 };
 
 struct RowsBinding {
-  static double cost(const kit::Sizes& sizes) {
+  static double cost(const checks::Sizes& sizes) {
     constexpr double kPerElement = 0.15;
     return kPerElement * product(sizes, kit::Dim::kRows, kit::Dim::kColumns);
   }

@@ -49,7 +49,7 @@ class TorchArrays final : public Arrays {
         exchange_(find_exchange(hooks.attr("exchange_api"))),
         openmp_(find_openmp(nb::str(hooks.attr("library")).c_str())) {
     for (const nb::handle probe : hooks.attr("watchers")) watchers_.push_back(nb::borrow(probe));
-    for (const kit::DtypeRow& row : kit::kDtypes) dtypes_.at(row.dtype) = torch_.attr(row.python);
+    for (const kit::DtypeRow& row : kit::kDtypes) dtypes_.at(row.dtype) = torch_.attr(row.torch);
   }
 
   [[nodiscard]] const char* noun() const override { return "a torch tensor"; }

@@ -13,7 +13,7 @@ class TracedArrays final : public Arrays {
     Layout layout;
     const std::string dtype = str_of(array.attr("dtype"));
     for (const kit::DtypeRow& row : kit::kDtypes) {
-      if (dtype == std::string("torch.") + row.python) layout.dtype = row.dtype;
+      if (dtype == std::string("torch.") + row.torch) layout.dtype = row.dtype;
     }
     const auto shape = nb::cast<nb::tuple>(array.attr("shape"));
     check_rank(name, shape.size());

@@ -24,7 +24,7 @@ nb::object list_shapes(const Config& config, std::string_view operation, const n
   const moer_routing routing = config.routing();
   const Options parsed = parse_options(options);
   return with_operation(operation, [&]<class Args>(const Args& /*blank*/) {
-    kit::Sizes sizes(routing);
+    checks::Sizes sizes(routing);
     if constexpr (std::is_same_v<Args, moer_plan_args>) {
       sizes.fix(kit::Dim::kPlanExperts, parsed.num_experts.value_or(sizes[kit::Dim::kIds]));
       sizes.fix(kit::Dim::kRunEdges, sizes[kit::Dim::kPlanExperts] + 1);
@@ -38,7 +38,7 @@ nb::object list_shapes(const Config& config, std::string_view operation, const n
         shape.append(size == kit::kAnySize ? nb::cast(kit::letter(dim, routing)) : nb::cast(size));
       }
       const moer_dtype dtype = output_dtype(row, parsed);
-      shapes[row.name] = nb::make_tuple(dtype == 0 ? "" : kit::dtype_row(dtype).python, shape);
+      shapes[row.name] = nb::make_tuple(dtype == 0 ? "" : kit::dtype_row(dtype).torch, shape);
     }
     return shapes;
   });

@@ -25,9 +25,6 @@ endforeach()
 target_include_directories(frozen_plugin PRIVATE ${frozen})
 target_link_libraries(rebuilt_plugin PRIVATE moe_router::plugin_api)
 
-moer_add_plugin_library(kit_plugin kit ${CMAKE_CURRENT_BINARY_DIR} released_kit_backend.cpp)
-target_compile_options(kit_plugin PRIVATE -O0)
-
 moer_add_test(abi SOURCES abi_test.cpp additions_test.cpp layout_test.cpp LIBRARIES moer_host_fixture
-              DEPENDS frozen_client frozen_plugin rebuilt_plugin kit_plugin moer_cli moe_router_cpu_generic)
+              DEPENDS frozen_client frozen_plugin rebuilt_plugin moer_cli moe_router_cpu_generic)
 target_compile_definitions(test_abi PRIVATE MOER_CC="${CMAKE_C_COMPILER}")

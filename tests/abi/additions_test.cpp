@@ -1,10 +1,7 @@
 // A backend of ABI 1.0 is refused every later tensor, operation and setting, whether it was built
 // then or rebuilt on today's headers.
-#include <dlfcn.h>
-
 #include <map>
 
-#include "driver/plugin_target.hpp"
 #include "host/fixture.hpp"
 #include "moe_router/kit/served.hpp"
 #include "support/paths.hpp"
@@ -14,7 +11,7 @@ using namespace moe_router::test;
 
 namespace {
 
-constexpr std::array kReleasedBackends{"frozen", "rebuilt", "kit"};
+constexpr std::array kReleasedBackends{"frozen", "rebuilt"};
 
 Router router_on(const std::string& backend, const std::string& yaml) {
   return Router(
@@ -64,19 +61,6 @@ TEST_CASE("a released backend is refused each later use, at create or in a call"
     check_refused([&] { router.plan(sized<moer_plan_args>()); }, MOER_UNSUPPORTED,
                   {"does not serve plan"});
   }
-}
-
-TEST_CASE("a released kit source, rebuilt, refuses a later tensor without the host") {
-  void* library = dlopen((build_dir() / "tests/abi/libmoe_router_kit.so").c_str(), RTLD_NOW);
-  REQUIRE(library != nullptr);
-  const moer_plugin& plugin =
-      *reinterpret_cast<moer_get_plugin_fn>(dlsym(library, MOER_PLUGIN_SYMBOL))();
-  const Router router = router_with();
-  const auto backend = conformance::create_backend(plugin, {}, router.routing(), 0);
-  Batch batch(router, 2);
-  batch.args.expert_map = batch.add(MOER_I32, kExperts);
-  CHECK(plugin.route(backend.get(), &batch.args, nullptr) == MOER_UNSUPPORTED);
-  CHECK(batch.untouched());
 }
 
 TEST_CASE("a later backend in the list serves what a released one can't") {

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "moe_router/kit/operations.hpp"
 #include "moe_router/kit/structs.hpp"
 #include "moe_router/router.h"
 
@@ -34,6 +35,15 @@ inline moer_routing default_routing() {
   moer_routing_defaults(&routing);
   return routing;
 }
+
+// The C function of the operation that takes Args.
+template <class Args>
+inline constexpr auto kFunction = nullptr;
+#define MOER_FUNCTION(name) \
+  template <>               \
+  inline constexpr auto kFunction<moer_##name##_args> = moer_##name;
+MOER_FOR_EACH_OPERATION(MOER_FUNCTION)
+#undef MOER_FUNCTION
 
 namespace detail {
 
@@ -127,6 +137,13 @@ class Router {
   }
   [[nodiscard]] std::string_view describe() const { return moer_router_describe(get()); }
 
+  // Each operation has a method of its name, such as route(args), and an overload of run(args).
+#define MOER_METHODS(name)                                                                     \
+  void name(const moer_##name##_args& args) const { detail::call(moer_##name, get(), &args); } \
+  void run(const moer_##name##_args& args) const { name(args); }
+  MOER_FOR_EACH_OPERATION(MOER_METHODS)
+#undef MOER_METHODS
+
   // The answer is in `size` and `alignment`.
   [[nodiscard]] moer_workspace_args workspace(int64_t max_tokens, const moer_gate* gate = nullptr,
                                               const moer_thread_pool* pool = nullptr,
@@ -135,8 +152,6 @@ class Router {
     detail::call(moer_router_workspace, get(), &args);
     return args;
   }
-  void route(const moer_route_args& args) const { detail::call(moer_route, get(), &args); }
-  void logits(const moer_logits_args& args) const { detail::call(moer_logits, get(), &args); }
 
   // The answer is in `num_rows`, `workspace_size` and `workspace_alignment`.
   [[nodiscard]] moer_plan_size_args plan_sizes(int64_t num_slots, int64_t block_size = 1,
@@ -148,9 +163,6 @@ class Router {
     detail::call(moer_plan_sizes, get(), &args);
     return args;
   }
-  void plan(const moer_plan_args& args) const { detail::call(moer_plan, get(), &args); }
-  void permute(const moer_permute_args& args) const { detail::call(moer_permute, get(), &args); }
-  void combine(const moer_combine_args& args) const { detail::call(moer_combine, get(), &args); }
 
   void synchronize(const moer_stream* stream = nullptr) const {
     detail::call(moer_device_synchronize, get(), stream);

@@ -116,7 +116,7 @@ MOER_INLINE void combine_tile(const Token& token, int64_t column) {
       sums[i] = VectorLanes::fma(weight, load_floats(from + i * kLanes), sums[i]);
     }
   }
-  const Floats nan = hn::BitCast(kFloats, hn::Set(kInts, kit::CombineBatch::kNanBits));
+  const Floats nan = hn::BitCast(kFloats, hn::Set(kInts, kit::kNanBits));
   Element* to = batch.output.row<Element>(token.index) + column;
   for (int i = 0; i < kVectors; ++i) {
     store_floats(hn::IfThenElse(hn::Eq(sums[i], sums[i]), sums[i], nan), to + i * kLanes);

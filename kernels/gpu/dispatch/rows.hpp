@@ -134,8 +134,7 @@ struct Combine {
       Vector rounded{};
       unrolled<kCount>([&](int i) {
         const bool is_nan = (kit::bits_of(sums[i]) & 0x7FFFFFFFU) > 0x7F800000U;
-        set_element<kDtype>(rounded, i,
-                            is_nan ? kit::float_of(kit::CombineBatch::kNanBits) : sums[i]);
+        set_element<kDtype>(rounded, i, is_nan ? kit::float_of(kit::kNanBits) : sums[i]);
       });
       units_of<Vector>(batch.output, token)[unit] = rounded;
     }

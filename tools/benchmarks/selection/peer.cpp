@@ -2,8 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <cstddef>
-
 namespace moe_router::bench {
 namespace {
 
@@ -68,9 +66,6 @@ moer_route_args Peer::pool_args() {
   moer_route_args args = twin_.call().args();
   args.workspace = std::align(need.alignment, need.size, start, space);
   args.workspace_size = need.size;
-  // A library of ABI 1.0 would spend time on a longer struct that its own callers never pass.
-  if (dlsym(library_, "moer_plan") == nullptr)
-    args.struct_size = offsetof(moer_route_args, gate_weight);
   return args;
 }
 

@@ -98,7 +98,7 @@ class Checks {
         plugin_, create_backend(plugin_, device_, test.routing, test.uses()), nullptr);
     const CallOf<Args> call(test, target);
     check_growth(
-        kit::Operation<Args>::kName, call.args(), [&](const Args& args) { target.run(args); },
+        kit::Operation<Args>::kArgsName, call.args(), [&](const Args& args) { target.run(args); },
         [&] {
           if (call.outputs() != test.out) fail("wrote outputs in a call that it refused");
         });

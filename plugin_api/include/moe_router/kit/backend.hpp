@@ -1,7 +1,7 @@
 // Turns a C++ class into a plugin's table. The class throws moe_router::Error to refuse, and has:
 //
 //   static constexpr const char* kName, kDevice;
-//   static constexpr kit::Served kServes;  // without it, the tensors and settings of ABI 1.0
+//   static constexpr kit::Served kServes;
 //   static moer_uses probe(const kit::Device&, bool automatic);  // what it serves on this device
 //   Backend(const kit::Device&, const moer_routing&, moer_uses);
 //   moer_backend_info describe() const noexcept;
@@ -29,7 +29,6 @@
 //   void synchronize(const moer_stream*) const;
 #pragma once
 
-#include <concepts>
 #include <cstddef>
 #include <initializer_list>
 #include <memory>
@@ -107,28 +106,25 @@ const Backend& self(const moer_backend* backend) {
   return *reinterpret_cast<const Backend*>(backend);
 }
 
-// A class from before Served may have a kServes of its own, of another type.
-template <class Backend>
-concept NamesWhatItServes = std::same_as<decltype(Backend::kServes), const Served>;
-
 template <class Backend>
 constexpr Served served_by() {
-  if constexpr (NamesWhatItServes<Backend>) {
-    return Backend::kServes | Served{};
-  } else {
-    return {kAllUses};
-  }
+  static_assert(
+      requires { Served{Backend::kServes.uses}; },
+      "a backend lists what it serves in `static constexpr kit::Served kServes`");
+  return Backend::kServes | Served{};
 }
 
-// The slot that runs `Run`, a lambda without captures, on arguments of any release.
-template <class Backend, class Args, class Run>
-auto operation_slot(Run /*run*/) {
-  return +[](const moer_backend* backend, const Args* args, moer_error* error) {
-    return guarded(error, [&] {
-      if (args->struct_size == sizeof(Args)) return Run{}(self<Backend>(backend), *args);
-      Run{}(self<Backend>(backend), adopt(*args, Operation<Args>::kName));
-    });
-  };
+// A class gets only the slots that it names, so a method that merely has such a name is left alone.
+template <class Backend, class Args>
+constexpr bool kServesOperation = (kOwnUse<Args> & ~served_by<Backend>().uses) == 0;
+
+template <class Backend, class Args>
+moer_status run_operation(const moer_backend* backend, const Args* args, moer_error* error) {
+  using Op = Operation<Args>;
+  return guarded(error, [&] {
+    if (args->struct_size == sizeof(Args)) return Op::run(self<Backend>(backend), *args);
+    Op::run(self<Backend>(backend), adopt(*args, Op::kArgsName));
+  });
 }
 
 template <class Backend>
@@ -166,23 +162,16 @@ void add_core_slots(moer_plugin& table) {
       args->alignment = need.alignment;
     });
   };
-  table.route = operation_slot<Backend, moer_route_args>(
-      [](const Backend& backend, const moer_route_args& args) {
-        // Its released binary refused later tensors by itself, also where no host stood before it.
-        if constexpr (!NamesWhatItServes<Backend>) require_served({kAllUses}, {uses_of(args)});
-        backend.route(args);
-      });
 }
 
-// A class gets only the slots that it names, so a method that merely has such a name is left alone.
 template <class Backend>
 void add_operation_slots(moer_plugin& table) {
-  constexpr moer_uses kUses = served_by<Backend>().uses;
-  if constexpr ((kUses & MOER_USE_GATE_LOGITS) != 0) {
-    table.logits = operation_slot<Backend, moer_logits_args>(
-        [](const Backend& backend, const moer_logits_args& args) { backend.logits(args); });
-  }
-  if constexpr ((kUses & MOER_USE_PLAN) != 0) {
+  for_each_operation([&]<class Args>(const Args& /*blank*/) {
+    if constexpr (kServesOperation<Backend, Args>) {
+      table.*Operation<Args>::kSlot = run_operation<Backend, Args>;
+    }
+  });
+  if constexpr (kServesOperation<Backend, moer_plan_args>) {
     table.plan_workspace = [](const moer_backend* backend, moer_plan_size_args* args,
                               moer_error* error) {
       return guarded(error, [&] {
@@ -192,16 +181,6 @@ void add_operation_slots(moer_plugin& table) {
         args->workspace_alignment = need.alignment;
       });
     };
-    table.plan = operation_slot<Backend, moer_plan_args>(
-        [](const Backend& backend, const moer_plan_args& args) { backend.plan(args); });
-  }
-  if constexpr ((kUses & MOER_USE_PERMUTE) != 0) {
-    table.permute = operation_slot<Backend, moer_permute_args>(
-        [](const Backend& backend, const moer_permute_args& args) { backend.permute(args); });
-  }
-  if constexpr ((kUses & MOER_USE_COMBINE) != 0) {
-    table.combine = operation_slot<Backend, moer_combine_args>(
-        [](const Backend& backend, const moer_combine_args& args) { backend.combine(args); });
   }
 }
 

@@ -7,7 +7,7 @@ namespace moe_router::kit {
 
 // Sets each view of `flat`.
 template <class Args>
-inline MOER_ROW_VISITOR void set_views(typename FlatOf<Args>::Type& flat, const Args& args) {
+inline MOER_ROW_VISITOR void set_views(typename Operation<Args>::Flat& flat, const Args& args) {
   all_rows<Args>([&](auto at) MOER_ROW_VISITOR {
     if constexpr (decltype(at)::kRow.view != nullptr) {
       flat.*at.kRow.view = view_of(args.*at.kRow.member);

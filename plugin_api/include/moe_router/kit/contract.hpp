@@ -1,43 +1,46 @@
-// The contract's tensors, a row each. Views, checks, `uses`, output shapes, and the tables of the
-// command, the conformance suite and the Python binding all follow from the rows.
+// Each operation, with a row for each of its tensors. Views, checks, `uses`, output shapes, and the
+// tables of the command, the conformance suite and the Python binding all follow from the rows.
 #pragma once
 
 #include "moe_router/kit/dispatch_batch.hpp"
+#include "moe_router/kit/operations.hpp"
 #include "moe_router/kit/route_batch.hpp"
 #include "moe_router/kit/rows.hpp"
 
 namespace moe_router::kit {
 
-template <>
-struct FlatOf<moer_route_args> {
-  using Type = Batch;
-};
-template <>
-struct FlatOf<moer_plan_args> {
-  using Type = PlanBatch;
-};
-template <>
-struct FlatOf<moer_permute_args> {
-  using Type = PermuteBatch;
-};
-template <>
-struct FlatOf<moer_combine_args> {
-  using Type = CombineBatch;
-};
+// What is said of each operation:
+//   Flat        the value that its kernel takes
+//   kUse        the bits that a call needs; those after ABI 1.0 are the operation's own
+//   kUseName    its name in `uses:`
+//   kWorkspace  the slot that sizes its workspace
+#define MOER_OPERATION(name, flat, use, use_name, workspace)            \
+  using Args = moer_##name##_args;                                      \
+  using Flat = flat;                                                    \
+  using Row = TensorRow<Args>;                                          \
+  static constexpr const char* kName = #name;                           \
+  static constexpr const char* kArgsName = "moer_" #name "_args";       \
+  static constexpr auto kSlot = &moer_plugin::name;                     \
+  static constexpr moer_uses kUse = use;                                \
+  static constexpr const char* kUseName = use_name;                     \
+  static constexpr WorkspaceSlot kWorkspace = WorkspaceSlot::workspace; \
+  template <class Backend>                                              \
+  static void run(const Backend& backend, const Args& args) {           \
+    backend.name(args);                                                 \
+  }
+
+struct NoViews {};
 
 // A tensor has one name: in the argument struct, in the flat value, and in messages.
 #define MOER_VIEWED(name, ...) \
-  Row { #name, &Args::name, &Row::Flat::name, __VA_ARGS__ }
+  Row { #name, &Args::name, &Flat::name, __VA_ARGS__ }
 #define MOER_UNVIEWED(name, ...) \
   Row { #name, &Args::name, nullptr, __VA_ARGS__ }
 
 // clang-format off
 template <>
 struct Operation<moer_route_args> {
-  using Args = moer_route_args;
-  using Row = TensorRow<Args>;
-  static constexpr const char* kName = "moer_route_args";
-  static constexpr moer_uses kUse = 0;
+  MOER_OPERATION(route, Batch, 0, "", kRoute)
   static constexpr std::array kTensors{
     MOER_VIEWED(logits, Role::kInput, kFloat, Dim::kTokens, Dim::kLogits)
         .excluding("hidden_states"),
@@ -89,10 +92,8 @@ struct Operation<moer_route_args> {
 
 template <>
 struct Operation<moer_logits_args> {
-  using Args = moer_logits_args;
-  using Row = TensorRow<Args>;
-  static constexpr const char* kName = "moer_logits_args";
-  static constexpr moer_uses kUse = MOER_USE_HIDDEN_STATES | MOER_USE_GATE_LOGITS;
+  MOER_OPERATION(logits, NoViews, MOER_USE_HIDDEN_STATES | MOER_USE_GATE_LOGITS, "gate_logits",
+                 kRoute)
   static constexpr std::array kTensors{
     MOER_UNVIEWED(gate_weight, Role::kInput, kFloat, Dim::kLogits, Dim::kHidden)
         .under(MOER_USE_GATE_IN_PLACE).needing("hidden_states"),
@@ -106,10 +107,7 @@ struct Operation<moer_logits_args> {
 
 template <>
 struct Operation<moer_plan_args> {
-  using Args = moer_plan_args;
-  using Row = TensorRow<Args>;
-  static constexpr const char* kName = "moer_plan_args";
-  static constexpr moer_uses kUse = MOER_USE_PLAN;
+  MOER_OPERATION(plan, PlanBatch, MOER_USE_PLAN, "plan", kPlan)
   static constexpr std::array kTensors{
     MOER_VIEWED(ids, Role::kInput, kIndex, Dim::kTokens, Dim::kWidth).always(),
     MOER_VIEWED(expert_map, Role::kInput, kIndex, Dim::kMapSize),
@@ -125,10 +123,7 @@ struct Operation<moer_plan_args> {
 
 template <>
 struct Operation<moer_permute_args> {
-  using Args = moer_permute_args;
-  using Row = TensorRow<Args>;
-  static constexpr const char* kName = "moer_permute_args";
-  static constexpr moer_uses kUse = MOER_USE_PERMUTE;
+  MOER_OPERATION(permute, PermuteBatch, MOER_USE_PERMUTE, "permute", kNone)
   static constexpr std::array kTensors{
     MOER_VIEWED(hidden_states, Role::kInput, kFloat, Dim::kTokens, Dim::kColumns).always(),
     MOER_VIEWED(sorted_slots, Role::kInput, only(MOER_I32), Dim::kRows).always(),
@@ -140,10 +135,7 @@ struct Operation<moer_permute_args> {
 
 template <>
 struct Operation<moer_combine_args> {
-  using Args = moer_combine_args;
-  using Row = TensorRow<Args>;
-  static constexpr const char* kName = "moer_combine_args";
-  static constexpr moer_uses kUse = MOER_USE_COMBINE;
+  MOER_OPERATION(combine, CombineBatch, MOER_USE_COMBINE, "combine", kNone)
   static constexpr std::array kTensors{
     MOER_VIEWED(expert_outputs, Role::kInput, kFloat, Dim::kRows, Dim::kColumns).always(),
     MOER_VIEWED(slot_rows, Role::kInput, only(MOER_I32), Dim::kTokens, Dim::kWidth).always(),
@@ -155,6 +147,7 @@ struct Operation<moer_combine_args> {
 };
 // clang-format on
 
+#undef MOER_OPERATION
 #undef MOER_VIEWED
 #undef MOER_UNVIEWED
 

@@ -78,16 +78,9 @@ struct CombineBatch {
     return {first < 0 ? 0 : first, end < num_rows ? end : num_rows};
   }
 
-  // Devices differ in which NaN an operation gives, so every NaN is stored as this one.
-  static constexpr uint32_t kNanBits = 0x7FC00000U;
-
   MOER_INLINE void store(int64_t token, int64_t column, float sum) const {
-    if ((bits_of(sum) & 0x7FFFFFFFU) > 0x7F800000U) sum = float_of(kNanBits);
-    if (output.dtype == MOER_F32) {
-      output.row<float>(token)[column] = sum;
-    } else {
-      output.row<uint16_t>(token)[column] = output.dtype == MOER_BF16 ? to_bf16(sum) : to_f16(sum);
-    }
+    const bool is_nan = (bits_of(sum) & 0x7FFFFFFFU) > 0x7F800000U;
+    output.set_number(token, column, is_nan ? float_of(kNanBits) : sum);
   }
 };
 

@@ -1,4 +1,4 @@
-// The element types, their names, and sets of them.
+// The element types, their sizes and names, and sets of them.
 #pragma once
 
 #include <array>
@@ -6,25 +6,46 @@
 
 #include "moe_router/types.h"
 
+#if defined(__CUDACC__)
+#define MOER_INLINE __host__ __device__ __forceinline__
+#else
+#define MOER_INLINE inline __attribute__((always_inline))
+#endif
+
 namespace moe_router::kit {
 
+// A name is "" where the library has no such type.
 struct DtypeRow {
   moer_dtype dtype;
+  int size;                 // in bytes
   const char* name;         // ours, in messages and options
-  const char* python;       // NumPy's and torch's
+  const char* torch;        // an attribute of the module
+  const char* numpy;        // some need ml_dtypes
   const char* safetensors;  // in a file's header
 };
 
 // clang-format off
 inline constexpr std::array kDtypes{
-  DtypeRow{MOER_F32,  "f32",  "float32",  "F32"},
-  DtypeRow{MOER_BF16, "bf16", "bfloat16", "BF16"},
-  DtypeRow{MOER_F16,  "f16",  "float16",  "F16"},
-  DtypeRow{MOER_I32,  "i32",  "int32",    "I32"},
-  DtypeRow{MOER_I64,  "i64",  "int64",    "I64"},
-  DtypeRow{MOER_BOOL, "bool", "bool",     "BOOL"},
+  DtypeRow{MOER_F32,  4, "f32",  "float32",  "float32",  "F32"},
+  DtypeRow{MOER_BF16, 2, "bf16", "bfloat16", "bfloat16", "BF16"},
+  DtypeRow{MOER_F16,  2, "f16",  "float16",  "float16",  "F16"},
+  DtypeRow{MOER_I32,  4, "i32",  "int32",    "int32",    "I32"},
+  DtypeRow{MOER_I64,  8, "i64",  "int64",    "int64",    "I64"},
+  DtypeRow{MOER_BOOL, 1, "bool", "bool",     "bool",     "BOOL"},
 };
 // clang-format on
+
+// The table's sizes at four bits each, since device code can read a constant but not an array.
+constexpr uint64_t kPackedSizes = [] {
+  uint64_t sizes = 0;
+  for (const DtypeRow& row : kDtypes) sizes |= static_cast<uint64_t>(row.size) << 4 * row.dtype;
+  return sizes;
+}();
+
+// Bytes per element; 0 for a type that this release does not know.
+MOER_INLINE constexpr int size_of(moer_dtype dtype) {
+  return static_cast<uint32_t>(dtype) < 16 ? static_cast<int>(kPackedSizes >> 4 * dtype & 15) : 0;
+}
 
 // For a type that this release knows.
 constexpr const DtypeRow& dtype_row(moer_dtype dtype) { return kDtypes.at(dtype - MOER_F32); }

@@ -3,18 +3,15 @@
 
 #include <cstdint>
 
-#include "moe_router/types.h"
-
-#if defined(__CUDACC__)
-#define MOER_INLINE __host__ __device__ __forceinline__
-#else
-#define MOER_INLINE inline __attribute__((always_inline))
-#endif
+#include "moe_router/kit/dtypes.hpp"
 
 namespace moe_router::kit {
 
 constexpr float kHighest = 3.40282347e38F;
 constexpr float kLowest = -kHighest;
+
+// Devices differ in which NaN an operation gives, so every NaN is stored as this one.
+constexpr uint32_t kNanBits = 0x7FC00000U;
 
 MOER_INLINE uint32_t bits_of(float value) {
 #if defined(__CUDA_ARCH__)
@@ -68,19 +65,6 @@ MOER_INLINE uint16_t to_f16(float value) {
     half = (rest - ((127U - 15U) << 23) + 0xFFFU + ((rest >> 13) & 1U)) >> 13;
   }
   return static_cast<uint16_t>(sign | half);
-}
-
-// Bytes per element; 0 for a type that this release does not know.
-MOER_INLINE constexpr int size_of(moer_dtype dtype) {
-  switch (dtype) {
-    case MOER_BOOL: return 1;
-    case MOER_BF16:
-    case MOER_F16: return 2;
-    case MOER_F32:
-    case MOER_I32: return 4;
-    case MOER_I64: return 8;
-    default: return 0;
-  }
 }
 
 }  // namespace moe_router::kit

@@ -69,20 +69,16 @@ constexpr const char* letter(Dim dim, const moer_routing& routing) {
   return kLetters[static_cast<size_t>(dim)];
 }
 
-// Specialized for each operation's argument struct, with kName, its bit kUse, and its rows
-// kTensors.
+// The slot that sizes an operation's workspace.
+enum class WorkspaceSlot { kNone, kRoute, kPlan };
+
+// Specialized for each operation's argument struct, in contract.hpp.
 template <class Args>
 struct Operation;
 
-// Its Type is the value that the operation's kernel takes.
-template <class Args>
-struct FlatOf {
-  struct Type {};
-};
-
 template <class Args>
 struct TensorRow {
-  using Flat = typename FlatOf<Args>::Type;
+  using Flat = typename Operation<Args>::Flat;
   using Names = std::array<std::string_view, 2>;
 
   const char* name;
@@ -164,7 +160,7 @@ inline MOER_ROW_VISITOR bool all_rows(const Visit& visit) {
 }
 
 // Whether the rows and `other_fields` words fill the struct, with no member listed twice, inputs
-// before outputs, and no relation to a tensor that is not there.
+// before outputs, no view of a type that View can't read, and no relation to an absent tensor.
 template <class Args>
 constexpr bool rows_cover(size_t other_fields) {
   const auto& rows = Operation<Args>::kTensors;
@@ -174,6 +170,7 @@ constexpr bool rows_cover(size_t other_fields) {
     return known;
   };
   for (size_t i = 0; i < rows.size(); ++i) {
+    if (rows[i].view != nullptr && (rows[i].dtypes & ~View::kTypes) != 0) return false;
     for (size_t earlier = 0; earlier < i; ++earlier) {
       if (rows[earlier].member == rows[i].member) return false;
       if (rows[earlier].is_written() && !rows[i].is_written()) return false;

@@ -14,6 +14,10 @@ namespace moe_router::kit {
 // claims nothing that it was not taught.
 constexpr moer_uses kAllUses = (MOER_USE_I64_IDS << 1) - 1;
 
+// The bit by which a backend names an operation. Route has none, since every backend serves it.
+template <class Args>
+constexpr moer_uses kOwnUse = Operation<Args>::kUse & ~kAllUses;
+
 // List the bits one by one: the host refuses what is left out.
 struct Served {
   moer_uses uses = 0;
@@ -30,16 +34,14 @@ struct UseName {
 };
 
 // The names in `uses:` that are not simply a row's.
+#define MOER_USE_NAME(name) \
+  UseName{Operation<moer_##name##_args>::kUseName, Operation<moer_##name##_args>::kUse},
 inline constexpr std::array kOtherUses{
-    UseName{"gate_weight", MOER_USE_HIDDEN_STATES},
-    UseName{"gate_bias", MOER_USE_HIDDEN_STATES},
+    UseName{"gate_weight", MOER_USE_HIDDEN_STATES}, UseName{"gate_bias", MOER_USE_HIDDEN_STATES},
     UseName{"i64_ids", MOER_USE_I64_IDS},
     UseName{"gate_in_place", MOER_USE_HIDDEN_STATES | MOER_USE_GATE_IN_PLACE},
-    UseName{"gate_logits", MOER_USE_HIDDEN_STATES | MOER_USE_GATE_LOGITS},
-    UseName{"plan", MOER_USE_PLAN},
-    UseName{"permute", MOER_USE_PERMUTE},
-    UseName{"combine", MOER_USE_COMBINE},
-};
+    MOER_FOR_EACH_OPERATION(MOER_USE_NAME)};
+#undef MOER_USE_NAME
 
 // The bits for a name in `uses:`, or 0.
 constexpr moer_uses use_named(std::string_view name) {

@@ -10,6 +10,10 @@ constexpr int32_t kNoExpert = -1;
 
 // A tensor without its shape. An absent or empty tensor has no data.
 struct View {
+  // The types that its methods know. The contract gives no other tensor a view.
+  static constexpr Dtypes kTypes = only(MOER_F32) | only(MOER_BF16) | only(MOER_F16) |
+                                   only(MOER_I32) | only(MOER_I64) | only(MOER_BOOL);
+
   void* data = nullptr;
   int64_t stride = 0;
   moer_dtype dtype = 0;
@@ -26,10 +30,21 @@ struct View {
     return {static_cast<char*>(data) + index * stride * size_of(dtype), 1, dtype};
   }
 
+  // NaN unless the type is one of kFloat.
   [[nodiscard]] MOER_INLINE float number(int64_t index, int64_t column = 0) const {
     if (dtype == MOER_F32) return row<float>(index)[column];
-    const uint16_t bits = row<uint16_t>(index)[column];
-    return dtype == MOER_BF16 ? from_bf16(bits) : from_f16(bits);
+    if (dtype == MOER_BF16) return from_bf16(row<uint16_t>(index)[column]);
+    return dtype == MOER_F16 ? from_f16(row<uint16_t>(index)[column]) : float_of(kNanBits);
+  }
+
+  MOER_INLINE void set_number(int64_t index, int64_t column, float value) const {
+    if (dtype == MOER_F32) {
+      row<float>(index)[column] = value;
+    } else if (dtype == MOER_BF16) {
+      row<uint16_t>(index)[column] = to_bf16(value);
+    } else if (dtype == MOER_F16) {
+      row<uint16_t>(index)[column] = to_f16(value);
+    }
   }
 
   [[nodiscard]] MOER_INLINE int64_t integer(int64_t index, int64_t column = 0) const {

@@ -1,12 +1,12 @@
 // The sizes of one call's dimensions, which its tensors must agree on.
 #pragma once
 
-#include "moe_router/kit/refusals.hpp"
+#include "checks/refusals.hpp"
 
 // Checks are inlined, so that a row's fields fold into them.
 #define MOER_CHECK inline MOER_ROW_VISITOR
 
-namespace moe_router::kit {
+namespace moe_router::checks {
 
 class Sizes {
  public:
@@ -53,4 +53,4 @@ class Sizes {
   std::array<int64_t, static_cast<size_t>(Dim::kCount) - static_cast<size_t>(Dim::kTokens)> fixed_;
 };
 
-}  // namespace moe_router::kit
+}  // namespace moe_router::checks

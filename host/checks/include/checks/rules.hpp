@@ -2,10 +2,10 @@
 // and on sizes that have limits.
 #pragma once
 
-#include "moe_router/kit/call_sizes.hpp"
+#include "checks/sizes.hpp"
 #include "moe_router/kit/contract.hpp"
 
-namespace moe_router::kit {
+namespace moe_router::checks {
 
 MOER_CHECK void check_range(const char* name, int64_t found, int64_t least,
                             int64_t most = INT64_MAX) {
@@ -127,4 +127,4 @@ MOER_CHECK void check_after_tensors(const moer_combine_args& args, const Sizes& 
   if (args.output->dtype != dtype) refuse_dtype("output", args.output->dtype, only(dtype));
 }
 
-}  // namespace moe_router::kit
+}  // namespace moe_router::checks

@@ -2,9 +2,9 @@
 // checks and adds those on memory; a tracer, whose tensors have no memory, runs them alone.
 #pragma once
 
-#include "moe_router/kit/call_rules.hpp"
+#include "checks/rules.hpp"
 
-namespace moe_router::kit {
+namespace moe_router::checks {
 
 namespace detail {
 
@@ -93,4 +93,4 @@ Sizes check_shapes(const moer_routing& routing, const Args& args, int64_t hidden
   return sizes;
 }
 
-}  // namespace moe_router::kit
+}  // namespace moe_router::checks

@@ -9,7 +9,9 @@
 
 #define MOER_REFUSAL [[noreturn, gnu::cold, gnu::noinline]] inline void
 
-namespace moe_router::kit {
+namespace moe_router::checks {
+
+using namespace kit;  // the checks are written in its terms
 
 // One dimension of a wanted shape.
 struct Extent {
@@ -84,6 +86,6 @@ MOER_REFUSAL refuse_shape(const char* name, const moer_tensor& tensor, Extent ro
       name, found + ", wanted [" + sizes + "]" + (letters == sizes ? "" : " (" + letters + ")"));
 }
 
-}  // namespace moe_router::kit
+}  // namespace moe_router::checks
 
 #undef MOER_REFUSAL
