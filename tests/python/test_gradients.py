@@ -108,6 +108,10 @@ def plain_outputs(routing, values, others):
         logits = torch.nn.functional.linear(values["hidden_states"], *gate)
     weights = plain_weights(seer.routing, logits, logical_ids, values.get("expert_scale"))
     dropped = (weights * (placed & (ids < 0))).sum(dim=1)
+    padded = others.get(
+        "padding_mask", torch.arange(len(ids)) >= others.get("num_valid_tokens", 99)
+    )
+    logits = torch.where(padded[:, None], logits.detach(), logits)
     return {"weights": weights * (ids >= 0), "dropped_weight": dropped, "logits": logits}
 
 
@@ -313,3 +317,29 @@ def test_forward_mode_differentiation_is_refused():
     for transform in (torch.func.jacfwd, torch.func.hessian):
         with pytest.raises(UnsupportedError, match="forward mode"):
             transform(lambda given: router.route(given)[0].square().sum())(logits)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_padded_tokens_give_no_gradient_whatever_they_hold(seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    routing = draw_routing(draw)
+    values, others = draw_tensors(draw, routing)
+    padded = torch.arange(TOKENS) >= 7
+    others |= {"padding_mask": None, "num_valid_tokens": None}
+    others |= draw.choice([{"padding_mask": padded}, {"num_valid_tokens": torch.tensor(7)}])
+    name = "logits" if "logits" in values else "hidden_states"
+    emit = ["dropped_weight"] * ("expert_map" in others) + ["logits"] * (name != "logits")
+
+    def gradients_with(filling):
+        inputs = leaves(values | {name: values[name].masked_fill(padded[:, None], filling)})
+        weights, _, *emitted = Router(routing=routing).route(emit=emit, **inputs, **others)
+        incoming = [randn(*each.shape) for each in (weights, *emitted)]
+        for each in incoming:
+            each[padded] = filling
+        found = torch.autograd.grad([weights, *emitted], list(inputs.values()), incoming)
+        assert not found[0][padded].any()
+        return found
+
+    for filling in (torch.nan, torch.inf, 3e38):
+        assert_same(gradients_with(filling), gradients_with(0))

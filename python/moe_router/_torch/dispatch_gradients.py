@@ -41,7 +41,7 @@ class Combine(Rule):
         inputs = {
             "hidden_states": rows(incoming["output"]),
             "sorted_slots": slot_of_row,
-            "slot_rows": slot_rows,
+            "slot_rows": torch.where(read, slot_rows, -1),  # for the gradient of this gradient
         }
         of_token = _run("permute", call, inputs, "rows")
         found = {}

@@ -46,6 +46,8 @@ class Route(Rule):
             **only(tensors, "expert_scale"),
             **_save_gate(tensors),
         }
+        if "hidden_states" in tensors:
+            saved |= _save_padding(tensors)
         if _may_empty(call):
             saved["filled"] = _find_filled(call, tensors, mapped=True)
             if "dropped_weight" in call.outputs:
@@ -121,12 +123,28 @@ def _save_gate(tensors: Tensors) -> Tensors:
     return only(tensors, "gate_weight", *(["hidden_states"] if trains else []))
 
 
+def _save_padding(tensors: Tensors) -> Tensors:
+    """A new mask, [T, 1], since the caller may fill theirs for the next batch before backward."""
+    if "padding_mask" in tensors:
+        return {"padded": tensors["padding_mask"].reshape(-1, 1).clone()}
+    if "num_valid_tokens" not in tensors:
+        return {}
+    ids = rows(tensors["ids"])
+    tokens = torch.arange(ids.shape[0], device=ids.device)
+    return {"padded": (tokens >= tensors["num_valid_tokens"].reshape(1)).unsqueeze(1)}
+
+
 def _through_gate(of_logits: torch.Tensor, saved: Tensors, wanted: set[str]) -> Tensors:
+    def unpadded(values: torch.Tensor) -> torch.Tensor:
+        # Padding may hold NaN, which a factor of 0 would not remove.
+        return torch.where(saved["padded"], 0, values) if "padded" in saved else values
+
+    of_logits = unpadded(of_logits)
     found = {}
     if "hidden_states" in wanted:
         found["hidden_states"] = of_logits @ saved["gate_weight"].float()
     if "gate_weight" in wanted:
-        found["gate_weight"] = of_logits.T @ rows(saved["hidden_states"]).float()
+        found["gate_weight"] = of_logits.T @ unpadded(rows(saved["hidden_states"])).float()
     if "gate_bias" in wanted:
         found["gate_bias"] = of_logits.sum(dim=0)
     return found
