@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch._inductor.utils import run_and_get_code
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from moe_router import InvalidArgumentError, Router, UnsupportedError, grouped_topk
+from moe_router import InvalidArgumentError, Router, UnsupportedError, _open, grouped_topk
+from moe_router._torch import inductor
 from support import DEEPSEEK, SMALL, assert_same, randn, run_python
 
 HIDDEN = 24
@@ -74,6 +76,17 @@ def test_inductor_calls_the_binding_itself_also_in_a_branch_and_on_rows_that_the
     wanted = router.route(-logits, emit="expert_load")[2], *router.route(logits[logits[:, 0] > 0])
     assert_same(found, wanted)
     assert code.count("('route', {'logits': ") == 3
+
+
+def test_code_that_was_compiled_for_one_gpu_calls_the_router_of_its_tensors_gpu(monkeypatch):
+    def router_of(_settings, index):
+        return SimpleNamespace(call=lambda *_: index)
+
+    monkeypatch.setattr(_open, "router_of_graphs", router_of)
+    call = inductor.bind_to_inputs("{}")
+    for index in (0, 1):
+        logits = SimpleNamespace(device=torch.device("cuda", index))
+        assert call("route", {"logits": logits}, {}, {}) == index
 
 
 @pytest.mark.parametrize("whole", [False, True])

@@ -25,6 +25,16 @@ def bind(settings: str, index: int | None) -> Callable[..., object]:
     return _open.router_of_graphs(settings, index).call
 
 
+def bind_to_inputs(settings: str) -> Callable[..., object]:
+    """As `bind`, for whichever GPU each call's tensors are on."""
+
+    def call(operation: str, inputs: dict[str, Any], *others: Any) -> object:
+        index = next(iter(inputs.values())).device.index
+        return _open.router_of_graphs(settings, index).call(operation, inputs, *others)
+
+    return call
+
+
 class _DirectCall(ir.FallbackKernel):
     """To the scheduler this is call_out. Only the line that it generates differs."""
 
@@ -32,8 +42,9 @@ class _DirectCall(ir.FallbackKernel):
         references = [tensor.codegen_reference() for tensor in self.inputs]  # type: ignore[union-attr]
         arguments, _ = self.unflatten_args(references, self.constant_args)
         (call, inputs), outputs = unpack(*arguments[:-1]), arguments[-1]
-        device = self.get_device()
-        bound = f"bind({call.settings!r}, {device and device.index})"
+        # Under compile_on_one_rank the cache gives one GPU's code to the others.
+        indexed = getattr(self.get_device(), "index", None) is not None
+        bound = ("bind_to_inputs({!r})" if indexed else "bind({!r}, None)").format(call.settings)
         name = f"moe_router_{hashlib.sha256(bound.encode()).hexdigest()[:16]}"
         wrapper.add_import_once(f"import {__name__}")
         wrapper.add_import_once(f"{name} = {__name__}.{bound}")
