@@ -108,7 +108,7 @@ nb::object ArrayRouter::call(const Request& request) {
     const auto [first, name] = call.first();
     const Arrays& arrays = arrays_of(first, name);
     const WithoutDefaultDevice undisturbed(arrays);
-    return run(arrays, call);
+    return run(arrays, call, call.fill(arrays));
   });
 }
 
@@ -125,7 +125,9 @@ nb::object ArrayRouter::try_call(const Request& request) {
       return nb::none();
     }
     try {
-      nb::object outputs = run(arrays, call);
+      Args& args = call.fill(arrays);
+      if (call.load().is_valid() && !arrays.begin_counting(call.load())) return nb::none();
+      nb::object outputs = run(arrays, call, args);
       if (!call.written().empty()) arrays.mark_written(call.written());
       return outputs;
     } catch (const OpaqueTensor&) {
@@ -135,8 +137,7 @@ nb::object ArrayRouter::try_call(const Request& request) {
 }
 
 template <class Args>
-nb::object ArrayRouter::run(const Arrays& arrays, Call<Args>& call) const {
-  Args& args = call.fill(arrays);
+nb::object ArrayRouter::run(const Arrays& arrays, const Call<Args>& call, Args& args) const {
   const auto stream = arrays.stream();
   args.stream = pointer(stream);
   const double cost = Binding<Args>::cost(call.sizes());

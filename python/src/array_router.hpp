@@ -40,7 +40,7 @@ class ArrayRouter {
  private:
   const Arrays& arrays_of(nb::handle array, const char* name);
   template <class Args>
-  nb::object run(const Arrays& arrays, Call<Args>& call) const;
+  nb::object run(const Arrays& arrays, const Call<Args>& call, Args& args) const;
   [[nodiscard]] std::optional<Team> team_for(const Arrays& arrays, double cost) const;
   [[nodiscard]] bool reads_in_place() const;
   void finish(const moer_stream* stream) const;

@@ -1,5 +1,7 @@
 #include "arrays.hpp"
 
+#include <atomic>
+
 namespace moe_router::python {
 
 Extents Extents::contiguous_strides() const {
@@ -19,6 +21,25 @@ nb::tuple Extents::tuple() const {
 }
 
 std::string Extents::text() const { return str_of(nb::list(nb::handle(tuple()))); }
+
+void Arrays::add_counts(nb::handle load, nb::handle counts) const {
+  const Layout to = layout(load, "expert_load");
+  if (stream() || !to.native) return perform([&] { add(load, counts); });
+  const Layout from = layout(counts, "counts");
+  if (!kit::holds(kit::kIndex, to.dtype) || from.dtype != MOER_I32 || to.shape.size() > 1 ||
+      from.shape.size() != 1 || to.shape.product() != from.shape[0]) {
+    refuse("expert_load", "has shape " + to.shape.text() + ", wanted integers like the counts, " +
+                              from.shape.text());
+  }
+  const auto add_to = [&]<class Count>(Count* sums) {
+    for (int64_t at = 0; at < from.shape[0]; ++at) {
+      const int32_t count = static_cast<const int32_t*>(from.data)[at * from.strides[0]];
+      if (count != 0) std::atomic_ref(sums[at * to.strides[0]]) += count;
+    }
+  };
+  if (to.dtype == MOER_I64) return add_to(static_cast<int64_t*>(to.data));
+  add_to(static_cast<int32_t*>(to.data));
+}
 
 void refuse(const char* name, const std::string& reason) {
   throw Error(MOER_INVALID_ARGUMENT, std::string(name) + " " + reason);

@@ -90,6 +90,10 @@ class Arrays {
   [[nodiscard]] virtual bool watches(std::span<const nb::handle> /*arrays*/) const { return false; }
   // Tells the library that we wrote to these behind its back.
   virtual void mark_written(std::span<const nb::handle> /*arrays*/) const {}
+  // Comes before a call adds to the caller's counts. False if the library must see the call.
+  [[nodiscard]] virtual bool begin_counting(nb::handle /*load*/) const { return true; }
+  // Adds a vector of i32 to one of i32 or i64, atomically where its memory holds its values.
+  void add_counts(nb::handle load, nb::handle counts) const;
   // Takes away a default device, which has no say in a call but slows every look at a tensor.
   // Gives an invalid object if there is none.
   [[nodiscard]] virtual nb::object pop_default_device() const { return {}; }
@@ -107,6 +111,10 @@ class Arrays {
     const WithoutTeam alone(is_forked_thread() ? team() : Team{});
     return parking_at_exit(operations);
   }
+
+ private:
+  // `load += counts`, by the library.
+  virtual void add(nb::handle load, nb::handle counts) const { nb::borrow(load) += counts; }
 };
 
 std::shared_ptr<Arrays> numpy_arrays();

@@ -1,5 +1,7 @@
 #include "borrowed.hpp"
 
+#include "checks/refusals.hpp"
+
 namespace moe_router::python {
 namespace {
 
@@ -79,14 +81,23 @@ const moer_tensor* Borrowed::take(const Arrays& arrays, nb::handle array, const 
   if (wanted.role != kit::Role::kInput && !layout.writable) refuse(name, "is read-only");
 
   std::optional<moer_tensor> tensor = flattened(layout, row_axes);
+  if (wanted.role == kit::Role::kCounts) {
+    if (!kit::holds(kit::kIndex, layout.dtype))
+      checks::refuse_dtype(name, layout.dtype, kit::kIndex);
+    if (layout.shape.size() == 1 && layout.shape[0] > 1 && layout.strides[0] == 0) {
+      refuse(name, "has a stride of 0, wanted a place for each count");
+    }
+    if (!tensor || layout.dtype != MOER_I32) {
+      if (layout.shape.size() > 1)
+        refuse(name, "has shape " + layout.shape.text() + ", wanted a vector");
+      return make_counts(arrays, layout.shape);
+    }
+  }
   if (!tensor) {
     if (wanted.role == kit::Role::kOutput) {
       refuse(name, "can't be written in place with shape " + layout.shape.text() + " and strides " +
                        layout.strides.text() +
                        ", wanted plain values in evenly spaced rows of adjacent elements");
-    }
-    if (wanted.role == kit::Role::kCounts && layout.shape.size() == 1 && layout.strides[0] == 0) {
-      refuse(name, "has a stride of 0, wanted a place for each count");
     }
     owned_ = arrays.perform([&] { return arrays.compact(array); });
     tensor = flattened(arrays.layout(owned_, name), row_axes);
@@ -106,6 +117,14 @@ const moer_tensor* Borrowed::make(const Arrays& arrays, moer_dtype dtype, const 
   tensor_ = columns ? matrix(made.data, dtype, rows.product(), *columns)
                     : vector(made.data, dtype, rows.product());
   arrays.expect_writing(tensor_);
+  return &tensor_;
+}
+
+const moer_tensor* Borrowed::make_counts(const Arrays& arrays, const Extents& shape) {
+  Extents length;
+  length.push_back(shape.product());
+  make(arrays, MOER_I32, length, std::nullopt);
+  if (!owned_.is_none()) arrays.perform([&] { owned_[nb::ellipsis()] = 0; });
   return &tensor_;
 }
 

@@ -37,12 +37,14 @@ class TokenShape {
 class Borrowed {
  public:
   // The result lives as long as this object and the array. It is a copy only if the ABI can't
-  // describe the array's layout. An output's buffer is refused then.
+  // describe the array's layout. An output's buffer is refused then, and counts start from new
+  // zeros, as they do for i64.
   const moer_tensor* take(const Arrays& arrays, nb::handle array, const Wanted& wanted,
                           TokenShape* tokens = nullptr);
   // A new array, whose rows have the given shape. `columns` is absent for a vector.
   const moer_tensor* make(const Arrays& arrays, moer_dtype dtype, const Extents& rows,
                           std::optional<int64_t> columns);
+  const moer_tensor* make_counts(const Arrays& arrays, const Extents& shape);
 
   // The new array or the copy, if there is one.
   [[nodiscard]] nb::handle owned() const { return owned_; }

@@ -40,6 +40,9 @@ class Call {
     return {written_.data(), written_count_};
   }
 
+  // The caller's counts, if any.
+  [[nodiscard]] nb::handle load() const { return load_; }
+
   // The array that decides the library, and its name.
   [[nodiscard]] std::pair<nb::handle, const char*> first() const {
     for (size_t at = 0; at < kRows.size(); ++at) {
@@ -74,10 +77,9 @@ class Call {
   // The outputs, once the operation has run.
   [[nodiscard]] nb::tuple finish(const Arrays& arrays) const {
     for (size_t at = 0; at < kRows.size(); ++at) {
-      const bool added_to_a_copy = kRows[at].role == kit::Role::kCounts && given_[at].is_valid() &&
-                                   borrowed_[at].owned().is_valid();
-      if (added_to_a_copy) {
-        arrays.perform([&] { given_[at][nb::ellipsis()] = borrowed_[at].owned(); });
+      if (kRows[at].role == kit::Role::kCounts && load_.is_valid() &&
+          borrowed_[at].owned().is_valid()) {
+        arrays.add_counts(load_, borrowed_[at].owned());
       }
     }
     nb::tuple_builder results(output_count_);
@@ -116,7 +118,9 @@ class Call {
 
   void give(size_t at, nb::handle array) {
     arrays_.at(count_++) = given_[at] = array;
-    if (at != kExtra && kRows[at].is_written()) written_.at(written_count_++) = array;
+    if (at == kExtra) return;
+    if (kRows[at].role == kit::Role::kOutput) written_.at(written_count_++) = array;
+    if (kRows[at].role == kit::Role::kCounts) load_ = array;
   }
 
   void require(size_t at, const char* name) const {
@@ -145,13 +149,14 @@ class Call {
     if (row.rows == kit::Dim::kTokens) rows = tokens_.of_outputs();
     // A size is open only if an input is missing or of the wrong rank, which the checks refuse.
     if (rows.size() == 0) rows.push_back(std::max<int64_t>(sizes_[row.rows], 0));
+    if (row.role == kit::Role::kCounts) {
+      args_.*row.member = borrowed_[at].make_counts(arrays, rows);
+      return;
+    }
     const auto columns = row.is_matrix() ? std::optional(sizes_[row.columns]) : std::nullopt;
     moer_dtype dtype = output_dtype(row, options_);
     if (dtype == 0) dtype = (args_.*kRows[0].member)->dtype;
     args_.*row.member = borrowed_[at].make(arrays, dtype, rows, columns);
-    if (row.role == kit::Role::kCounts && !borrowed_[at].owned().is_none()) {
-      arrays.perform([&] { borrowed_[at].owned()[nb::ellipsis()] = 0; });
-    }
   }
 
   const moer_routing& routing_;
@@ -168,6 +173,7 @@ class Call {
   size_t count_ = 0;
   std::array<nb::handle, kRows.size()> written_;
   size_t written_count_ = 0;
+  nb::handle load_;
   std::array<size_t, kRows.size()> outputs_{};
   size_t output_count_ = 0;
 };

@@ -82,7 +82,7 @@ NB_MODULE(_native, module) {
   module.def("version", moer_version);
   module.def("pause_other_threads", pause_other_threads);
   module.attr("TENSORS") = list_tensors();
-  const nb::class_<Arrays> arrays(module, "Arrays");
+  nb::class_<Arrays>(module, "Arrays").def("add_counts", &Arrays::add_counts);
   module.def("numpy_arrays", numpy_arrays);
   module.def("torch_arrays", torch_arrays);
   bind_config(module);

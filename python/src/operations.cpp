@@ -57,6 +57,8 @@ void Binding<moer_permute_args>::complete(moer_permute_args& args, const Filling
   sizes.check("hidden_states", *args.hidden_states, kit::kFloat, kit::Dim::kTokens,
               kit::Dim::kColumns);
   args.slots_per_token = sizes[kit::Dim::kWidth];
+  // Graphs of release 0.2 pass it, and the rows from it on would keep what the memory held.
+  args.num_padded = nullptr;
 }
 
 void Binding<moer_combine_args>::check_values(const moer_combine_args& args) {

@@ -112,6 +112,10 @@ class TorchArrays final : public Arrays {
     increment_version_(tensors.commit());
   }
 
+  [[nodiscard]] bool begin_counting(nb::handle load) const override {
+    return is_true(parking_at_exit([&] { return begin_counting_(load); }));
+  }
+
   [[nodiscard]] nb::object pop_default_device() const override {
     // The default device is always at the bottom of the stack of modes.
     if (nb::cast<int>(count_modes_()) != 1) return {};
@@ -140,6 +144,10 @@ class TorchArrays final : public Arrays {
   }
 
  private:
+  void add(nb::handle load, nb::handle counts) const override {
+    hooks_.attr("add_counts")(load, counts);
+  }
+
   [[nodiscard]] bool on_cpu() const { return current_stream_.is_none(); }
 
   // A view of a storage that was freed, or never had memory, has its offset for an address.
@@ -216,6 +224,7 @@ class TorchArrays final : public Arrays {
   nb::object empty_strided_ = hooks_.attr("empty_strided");
   nb::object current_stream_ = hooks_.attr("current_stream");
   nb::object increment_version_ = hooks_.attr("increment_version");
+  nb::object begin_counting_ = hooks_.attr("begin_counting");
   nb::object count_modes_ = hooks_.attr("count_modes");
   nb::object pop_mode_ = hooks_.attr("pop_mode");
   nb::object push_mode_ = hooks_.attr("push_mode");

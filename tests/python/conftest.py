@@ -20,11 +20,11 @@ def one_thread():
 def array(request, monkeypatch):
     """Gives a torch tensor's memory and layout to the library under test."""
     torch = pytest.importorskip("torch")
-    from moe_router._torch import arrays
+    from moe_router._torch import arrays, private
 
     if "without" in request.param:
         monkeypatch.setattr(arrays, "_exchange_api", lambda: None)
-        monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
+        monkeypatch.setattr(private, "empty_strided_cpu", None)
     # Routers remember how to read tensors, and equal ones are shared unless this differs.
     monkeypatch.setenv("MOE_ROUTER_PLUGIN_PATH", f"/nonexistent/{request.param}")
 

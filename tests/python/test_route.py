@@ -218,3 +218,20 @@ def test_grouped_topk_takes_vllms_arguments(array):
     )
     with pytest.raises(InvalidArgumentError, match="scoring_func is 2"):
         grouped_topk(array(logits), 8, 4, 8, True, 2.5, array(bias), 2)
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_grouped_topk_keeps_negative_scores_as_vllm_does(array, renormalize):
+    scores, bias = randn(40, 16) + torch.linspace(-4, 4, 40)[:, None], 0.3 * randn(16, seed=1)
+    padding = torch.arange(40) % 7 == 0
+    keys = (scores + bias).view(40, 4, 4)
+    dropped = keys.topk(2).values.sum(-1).topk(2, largest=False).indices
+    ids = keys.scatter(1, dropped[..., None].expand(-1, -1, 4), -torch.inf).flatten(1).topk(3)[1]
+    weights = scores.gather(1, ids)
+    weights = 2.5 * weights / (weights.sum(1, keepdim=True) if renormalize else 1)
+    wanted = weights.masked_fill(padding[:, None], 0), ids.int().masked_fill(padding[:, None], -1)
+    for given in (array, lambda tensor: tensor.clone().requires_grad_(tensor is scores)):
+        found = grouped_topk(
+            given(scores), 4, 2, 3, renormalize, 2.5, given(bias), 0, given(padding)
+        )
+        torch.testing.assert_close(tuple(map(torch.as_tensor, found)), wanted)

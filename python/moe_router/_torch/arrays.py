@@ -9,7 +9,7 @@ import torch
 
 from moe_router import _native
 from moe_router._errors import UnavailableError, UnsupportedError
-from moe_router._torch import private
+from moe_router._torch import counts, private
 
 _Empty = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
@@ -28,6 +28,8 @@ class TorchHooks:
     exchange_api: object
     library: str = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
     increment_version: Callable[..., None] = private.increment_version
+    begin_counting: Callable[[torch.Tensor], bool] = counts.begin
+    add_counts: Callable[[torch.Tensor, torch.Tensor], None] = counts.add_on_stream
     # The stack of function modes, and the mode behind torch.set_default_device.
     count_modes: Callable[[], int] = private.count_function_modes
     pop_mode: Callable[[], object] = private.pop_function_mode

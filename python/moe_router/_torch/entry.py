@@ -6,7 +6,7 @@ import torch
 
 from moe_router import _native
 from moe_router._errors import InvalidArgumentError, UnsupportedError
-from moe_router._torch import private
+from moe_router._torch import counts, private
 from moe_router._torch.call import pack
 
 _ROLES = _native.TENSORS
@@ -22,42 +22,42 @@ def call(
     """Takes and gives what _native.Router.call does."""
     roles = _ROLES[operation]
     read: dict[str, torch.Tensor] = {}
-    counts: dict[str, torch.Tensor] = {}
+    loads: dict[str, torch.Tensor] = {}
     for name, tensor in inputs.items():
         if roles.get(name, "output") == "output":
             raise TypeError(f"{operation} has no input named '{name}'")
         if tensor is not None:
-            (counts if roles[name] == "counts" else read)[name] = _tensor(name, tensor)
+            (loads if roles[name] == "counts" else read)[name] = _tensor(name, tensor)
     buffers = {name: _tensor(name, given) for name, given in outputs.items() if given is not None}
-    for name in counts:
+    for name in loads:
         if name in outputs:
             raise InvalidArgumentError(f"{name} is both given and named in emit")
-    written = {**buffers, **counts}
-    if written and _under_torch_func():
+    targets = {**buffers, **loads}
+    if targets and _under_torch_func():
         raise UnsupportedError(
-            f"moe_router can't write to {', '.join(written)} under vmap or torch.func: use what "
+            f"moe_router can't write to {', '.join(targets)} under vmap or torch.func: use what "
             "the call returns"
         )
 
+    names = [*outputs, *loads]
     if len(buffers) == len(outputs):
-        arguments = pack(operation, settings, read, options, list(written))
-        torch.ops.moe_router.call_out.default(*arguments, list(written.values()))
-        return tuple(buffers.values())
-
-    # `call` changes no tensor, which suits autograd. What it returns is then copied or added.
-    names = [*outputs, *counts]
-    made = torch.ops.moe_router.call.default(*pack(operation, settings, read, options, names))
+        made = [
+            torch.zeros_like(target, dtype=torch.int32) if roles[name] == "counts" else target
+            for name, target in targets.items()
+        ]
+        torch.ops.moe_router.call_out.default(
+            *pack(operation, settings, read, options, names), made
+        )
+    else:
+        # `call` changes no tensor, which suits autograd. What it returns is then copied or added.
+        made = torch.ops.moe_router.call.default(*pack(operation, settings, read, options, names))
     results = []
     for name, result in zip(names, made):  # noqa: B905, since torch 2.6 can't trace `strict`
-        target = counts.get(name, buffers.get(name))
-        if target is not None:
+        target = targets.get(name, result)
+        if target is not result:
             _deliver(name, result, target, roles[name] == "counts")
-        results.append(result if target is None else target)
+        results.append(target)
     return tuple(results[: len(outputs)])
-
-
-def grouped_topk(*arguments: Any) -> tuple[Any, ...]:
-    return tuple(torch.ops.moe_router.grouped_topk.default(*arguments))
 
 
 def _under_torch_func() -> bool:
@@ -73,12 +73,13 @@ def _tensor(name: str, given: object) -> torch.Tensor:
 
 
 def _deliver(name: str, result: torch.Tensor, target: torch.Tensor, add: bool) -> None:
-    if (target.dtype, target.shape, target.device) != (result.dtype, result.shape, result.device):
+    fits = target.dtype == result.dtype or (add and target.dtype == torch.int64)
+    if not fits or (target.shape, target.device) != (result.shape, result.device):
         raise InvalidArgumentError(f"{name} is {_describe(target)}, wanted {_describe(result)}")
     if target.numel() > 1 and target.stride(-1) == 0:
         raise InvalidArgumentError(f"{name} has a stride of 0, wanted a place for each element")
     if add:
-        target.add_(result)
+        counts.add(target, result)
     else:
         target.copy_(result)
 

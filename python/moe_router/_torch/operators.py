@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from moe_router import _imports, _open, _torch
 from moe_router._errors import InvalidArgumentError, UnsupportedError
-from moe_router._torch import gradients, private, released, shapes
+from moe_router._torch import counts, gradients, private, released, shapes
 from moe_router._torch.call import Call, unpack
 
 _ARGUMENTS = (
@@ -136,6 +136,7 @@ _define(
     _vmap_call_out,
 )
 _library.impl("call", _refuse_batched_gradients, "Batched")
+counts.define(_library)
 released.define(_library)
 
 _torch.is_compiling = torch.compiler.is_dynamo_compiling

@@ -21,6 +21,10 @@ grouped_mm: Any = getattr(torch, "_grouped_mm", None)
 tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
 def raw_stream_getter(device_type: str) -> Callable[[int], int]:
     """Gives a device's current cudaStream_t or sycl::queue*, by the device's index."""
     return getattr(torch._C, f"_{device_type}_getCurrentRawStream")  # type: ignore[no-any-return]

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from moe_router import _emit, _grouped_settings
+from moe_router import _emit
+from moe_router._grouped_topk import route as route_groups
 from moe_router._torch import entry
 
 _ROUTE_INPUTS = (
@@ -53,9 +54,7 @@ def _grouped_topk(
     is_padding: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, ...]:
     rule = (num_expert_group, topk_group, topk, renormalize, routed_scaling_factor, scoring_func)
-    settings = _grouped_settings.settings(scores, is_padding is not None, rule)
-    inputs = {"logits": scores, "correction_bias": bias, "padding_mask": is_padding}
-    return entry.call("route", settings, inputs, {}, _emit.WEIGHTS_AND_IDS)
+    return tuple(route_groups(scores, bias, is_padding, rule, entry.call))
 
 
 def define(library: torch.library.Library) -> None:
