@@ -177,6 +177,31 @@ TEST_CASE("a failed run leaves an existing output as it was") {
   CHECK(std::distance(fs::directory_iterator(folder.path() / "out"), {}) == 1);
 }
 
+TEST_CASE("route overwrites no config, plugin or library that it reads, under any name") {
+  TempDir folder;
+  const fs::path model = folder.write("model/config.json", R"({"model_type": "mixtral"})");
+  const fs::path config = folder.write("router.yaml", "model: model");
+  const fs::path device = folder.write("device.yaml", "threads: 1");
+  const fs::path damaged = folder.write("plugins/libmoe_router_damaged.so", "not a library");
+  const fs::path unfit = folder.write("unfit.so", "not a library");
+  const fs::path plugin = folder.path() / "plugin.so";
+  fs::copy_file(build_dir() / "lib/moe_router/libmoe_router_cpu_generic.so", plugin);
+  const fs::path host = folder.path() / "libmoe_router.so.1";
+  fs::copy_file(build_dir() / "lib" / host.filename(), host);
+  const std::string route = R"(cd "$1" && LD_LIBRARY_PATH="$1" "$0" route router.yaml --random 1 \
+      --with device.yaml --set plugin_dirs=plugins --backend '[damaged, ./unfit.so, ./plugin.so]')";
+  for (const fs::path& file : {model, config, device, damaged, unfit, plugin, host}) {
+    const std::string before = read_file(file);
+    for (const char* output : {R"( -o "$2")", R"( -o soft)", R"( -o hard)", R"( -o - >>"$2")"}) {
+      const std::string links = R"(ln -sf "$2" "$1/soft" && ln -f "$2" "$1/hard" && )";
+      check_fails(in_shell(links + route + output, {folder.path(), file}), 2, "would overwrite");
+    }
+    CHECK(read_file(file) == before);
+  }
+  folder.write("earlier", "routes");
+  CHECK(in_shell(route + " -o earlier", {folder.path()}).exit_code == 0);
+}
+
 TEST_CASE("route writes into a pipe rather than replace it") {
   const Finished done =
       in_shell(R"("$0" route "$1" --random 2 --output /dev/stdout | cat)", {mixtral()});
@@ -319,6 +344,45 @@ TEST_CASE("files past the limits are refused within 256 MiB and 5 seconds of CPU
   for (const auto& [words, message] : calls) {
     check_fails(in_shell(R"(ulimit -v 262144; ulimit -t 5; exec "$0" "$@")", words), 1, message);
   }
+}
+
+TEST_CASE("a wrong shape or type is refused from the header, before any data is read") {
+  TempDir folder;
+  // Of f32 or i32 zeros, which take no room on the disk.
+  const auto sparse = [&](const std::string& name, const std::map<std::string, Shape>& shapes) {
+    Json header;
+    uint64_t end = 0;
+    for (const auto& [tensor, shape] : shapes) {
+      const uint64_t begin = std::exchange(end, end + *checkpoint::byte_size(4, shape));
+      header[tensor] = {{"dtype", tensor == "forced_ids" ? "I32" : "F32"},
+                        {"shape", shape},
+                        {"data_offsets", {begin, end}}};
+    }
+    const uint64_t size = header.dump().size();
+    const std::string start = std::string(reinterpret_cast<const char*>(&size), 8) + header.dump();
+    const fs::path path = folder.write(name, start);
+    fs::resize_file(path, start.size() + end);
+    return path.string();
+  };
+  const auto refused = [&](const std::map<std::string, Shape>& shapes, Words words,
+                           const std::string& message) {
+    words.insert(words.begin(), {"route", words.empty() ? mixtral() : folder.path().string(),
+                                 sparse("in", shapes)});
+    check_fails(in_shell(R"(ulimit -v 262144; exec "$0" "$@")", words), 1, message);
+  };
+  constexpr int64_t kMany = int64_t{1} << 25;
+  refused({{"hidden_states", {4096, 131072}}, {"gate_weight", {8, 131072}}}, {}, "65536");
+  refused({{"hidden_states", {kMany, 8}}, {"gate_weight", {8, 9}}}, {}, "hidden_states");
+  refused({{"logits", {kMany, 9}}}, {}, "logits");
+  refused({{"logits", {2, kMany, 8}}}, {}, "two dimensions");
+  refused({{"logits", {kMany, 8}}, {"forced_ids", {1, 2}}}, {}, "forced_ids");
+  refused({{"logits", {kMany, 8}}, {"padding_mask", {kMany}}}, {}, "padding_mask");
+
+  folder.write("config.json", R"({"model_type": "mixtral", "hidden_size": 33554432})");
+  sparse("model.safetensors", {{"layers.0.mlp.gate.weight", {8, kMany}}});
+  refused({{"logits", {kMany * 64, 8}}}, {"--plan"}, "the number of slots");
+  refused({{"hidden_states", {1, kMany}}}, {"--layer", "0"}, "65536");
+  refused({{"hidden_states", {kMany, 8}}}, {"--layer", "0"}, "hidden_states");
 }
 #endif
 

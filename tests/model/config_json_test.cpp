@@ -1,6 +1,7 @@
 // Reading config.json. tests/python/test_families.py checks each family against transformers.
 #include "described.hpp"
 #include "support/paths.hpp"
+#include "support/refusal.hpp"
 
 namespace moe_router {
 namespace {
@@ -123,6 +124,24 @@ TEST_CASE("JSON is read as Python writes it, within limits") {
   check_refused("[1]", "wanted a JSON object");
   check_refused(std::string(100'000, '['), "nested");
   check_refused(std::string(17 << 20, ' '), "too large");
+}
+
+TEST_CASE("a hub's cache gives the snapshot that main names, or else the only one") {
+  test::TempDir cache;
+  const auto experts = [&](const char* part) {
+    return Config(cache.path() / part).routing().num_experts;
+  };
+  cache.write("snapshots/aa/config.json", config_of("mixtral", R"("num_local_experts": 4)"));
+  CHECK(experts("") == 4);
+  cache.write("snapshots/bb/config.json", config_of("mixtral", R"("num_local_experts": 6)"));
+  test::check_holds(test::refusal_of([&] { experts(""); }), "one of: aa, bb");
+  cache.write("refs/main", "bb\n");
+  CHECK(experts("") == 6);
+  CHECK(experts("snapshots") == 6);
+  CHECK(experts("snapshots/aa") == 4);
+  CHECK(json::parse(Config(cache.path()).describe())["model"]["files"].size() == 2);
+  cache.write("refs/main", "../snapshots/aa");
+  test::check_holds(test::refusal_of([&] { experts(""); }), "the snapshots here are: aa, bb");
 }
 
 TEST_CASE("a config.json cannot name a plugin or a path to load") {

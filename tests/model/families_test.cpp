@@ -27,6 +27,41 @@ void check_note(const std::string& text, std::string_view words, const std::stri
   CHECK(notes.find(words) != std::string::npos);
 }
 
+TEST_CASE("OLMo 3's weights sum to k, and its dense layers are listed") {
+  const auto olmo = [](std::string_view keys) { return sized("olmo3moe", keys); };
+  check_routing(config_of("olmo3moe"), {{"renormalize", true}, {"routed_scaling_factor", 4}});
+  check_routing(olmo(R"("original_num_experts_per_tok": 16)"), {{"routed_scaling_factor", 8}});
+  check_routing(
+      olmo(R"("restore_weight_scale": false, "normalize_expert_weights": null,
+                        "gating_function": "sigmoid")"),
+      {{"scoring_func", "sigmoid"}, {"renormalize", false}, {"routed_scaling_factor", 1}});
+  CHECK(model_of(olmo(R"("dense_layers_indices": null)"))["moe_layers"] == json{1, 2, 3});
+  CHECK(model_of(olmo(R"("dense_layers_indices": [2])"))["moe_layers"] == json{0, 1, 3});
+  check_refused(olmo(R"("normalize_expert_weights": 2)"), "a norm");
+  check_refused(olmo(R"("emo_eval_document_expert_pool": 32)"), "a document shares");
+}
+
+TEST_CASE("HunyuanImage 3 is read by its type or its class, with a k for each layer") {
+  const std::string keys = R"("num_experts": 8, "moe_topk": [1, 2, 3, 4],
+      "moe_layer_num_skipped": 1, "architectures": ["HunyuanImage3ForCausalMM"])";
+  for (const char* type : {"hunyuan_image_3_moe", "Hunyuan"}) {
+    check_routing(sized(type, keys), {{"top_k", 3}, {"renormalize", true}}, "2");
+    check_refused(sized(type, keys), "layer 0 is dense", "0");
+    check_refused(sized(type, keys + R"(, "moe_drop_tokens": true)"), "moe_drop_tokens", "2");
+  }
+}
+
+TEST_CASE("DeepSeek-V4's DSpark layers are counted, and its image bias is noted") {
+  const auto v4 = [](std::string_view keys) { return sized("deepseek_v4", keys); };
+  const std::string dspark =
+      R"("num_nextn_predict_layers": 1, "dspark_target_layer_ids": [1, 2, 3])";
+  CHECK(model_of(v4(dspark))["draft_layers"] == json{4, 5, 6});
+  CHECK(model_of(v4(dspark + R"(, "n_mtp_layers": 2)"))["draft_layers"] == json{4, 5});
+  CHECK(model_of(v4(R"("dspark_target_layer_ids": [])"))["draft_layers"] == json{4});
+  for (const char* layer : {"0", "3"}) check_note(v4(R"("vision_n_layers": 2)"), "bias_vl", layer);
+  CHECK(model_of(v4(R"("vision_n_layers": 0)"), "3")["notes"].empty());
+}
+
 TEST_CASE("Phi, Kolibri, Inkling and Nemotron Shortcut get their rules") {
   check_routing(
       config_of("phimoe", R"("router_jitter_noise": 0.25)"),

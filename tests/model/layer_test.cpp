@@ -252,6 +252,41 @@ TEST_CASE("an index may name only files in its own folder") {
   folder.check_refused(0, "no weight_map");
 }
 
+TEST_CASE("the weights are those that transformers_weights names") {
+  const std::string name = "layers.0.mlp.gate.weight";
+  const auto made = [&](const std::string& named) {
+    auto folder =
+        std::make_unique<Folder>("mixtral", fmt::format(R"("transformers_weights": "{}",)", named));
+    folder->write("sub/tuned.safetensors.index.json",
+                  fmt::format(R"({{"weight_map": {{"{}": "sub/tuned.safetensors"}}}})", name));
+    folder->save({{name, zeros(MOER_F32, {3, 2})}});
+    folder->save({{name, gate()}}, "sub/tuned.safetensors");
+    return folder;
+  };
+  CHECK(made("sub/tuned.safetensors")->pick(0) == 2);
+  CHECK(made("sub/tuned.safetensors.index.json")->pick(0) == 2);
+  for (const std::string wrong : {"absent.safetensors", "../model/model.safetensors", "a.bin"}) {
+    made(wrong)->check_refused(0, "transformers_weights is '" + wrong);
+  }
+}
+
+TEST_CASE("no file of the model is overwritten, read or not") {
+  Folder folder("mixtral");
+  folder.save({{"layers.0.mlp.gate.weight", gate()}}, "../blob");
+  fs::create_symlink("../blob", folder.path("first"));
+  folder.write("second", "another layer");
+  folder.index(R"("layers.0.mlp.gate.weight": "first", "layers.1.mlp.gate.weight": "second")");
+  for (const char* file :
+       {"config.json", "model.safetensors.index.json", "first", "../blob", "second"}) {
+    const std::string before = test::read_file(folder.path(file));
+    fs::create_symlink(folder.path(file), folder.path("../out"));
+    const test::Finished done = folder.route(0);
+    CHECK_MESSAGE(done.err.find("would overwrite") != std::string::npos, file);
+    CHECK(test::read_file(folder.path(file)) == before);
+    fs::remove(folder.path("../out"));
+  }
+}
+
 TEST_CASE("a hash layer takes its table, and the same input serves the other layers") {
   const Folder folder("deepseek_v4", R"("num_hash_layers": 1,)");
   folder.save({{"layers.0.ffn.gate.weight", gate()},

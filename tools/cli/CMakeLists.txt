@@ -18,7 +18,7 @@ add_executable(moer_cli
   show_routes.cpp
   tensors.cpp)
 set_target_properties(moer_cli PROPERTIES OUTPUT_NAME moe-router)
-target_link_libraries(moer_cli PRIVATE moe_router::host moer_checkpoint moer_conformance CLI11::CLI11
+target_link_libraries(moer_cli PRIVATE moe_router::host moer_checkpoint moer_checks moer_conformance CLI11::CLI11
                       nlohmann_json::nlohmann_json)
 file(RELATIVE_PATH to_include ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 file(RELATIVE_PATH to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})

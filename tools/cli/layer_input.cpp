@@ -16,8 +16,8 @@ void note(const std::string& text) { fmt::print(stderr, "moe-router: note: {}\n"
   throw Error(MOER_INVALID_ARGUMENT, fmt::format("layer {} {}", layer.number(), reason));
 }
 
-Tensors read_missing(const Config& config, const Layer& layer, const Tensors& inputs,
-                     bool with_gate) {
+StoredTensors open_missing(const Config& config, const Layer& layer, const StoredTensors& inputs,
+                           bool with_gate) {
   if (with_gate && !layer.has("gate_weight") && !inputs.contains("gate_weight")) {
     refuse(layer, "has no gate_weight: " + joined(layer.notes(), "; "));
   }
@@ -39,13 +39,13 @@ Tensors read_missing(const Config& config, const Layer& layer, const Tensors& in
       roles.push_back(role);
     }
   }
-  Tensors tensors = layer.read(roles);
+  StoredTensors tensors = layer.open(roles);
   for (const std::string& text : layer.notes()) note(text);
   return tensors;
 }
 
 // One INPUT should serve each layer of a model in which only some layers look at the tokens.
-void settle_token_ids(const Layer& layer, Tensors& inputs) {
+void settle_token_ids(const Layer& layer, StoredTensors& inputs) {
   if (layer.has("token_to_experts") && !inputs.contains("forced_ids")) {
     if (!inputs.contains("token_ids")) {
       refuse(layer, "is a hash layer, which takes its experts from a table: INPUT needs token_ids");
@@ -59,12 +59,12 @@ void settle_token_ids(const Layer& layer, Tensors& inputs) {
 
 }  // namespace
 
-Tensors with_layer_tensors(const Config& config, Tensors inputs) {
+StoredTensors with_layer_tensors(const Config& config, StoredTensors inputs) {
   const std::string described = config.describe();
   const bool own_gate = inputs.contains("gate_weight");
   if (const auto layer = Layer::of(described)) {
     settle_token_ids(*layer, inputs);
-    inputs.merge(read_missing(config, *layer, inputs, inputs.contains("hidden_states")));
+    inputs.merge(open_missing(config, *layer, inputs, inputs.contains("hidden_states")));
   }
   if (const float factor = checkpoint::scale_gate(described, inputs); factor != 1 && own_gate) {
     note(fmt::format("INPUT's gate is multiplied by the model's gate_scale, {}", factor));
@@ -72,11 +72,15 @@ Tensors with_layer_tensors(const Config& config, Tensors inputs) {
   return inputs;
 }
 
-Tensors layer_tensors_for_random(const Config& config, bool with_gate) {
+StoredTensors layer_tensors_for_random(const Config& config, int64_t hidden_size) {
   const auto layer = Layer::of(config.describe());
   if (!layer) return {};
-  if (!layer->folder().empty() && checkpoint::has_weights(layer->folder())) {
-    Tensors tensors = read_missing(config, *layer, {}, with_gate);
+  if (layer->has_weights()) {
+    StoredTensors tensors = open_missing(config, *layer, {}, hidden_size != 0);
+    if (hidden_size != 0 && hidden_size != layer->hidden_size()) {
+      refuse(*layer, fmt::format("has a gate of width {}, and --hidden is {}", layer->hidden_size(),
+                                 hidden_size));
+    }
     checkpoint::scale_gate(config.describe(), tensors);
     return tensors;
   }

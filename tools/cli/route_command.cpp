@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include "checks/call.hpp"
 #include "config_options.hpp"
 #include "describe.hpp"
 #include "dispatch.hpp"
@@ -51,28 +52,37 @@ class Route final : public Command {
     if (plan_.any_given && !plans_) {
       throw WrongCall("--block-size, --plan-experts and --empty-slots go with --plan");
     }
-    check_output(output_);
-    for (const std::string& source : {input_, config_.path}) {
-      std::error_code absent;
-      if (output_ != "-" && std::filesystem::equivalent(source, output_, absent)) {
-        throw WrongCall("--output would overwrite " + source);
-      }
-    }
+  }
+
+  void check_plan_size(const moer_routing& routing, int64_t tokens) const {
+    if (!plans_) return;
+    const int64_t slots = checks::count_slots(tokens, kit::extent(kit::Dim::kSlots, routing));
+    checks::checked_plan_rows(slots, checks::plan_experts(routing, plan_.settings), plan_.settings);
   }
 
   [[nodiscard]] Case gather_inputs(const Config& config) const {
-    if (is_random()) return random_.make(config, random_tokens_);
     const moer_routing routing = config.routing();
-    return case_of(routing, with_layer_tensors(config, read_inputs(input_)));
+    if (is_random()) {
+      check_plan_size(routing, random_tokens_);
+      return random_.make(config, random_tokens_);
+    }
+    const StoredTensors inputs = with_layer_tensors(config, open_inputs(input_));
+    check_plan_size(routing, check_inputs(routing, inputs));
+    return case_of(routing, inputs);
   }
 
   int run() override {
     check_call();
+    const Output output(output_);
+    for (const std::string& path : {input_, config_.path}) output.protect(path);
+    for (const std::string& path : config_.more_paths) output.protect(path);
     Config config = config_.load();
+    output.protect_files_of(config);
     Case batch = gather_inputs(config);
     add_outputs(batch, request_);
     default_uses(config, batch.uses() | (plans_ ? MOER_USE_PLAN : 0));
     const Router router(config);
+    output.protect_loaded_libraries();
     const conformance::Target target = conformance::host_target(router);
     const conformance::Call call(std::move(batch), target);
     call.run();
@@ -83,7 +93,7 @@ class Route final : public Command {
     } else {
       Tensors tensors = for_file(std::move(routes));
       tensors.merge(for_file(std::move(plan)));
-      write_output(output_, tensors);
+      output.write(tensors);
     }
     return kExitSuccess;
   }
@@ -91,9 +101,6 @@ class Route final : public Command {
   [[nodiscard]] conformance::Plan plan_of(const Router& router, const conformance::Target& target,
                                           const conformance::Tensor& ids) const {
     const conformance::PlanSettings& settings = plan_.settings;
-    // The host refuses a plan that is too large, before we make room for it.
-    std::ignore = router.plan_sizes(ids.rows * ids.columns, settings.block_size,
-                                    settings.num_experts, settings.empty_slots);
     const conformance::CallOf call(conformance::plan_case(router.routing(), ids, settings), target);
     call.run();
     return call.outputs();

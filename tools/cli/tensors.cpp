@@ -6,6 +6,8 @@
 
 #include "cases/typical.hpp"
 #include "checkpoint/safetensors.hpp"
+#include "checks/call.hpp"
+#include "moe_router/router.hpp"
 #include "text/text.hpp"
 
 namespace moe_router::cli {
@@ -15,8 +17,8 @@ constexpr const auto& kRows = conformance::kRows<moer_route_args>;
 
 [[noreturn]] void refuse(const std::string& reason) { throw Error(MOER_INVALID_ARGUMENT, reason); }
 
-conformance::Tensor from_file(const std::string& name, const checkpoint::Tensor& given) {
-  const checkpoint::Shape& shape = given.shape;
+// With no data.
+moer_tensor shaped_as(const std::string& name, moer_dtype dtype, const checkpoint::Shape& shape) {
   if (shape.size() > 2) {
     refuse(fmt::format("{} has shape {}, wanted at most two dimensions: tokens go in the first",
                        name, checkpoint::shape_text(shape)));
@@ -26,20 +28,27 @@ conformance::Tensor from_file(const std::string& name, const checkpoint::Tensor&
     refuse(fmt::format("{} has shape {}, wanted at least one column", name,
                        checkpoint::shape_text(shape)));
   }
-  auto tensor = shape.size() == 2
-                    ? conformance::Tensor::matrix(given.dtype, shape[0], shape[1])
-                    : conformance::Tensor::vector(given.dtype, shape.empty() ? 1 : shape[0]);
+  return shape.size() == 2 ? matrix(nullptr, dtype, shape[0], shape[1])
+                           : vector(nullptr, dtype, shape.empty() ? 1 : shape[0]);
+}
+
+conformance::Tensor read(const std::string& name, const checkpoint::StoredTensor& stored) {
+  const moer_tensor form = shaped_as(name, stored.dtype, stored.shape);
+  auto tensor = form.rank == 2
+                    ? conformance::Tensor::matrix(form.dtype, form.shape[0], form.shape[1])
+                    : conformance::Tensor::vector(form.dtype, form.shape[0]);
   tensor.edge = conformance::Edge::kAligned;
-  std::ranges::copy(given.bytes, std::as_writable_bytes(std::span(tensor.bytes)).begin());
+  std::ranges::copy(stored.read().bytes, std::as_writable_bytes(std::span(tensor.bytes)).begin());
   return tensor;
 }
 
-void check_rows_and_gate(const conformance::Inputs& in) {
-  if (!in["logits"] && !in["hidden_states"])
+void check_rows_and_gate(const moer_route_args& in) {
+  if (in.logits == nullptr && in.hidden_states == nullptr) {
     refuse("the input has neither logits nor hidden_states");
-  if (in["gate_weight"]) return;
-  if (in["gate_bias"]) refuse("the input has gate_bias but no gate_weight");
-  if (!in["logits"]) {
+  }
+  if (in.gate_weight != nullptr) return;
+  if (in.gate_bias != nullptr) refuse("the input has gate_bias but no gate_weight");
+  if (in.logits == nullptr) {
     refuse(
         "the input has hidden_states but no gate_weight; add it, or take a model's with --layer");
   }
@@ -69,7 +78,7 @@ std::vector<std::string> extra_output_names() {
   return names;
 }
 
-Tensors read_inputs(const std::string& path) {
+StoredTensors open_inputs(const std::string& path) {
   std::vector<std::string_view> known;
   for (const auto& row : kRows) {
     if (!row.is_written()) known.emplace_back(row.name);
@@ -81,22 +90,38 @@ Tensors read_inputs(const std::string& path) {
                                                 in_quotes(name), nearest(name, known)));
     }
   }
-  Tensors inputs;
-  for (const auto& [name, entry] : file.entries()) inputs[name] = file.read(name);
+  StoredTensors inputs;
+  for (const auto& [name, entry] : file.entries()) inputs[name] = file.tensor(name);
   return inputs;
 }
 
-Case case_of(const moer_routing& routing, Tensors inputs) {
+int64_t check_inputs(const moer_routing& routing, const StoredTensors& inputs) {
+  auto args = sized<moer_route_args>();
+  std::map<std::string, moer_tensor> forms;
+  for (const auto& [name, stored] : inputs) {
+    forms[name] = shaped_as(name, stored.dtype, stored.shape);
+    args.*kit::find_row<moer_route_args>(name)->member = &forms[name];
+  }
+  check_rows_and_gate(args);
+  const int64_t tokens = (args.logits != nullptr ? args.logits : args.hidden_states)->shape[0];
+  const int64_t slots = kit::extent(kit::Dim::kSlots, routing);
+  const moer_tensor weights = matrix(nullptr, MOER_F32, tokens, slots);
+  const moer_tensor ids = matrix(nullptr, MOER_I32, tokens, slots);
+  args.weights = &weights;
+  args.ids = &ids;
+  checks::check_shapes(routing, args);
+  return tokens;
+}
+
+Case case_of(const moer_routing& routing, const StoredTensors& inputs) {
   Case call{.routing = routing};
-  for (const auto& row : kRows) {
-    const auto input = inputs.extract(row.name);  // frees the file's copy as we go
-    if (!input.empty()) call.in[row] = from_file(input.key(), input.mapped());
+  for (const auto& [name, stored] : inputs) {
+    call.in[*kit::find_row<moer_route_args>(name)] = read(name, stored);
   }
   return call;
 }
 
 void add_outputs(Case& call, const OutputRequest& request) {
-  check_rows_and_gate(call.in);
   for (const auto& row : kRows) {
     const bool asked = std::ranges::find(request.extras, file_name(row)) != request.extras.end();
     if (!row.is_written() || !(row.required || asked)) continue;

@@ -6,6 +6,7 @@
 
 namespace moe_router::cli {
 
+using checkpoint::StoredTensors;
 using checkpoint::Tensors;
 using conformance::Case;
 
@@ -17,11 +18,14 @@ struct OutputRequest {
 // What --emit can name.
 std::vector<std::string> extra_output_names();
 
-// Reads a file whose tensors are all inputs of a call.
-Tensors read_inputs(const std::string& path);
+// Opens a file whose tensors are all inputs of a call.
+StoredTensors open_inputs(const std::string& path);
 
-// A case with these inputs and no outputs yet. The host checks their shapes, at the first call.
-Case case_of(const moer_routing& routing, Tensors inputs);
+// Refuses the types and shapes that a call would, and reads no data. Returns the number of tokens.
+int64_t check_inputs(const moer_routing& routing, const StoredTensors& inputs);
+
+// Reads these inputs into a case that has no outputs yet.
+Case case_of(const moer_routing& routing, const StoredTensors& inputs);
 void add_outputs(Case& call, const OutputRequest& request);
 
 // Under the names that files and --emit give them.

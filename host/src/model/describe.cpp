@@ -145,6 +145,13 @@ class Reader {
     return first;
   }
 
+  [[nodiscard]] bool has_tensors_note() const {
+    const std::string_view needs = family_.tensors.note_needs;
+    if (needs.empty()) return !family_.tensors.note.empty();
+    const auto is_set = [&](const Keys& keys) { return !keys.is_off(needs); };
+    return is_set(keys_) || std::ranges::any_of(passed_over_, is_set);
+  }
+
   // Call it last, as it reports the keys that nothing has read.
   [[nodiscard]] std::vector<std::string> notes(const Routing& routing, std::optional<int64_t> layer,
                                                double gate_scale) const {
@@ -168,7 +175,7 @@ class Reader {
       notes.push_back(fmt::format("the draft layers are left out: {}", draft_fault_->what()));
     }
     if (!routing.note.empty()) notes.emplace_back(routing.note);
-    if (layer && !family_.tensors.note.empty()) notes.emplace_back(family_.tensors.note);
+    if (layer && has_tensors_note()) notes.emplace_back(family_.tensors.note);
     if (gate_scale != 1) {
       notes.push_back(fmt::format(
           "the gate's output is multiplied by gate_scale, {}: the command scales a gate itself, "

@@ -18,6 +18,13 @@ LayerKinds gigachat_drafts(const Keys& keys, int64_t, int64_t count) {
   return if_enabled(keys, count, {"nextn_is_sparse"});
 }
 
+// A DSpark draft has a layer for each layer that it reads, whatever `count`'s key says.
+LayerKinds deepseek_v4_drafts(const Keys& keys, int64_t first, int64_t count) {
+  constexpr std::string_view kTargets = "dspark_target_layer_ids";
+  const int64_t stages = keys.is_off(kTargets) ? count : std::ssize(keys.counts(kTargets));
+  return all_scored(keys, first, layer_count(keys, {"n_mtp_layers", stages}, stages));
+}
+
 // One draft step is a pattern of layers, such as attention and then experts.
 LayerKinds nemotron_drafts(const Keys& keys, int64_t, int64_t count) {
   if (count == 0) return {};
@@ -47,8 +54,8 @@ constexpr Drafts kDrafts[] = {
      "glm5_next_text glm_moe_dsa hy_v3 kimi_k2 kimi_linear pangu_ultra_moe param2moe sarvam_mla "
      "sarvam_moe xing4_0",
      next_n(0), all_scored},
-    {"deepseek_v4 deepseek_v41_text", next_n(1), all_scored, "mtp.{}", "dspark_n_routed_experts",
-     "dspark_num_experts_per_tok"},
+    {"deepseek_v4 deepseek_v41_text", next_n(1), deepseek_v4_drafts, "mtp.{}",
+     "dspark_n_routed_experts", "dspark_num_experts_per_tok"},
     {"dots3_note_text ernie4_5_moe exaone_moe inkling_text longcat_flash mimo_v2_flash", next_n(0),
      all_dense},
     {"gigachat3_5", next_n(0), gigachat_drafts},

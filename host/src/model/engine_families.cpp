@@ -1,6 +1,6 @@
-// The families that vLLM or SGLang serves and transformers lacks. Each row follows the engine's
-// model file, and its numbers are the defaults of the engine's config class. Where the class comes
-// with the model instead, the sizes are required.
+// The families that transformers lacks. Each row follows the model file of vLLM or SGLang, or else
+// the publisher's, and its numbers are the defaults of the config class. Where an engine takes that
+// class from the model instead, the sizes are required.
 #include "model/shorthand.hpp"
 
 namespace moe_router::model {
@@ -44,6 +44,7 @@ constexpr Rule kLlada = [] {
 }();
 constexpr Rule kMistralParams = mistral(
     {{"moe.num_expert_groups", 1}, {"moe.num_expert_groups_per_tok", 1}}, {"moe.routed_scale", 1});
+constexpr Rule kOlmo3{.scoring = {"gating_function", "softmax"}, .quirk = olmo_weights};
 constexpr Rule kPangu{.scoring = kSigmoid,
                       .renormalize = norm(true),
                       .bias = {"router_enable_expert_bias", false},
@@ -55,9 +56,7 @@ constexpr Rule kStep5{.scoring = {"moe_router_activation", "sigmoid"},
 
 constexpr Tensors kDeepSeekV41Tensors = [] {
   Tensors tensors = kDeepSeekV4Tensors;
-  tensors.note =
-      "this is the bias of text rows; for image rows, stack ffn.gate.bias_vl under it "
-      "and pass bias_index";
+  tensors.note_needs = "";
   return tensors;
 }();
 constexpr Tensors kErnie5Tensors{
@@ -86,6 +85,8 @@ constexpr Family kFamilies[] = {
   {"gigachat3_5",          sizes(1280, 12), routed(64),         per_tok(6),  grouped(2.5), dense(1), kGate},
   {"grok-1",               kOwnSizes,       local_or_experts(kRequired), kOwnTopK, softmax(kNever, grok_softcap), kEvery,
                            {"block_sparse_moe.gate.weight moe_block.gate.weight"}},
+  {"hunyuan_image_3_moe",  sizes(4096, 32), experts(1),         {"moe_topk", 1}, softmax(kAlways, hunyuan_plain_top_k),
+                           {hunyuan_layers, experts(1)}, {"mlp.gate.wg.weight"}},
   {"hy_v4_flash_text",     sizes(3072, 42), routed(512),        per_tok(16), grouped(3.998), dense(1), kGate},
   {"interns1_pro_text",    kOwnSizes,       experts(kRequired), kOwnTopK,    softmax(norm(true), intern_groups), kSparseStep, kGate},
   {"interns2_mobius_text", sizes(2048, 40), experts(kRequired), kOwnTopK,    softmax(norm(true)), kEvery, kMobiusTensors},
@@ -107,6 +108,7 @@ constexpr Family kFamilies[] = {
                            {nemotron_layers}, {"moe.gate.weight", "moe.gate.e_score_correction_bias"}},
   {"nomic_bert",           {{"n_embd hidden_size"}, {"n_layer num_hidden_layers"}}, experts(0), {"moe_top_k"}, softmax(kNever), {nomic_layers},
                            {"mlp.router.layer.weight"}},
+  {"olmo3moe",             sizes(4096, 32), {"n_routed_experts", 64}, per_tok(4), kOlmo3, {olmo_layers}, {"mlp.router.gate.weight"}},
   {"pangu_ultra_moe",      kOwnSizes,       {"n_routed_experts num_routed_experts"}, kOwnTopK, kPangu,
                            {after_dense, {"first_k_dense_replace num_dense_layers"}},
                            gate_with("mlp.e_score_correction_bias mlp.gate.e_score_correction_bias")},

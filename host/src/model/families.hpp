@@ -24,6 +24,7 @@ struct Tensors {
   Count num_routers{"", 0};              // above 0, the layers take that many routers in turn
   Number gate_scale{"", 1};              // multiplies the gate's output
   std::string_view note{};               // for whoever brings hidden states
+  std::string_view note_needs{};         // keys, one of which must be set for the note to apply
 };
 
 struct Sizes {

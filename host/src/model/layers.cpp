@@ -165,6 +165,13 @@ LayerKinds ernie_layers(const Keys& keys, int64_t num_layers, const Count& first
   });
 }
 
+LayerKinds hunyuan_layers(const Keys& keys, int64_t num_layers, const Count& experts) {
+  const int64_t first = keys.count({"moe_layer_num_skipped", 0});
+  return where(num_layers, [&](int64_t layer) {
+    return layer >= first && keys.at_layer(layer).count(experts) > 1;
+  });
+}
+
 LayerKinds jamba_layers(const Keys& keys, int64_t num_layers, const Count& experts) {
   const int64_t step = period(keys, {"expert_layer_period", 2});
   const int64_t offset = keys.count({"expert_layer_offset", 1});
@@ -187,6 +194,13 @@ LayerKinds mistral_layers(const Keys& keys, int64_t num_layers, const Count&) {
 LayerKinds nomic_layers(const Keys& keys, int64_t num_layers, const Count&) {
   const int64_t step = keys.count({"moe_every_n_layers", 0}, 0);
   return where(num_layers, [&](int64_t layer) { return step > 0 && layer % step == 1; });
+}
+
+LayerKinds olmo_layers(const Keys& keys, int64_t num_layers, const Count&) {
+  constexpr std::string_view kDenseList = "dense_layers_indices";
+  const auto list = keys.has(kDenseList) ? keys.counts(kDenseList) : std::vector<int64_t>{0};
+  const std::set<int64_t> dense(list.begin(), list.end());
+  return where(num_layers, [&](int64_t layer) { return !dense.contains(layer); });
 }
 
 LayerKinds nemotron_pattern(const Keys& keys, std::string_view lists, const Word& letters) {

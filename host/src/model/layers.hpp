@@ -34,10 +34,12 @@ LayerKinds sparse_step(const Keys& keys, int64_t num_layers, const Count& first)
 LayerKinds after_hashed(const Keys& keys, int64_t num_layers, const Count& first);
 LayerKinds dots_vision_layers(const Keys& keys, int64_t num_layers, const Count& unused);
 LayerKinds ernie_layers(const Keys& keys, int64_t num_layers, const Count& first);
+LayerKinds hunyuan_layers(const Keys& keys, int64_t num_layers, const Count& experts);
 LayerKinds jamba_layers(const Keys& keys, int64_t num_layers, const Count& experts);
 LayerKinds llama4_layers(const Keys& keys, int64_t num_layers, const Count& unused);
 LayerKinds mistral_layers(const Keys& keys, int64_t num_layers, const Count& unused);
 LayerKinds nomic_layers(const Keys& keys, int64_t num_layers, const Count& unused);
+LayerKinds olmo_layers(const Keys& keys, int64_t num_layers, const Count& unused);
 // The pattern gives the number of layers too.
 LayerKinds nemotron_layers(const Keys& keys, int64_t unused_count, const Count& unused);
 

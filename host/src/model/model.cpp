@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "model/describe.hpp"
+#include "model/folder.hpp"
 #include "moe_router/kit/error.hpp"
 #include "text/text.hpp"
 
@@ -50,19 +51,13 @@ Model read_keys(const Keys& config, std::optional<int64_t> layer, const std::str
 
 Model from_text(std::string_view text, const std::string& origin, std::optional<int64_t> layer,
                 const std::string& folder) {
-  Model model = read_keys(Keys::parse(text, origin), layer, folder);
+  const Keys keys = Keys::parse(text, origin);
+  Model model = read_keys(keys, layer, folder);
   model.origin = origin;
+  constexpr std::string_view kWeights = "transformers_weights";
+  model.description["weights"] = keys.has(kWeights) ? Json(keys.word({kWeights})) : Json();
+  model.description["files"] = Json::array();
   return model;
-}
-
-// A broken link counts, so that the error names it.
-std::filesystem::path config_in(const std::filesystem::path& folder) {
-  std::error_code absent;
-  const auto is_there = [&](const char* name) {
-    return exists(symlink_status(folder / name, absent));
-  };
-  return folder /
-         (!is_there("config.json") && is_there("params.json") ? "params.json" : "config.json");
 }
 
 }  // namespace
@@ -73,11 +68,12 @@ Model parse_model(std::string_view json, const std::string& origin, std::optiona
 }
 
 Model read_model(const std::filesystem::path& file_or_folder, std::optional<int64_t> layer) {
-  std::error_code unknown;  // read_text says what is wrong with the path
-  const bool folder = std::filesystem::is_directory(file_or_folder, unknown);
-  const auto path = folder ? config_in(file_or_folder) : file_or_folder;
-  return from_text(read_text(path, kMaxModelConfigBytes), printable(path.string()), layer,
-                   absolute(path).parent_path());
+  const ConfigFiles files = find_config(file_or_folder);
+  Model model = from_text(read_text(files.config, kMaxModelConfigBytes),
+                          printable(files.config.string()), layer, files.config.parent_path());
+  model.description["files"].push_back(files.config);
+  if (!files.ref.empty()) model.description["files"].push_back(files.ref);
+  return model;
 }
 
 }  // namespace moe_router

@@ -97,6 +97,7 @@ constexpr std::pair<std::string_view, std::string_view> kOtherSpellings[] = {
     {"Grok1Model", "grok-1"},
     {"HfMoondream", "moondream3"},
     {"HunYuanMoEV1", "hunyuan_v1_moe"},
+    {"HunyuanImage3", "hunyuan_image_3_moe"},
     {"Inkling", "inkling_mm_model"},
     {"KimiK3Linear", "kimi_linear"},
     {"LLaDA2MoeModelLM", "llada2_moe"},

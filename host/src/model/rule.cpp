@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "model/unread.hpp"
 
@@ -27,6 +28,14 @@ void read_groups(const Keys& keys, const Groups& groups, Routing& routing) {
   routing.num_expert_group = count;
   routing.topk_group = kept;
   routing.group_score = groups.score;
+}
+
+// `key` gives the p of the p-norm that divides the weights, or null for none.
+bool divides_by_sum(const Keys& keys, std::string_view key) {
+  if (keys.number({key, 1}, 1) != 1) {
+    keys.reject(key, "a norm that moe-router can't express: wanted 1 or null", MOER_UNSUPPORTED);
+  }
+  return keys.number({key, 1}, 0) == 1;
 }
 
 constexpr Groups kDeepSeekGroups{{"n_group", 1}, {"topk_group", 1}, "max"};
@@ -92,12 +101,7 @@ void cohere_softmax(const Keys&, Routing& routing) {
 }
 
 void dbrx_norm(const Keys& keys, Routing& routing) {
-  const Number order{"ffn_config.moe_normalize_expert_weights", 1};
-  if (keys.number(order, 1) != 1) {
-    keys.reject(order.keys, "a norm that moe-router can't express: wanted 1 or null",
-                MOER_UNSUPPORTED);
-  }
-  routing.renormalize = keys.number(order, 0) == 1;
+  routing.renormalize = divides_by_sum(keys, "ffn_config.moe_normalize_expert_weights");
 }
 
 void deepseek_method(const Keys& keys, Routing& routing) {
@@ -141,6 +145,16 @@ void ernie_summed_scores(const Keys&, Routing& routing) {
 // SGLang's cap is 30, whatever the key says. That is the key's value in the published configs.
 void grok_softcap(const Keys& keys, Routing& routing) {
   routing.logit_softcap = std::max(keys.number({"router_logit_softcapping", 30}, 30), 0.0);
+}
+
+// One of the publisher's two routers obeys these keys, and the other ignores them.
+void hunyuan_plain_top_k(const Keys& keys, Routing&) {
+  for (const Flag& plain : {Flag{"norm_topk_prob", true}, Flag{"group_limited_greedy", false},
+                            Flag{"moe_drop_tokens", false}}) {
+    if (keys.flag(plain) == plain.otherwise) continue;
+    keys.reject(plain.keys, "which only some of this family's implementations obey",
+                MOER_UNSUPPORTED);
+  }
 }
 
 void inkling_shared_experts(const Keys& keys, Routing& routing) {
@@ -189,6 +203,26 @@ void nemotron_shortcut(const Keys& keys, Routing& routing) {
     keys.reject(space.keys, "wanted score or logit", MOER_UNSUPPORTED);
   }
   routing.renormalize = routing.top_k > 1;
+}
+
+void olmo_weights(const Keys& keys, Routing& routing) {
+  routing.renormalize = divides_by_sum(keys, "normalize_expert_weights");
+  const auto picks = static_cast<double>(routing.top_k);
+  if (keys.flag({"restore_weight_scale", true})) routing.routed_scaling_factor = picks;
+  constexpr std::string_view kTrainedPicks = "original_num_experts_per_tok";
+  if (keys.has(kTrainedPicks) && picks > 0) {
+    const auto trained = static_cast<double>(keys.count({kTrainedPicks}));
+    if (trained < 1) keys.reject(kTrainedPicks, "wanted 1 or more");
+    routing.routed_scaling_factor *= std::sqrt(trained / picks);
+  }
+  constexpr std::string_view kPool = "emo_eval_document_expert_pool";
+  if (keys.has(kPool) && keys.count({kPool}) < routing.num_experts) {
+    keys.reject(kPool, "so a document shares a set of experts, which moe-router can't express",
+                MOER_UNSUPPORTED);
+  }
+  if (routing.scoring_func == "sigmoid") {
+    routing.note = "the model adds 1e-7 to each sigmoid, and these weights leave that out";
+  }
 }
 
 void phi_sparsemixer(const Keys& keys, Routing& routing) {

@@ -64,12 +64,14 @@ void dots_vision_keys(const Keys& keys, Routing& routing);
 void ernie_norm_floor(const Keys& keys, Routing& routing);
 void ernie_summed_scores(const Keys& keys, Routing& routing);
 void grok_softcap(const Keys& keys, Routing& routing);
+void hunyuan_plain_top_k(const Keys& keys, Routing& routing);
 void inkling_shared_experts(const Keys& keys, Routing& routing);
 void intern_groups(const Keys& keys, Routing& routing);
 void laguna_softcap(const Keys& keys, Routing& routing);
 void llada_blocks(const Keys& keys, Routing& routing);
 void longcat_zero_experts(const Keys& keys, Routing& routing);
 void nemotron_shortcut(const Keys& keys, Routing& routing);
+void olmo_weights(const Keys& keys, Routing& routing);
 void phi_sparsemixer(const Keys& keys, Routing& routing);
 void zaya_skip_expert(const Keys& keys, Routing& routing);
 

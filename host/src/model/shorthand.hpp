@@ -73,6 +73,10 @@ constexpr Tensors kExpertBias = gate_with("mlp.gate.expert_bias mlp.gate.e_score
 constexpr Tensors kDeepSeekV4Tensors{
     .gate_weight = "ffn.gate.weight mlp.gate.weight",
     .correction_bias = "ffn.gate.bias mlp.gate.e_score_correction_bias",
-    .token_to_experts = "ffn.gate.tid2eid mlp.gate.tid2eid"};
+    .token_to_experts = "ffn.gate.tid2eid mlp.gate.tid2eid",
+    .note =
+        "these tensors route text tokens; image tokens pick by ffn.gate.bias_vl, in hash layers "
+        "too: stack it under the bias and pass bias_index",
+    .note_needs = "vision_n_layers vision_config"};
 
 }  // namespace moe_router::model

@@ -95,7 +95,7 @@ Tensor scaled(const Tensor& tensor, float factor) {
 
 }  // namespace
 
-float scale_gate(std::string_view described_config, Tensors& tensors) {
+float scale_gate(std::string_view described_config, StoredTensors& tensors) {
   const auto model = nlohmann::json::parse(described_config).at("model");
   if (model.is_null() || !tensors.contains(kGate)) return 1;
   const float factor = model.at("gate_scale");
@@ -104,9 +104,18 @@ float scale_gate(std::string_view described_config, Tensors& tensors) {
     // Any other type is left for the host to refuse.
     const bool is_float =
         tensor.dtype == MOER_F32 || tensor.dtype == MOER_BF16 || tensor.dtype == MOER_F16;
-    if (is_float && (role == kGate || role == "gate_bias")) tensor = scaled(tensor, factor);
+    if (!is_float || (role != kGate && role != "gate_bias")) continue;
+    tensor.dtype = MOER_F32;
+    tensor.read = [read = tensor.read, factor] { return scaled(read(), factor); };
   }
   return factor;
+}
+
+std::optional<ModelFolder> model_folder(std::string_view described_config) {
+  const auto model = nlohmann::json::parse(described_config).at("model");
+  if (model.is_null() || model.at("folder").is_null()) return {};
+  const auto& named = model.at("weights");
+  return ModelFolder(model.at("folder").get<std::string>(), named.is_null() ? "" : named);
 }
 
 std::optional<Layer> Layer::of(std::string_view described_config) {
@@ -116,7 +125,7 @@ std::optional<Layer> Layer::of(std::string_view described_config) {
   const auto& routing = described.at("config").at("routing");
   Layer layer;
   layer.number_ = model.at("layer");
-  if (!model.at("folder").is_null()) layer.folder_ = model.at("folder").get<std::string>();
+  layer.folder_ = model_folder(described_config);
   layer.num_experts_ = routing.at("num_experts");
   const bool scores_shared = routing.value("shared_weight_func", "constant") != "constant";
   layer.gate_rows_ =
@@ -133,22 +142,22 @@ std::optional<Layer> Layer::of(std::string_view described_config) {
   return layer;
 }
 
-Tensors Layer::read(const std::vector<std::string>& roles) const {
+StoredTensors Layer::open(const std::vector<std::string>& roles) const {
   if (roles.empty()) return {};
-  if (folder_.empty()) {
+  if (!folder_) {
     throw Error(MOER_INVALID_ARGUMENT,
                 fmt::format("layer {} needs {}, and the model's config came without a folder",
                             number_, joined(roles)));
   }
-  std::vector<std::string>
-      modules;  // a quantizer's tensors lie beside the weight that they replace
+  // A quantizer's tensors lie beside the weight that they replace.
+  std::vector<std::string> modules;
   for (const std::string& role : roles) {
     for (const std::string& name : endings_.at(role))
       modules.push_back(name.substr(0, name.rfind('.')));
   }
-  const TensorFiles files = find_tensors(folder_, modules);
-  Tensors tensors;
-  for (const std::string& role : roles) tensors[role] = read_one(files, role);
+  const TensorFiles files = folder_->find_tensors(modules);
+  StoredTensors tensors;
+  for (const std::string& role : roles) tensors[role] = open_one(files, role);
   return tensors;
 }
 
@@ -157,17 +166,19 @@ std::string Layer::find(const TensorFiles& files, const std::string& role) const
   if (role == kGate) refuse_quantizer_tensors(files, endings);
   const auto names = names_ending(files, endings);
   if (names.empty()) {
-    refuse_file(folder_, fmt::format("holds no {} for layer {}: no tensor's name ends in {}", role,
-                                     number_, joined(endings, " or ")));
+    refuse_file(folder_->path(),
+                fmt::format("holds no {} for layer {}: no tensor's name ends in {}", role, number_,
+                            joined(endings, " or ")));
   }
   if (names.size() > 1) {
-    refuse_file(folder_, fmt::format("both {} and {} could be the {} of layer {}",
-                                     in_quotes(names[0]), in_quotes(names[1]), role, number_));
+    refuse_file(folder_->path(),
+                fmt::format("both {} and {} could be the {} of layer {}", in_quotes(names[0]),
+                            in_quotes(names[1]), role, number_));
   }
   return names.front();
 }
 
-Tensor Layer::read_one(const TensorFiles& files, const std::string& role) const {
+StoredTensor Layer::open_one(const TensorFiles& files, const std::string& role) const {
   const std::string name = find(files, role);
   const std::filesystem::path& path = files.at(name);
   const SafetensorsFile file(path);
@@ -192,11 +203,14 @@ Tensor Layer::read_one(const TensorFiles& files, const std::string& role) const 
     }
     const bool flip = is_stored_as(kTransposedGate);
     check_shape(flip ? Shape{hidden_size_, gate_rows_} : Shape{gate_rows_, hidden_size_});
-    return flip ? transposed(file.read(name)) : file.read(name);
+    StoredTensor gate = file.tensor(name);
+    gate.shape = {gate_rows_, hidden_size_};
+    if (flip) gate.read = [read = gate.read] { return transposed(read()); };
+    return gate;
   }
   if (role == "token_to_experts") {
     check_shape({entry.shape.empty() ? 1 : entry.shape[0], top_k_});
-    return file.read(name);
+    return file.tensor(name);
   }
   const int64_t length = role == "gate_bias" ? gate_rows_ : num_experts_;
   if (is_stored_as(kStackedBias)) {
@@ -204,9 +218,14 @@ Tensor Layer::read_one(const TensorFiles& files, const std::string& role) const 
   } else if (entry.shape != Shape{1, length}) {  // ERNIE's form, which has only one meaning
     check_shape({length});
   }
-  Tensor vector = file.read(name);
+  StoredTensor vector = file.tensor(name);
   vector.shape = {length};
-  vector.bytes.resize(length * kit::size_of(vector.dtype));
+  vector.read = [read = vector.read, length] {
+    Tensor first_row = read();
+    first_row.shape = {length};
+    first_row.bytes.resize(length * kit::size_of(first_row.dtype));
+    return first_row;
+  };
   return vector;
 }
 

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "checkpoint/safetensors.hpp"
 #include "text/text.hpp"
@@ -28,15 +27,28 @@ bool holds_any(std::string_view name, const Parts& parts) {
       parts, [&](const std::string& part) { return name.find(part) != std::string_view::npos; });
 }
 
+// Only the name is checked: a hub's cache links each file to a blob in another folder.
+bool stays_inside(const std::string& name) {
+  const fs::path path(name);
+  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
+         std::find(path.begin(), path.end(), "..") == path.end();
+}
+
+struct Index {
+  TensorFiles wanted;
+  std::set<std::string> shards;
+};
+
 // Keeps only the wanted entries of "weight_map", since a whole index is large.
 class IndexReader final : public json::json_sax_t {
  public:
-  IndexReader(fs::path index, const Parts& parts) : index_(std::move(index)), parts_(parts) {}
+  IndexReader(fs::path folder, fs::path index, const Parts& parts)
+      : folder_(std::move(folder)), index_(std::move(index)), parts_(parts) {}
 
-  TensorFiles read() && {
+  Index read() && {
     json::sax_parse(read_text(index_, kMaxIndexBytes), this);
     if (!saw_map_) refuse_file(index_, "has no weight_map");
-    return std::move(files_);
+    return std::move(found_);
   }
 
   bool key(std::string& name) override {
@@ -66,13 +78,14 @@ class IndexReader final : public json::json_sax_t {
     return true;
   }
   bool string(std::string& file) override {
-    if (!in_map_ || !holds_any(key_, parts_)) return true;
-    // Only the name is checked: a hub's cache links each file to a blob in another folder.
-    if (file.empty() || file.find_first_of(std::string_view("/\0", 2)) != std::string::npos) {
+    if (!in_map_) return true;
+    found_.shards.insert(file);
+    if (!holds_any(key_, parts_)) return true;
+    if (!stays_inside(file)) {
       refuse_file(index_, fmt::format("puts {} in {}, wanted the name of a file in its own folder",
                                       in_quotes(key_), in_quotes(file)));
     }
-    files_[key_] = index_.parent_path() / file;
+    found_.wanted[key_] = folder_ / file;
     return true;
   }
   bool null() override { return other_value(); }
@@ -91,13 +104,14 @@ class IndexReader final : public json::json_sax_t {
     return true;
   }
 
+  fs::path folder_;
   fs::path index_;
   const Parts& parts_;
   std::string key_;
   int depth_ = 0;
   bool in_map_ = false;
   bool saw_map_ = false;
-  TensorFiles files_;
+  Index found_;
 };
 
 // A broken link counts, so that the error names it.
@@ -106,48 +120,63 @@ bool is_there(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, absent));
 }
 
-// An index, or else the files themselves.
-struct Weights {
-  fs::path index;
-  std::set<fs::path> files;
-
-  [[nodiscard]] bool found() const { return !index.empty() || !files.empty(); }
-};
-
-Weights weights_named(const fs::path& folder, const std::string& stem) {
-  // As in transformers, a single file wins over an index that an earlier save left behind.
-  if (const fs::path single = folder / (stem + kSingleFile); is_there(single))
-    return {{}, {single}};
-  if (const fs::path index = folder / (stem + kIndex); is_there(index)) return {index, {}};
-  Weights weights;
-  std::error_code unreadable;
-  for (const auto& entry : fs::directory_iterator(folder, unreadable)) {
-    const std::string name = entry.path().filename();
-    if (name.starts_with(stem) && name.ends_with(kSingleFile)) weights.files.insert(entry.path());
-  }
-  return weights;
-}
-
-// Mistral's own files are "consolidated". A folder may hold the same weights in both forms.
-Weights weights_in(const fs::path& folder) {
-  Weights weights = weights_named(folder, "model");
-  return weights.found() ? weights : weights_named(folder, "consolidated");
-}
-
 }  // namespace
 
-bool has_weights(const fs::path& folder) { return weights_in(folder).found(); }
-
-TensorFiles find_tensors(const fs::path& folder, const Parts& parts) {
-  const Weights weights = weights_in(folder);
-  if (!weights.found()) {
-    refuse_file(folder, fmt::format("holds neither model{} nor model{}, nor Mistral's consolidated "
-                                    "ones; weights in other formats are not read",
-                                    kSingleFile, kIndex));
+ModelFolder::ModelFolder(fs::path folder, const std::string& named)
+    : folder_(std::move(folder)), named_(named) {
+  if (named.empty()) {
+    look_for("model");
+    // Mistral's own files. A folder may hold the same weights in both forms.
+    if (!has_weights()) look_for("consolidated");
+  } else if (stays_inside(named) && named.ends_with(kIndex)) {
+    index_ = folder_ / named;
+  } else if (stays_inside(named) && named.ends_with(kSingleFile)) {
+    unindexed_ = {folder_ / named};
   }
-  if (!weights.index.empty()) return IndexReader(weights.index, parts).read();
+}
+
+void ModelFolder::look_for(const std::string& stem) {
+  // As in transformers, a single file wins over an index that an earlier save left behind.
+  if (const fs::path single = folder_ / (stem + kSingleFile); is_there(single)) {
+    unindexed_ = {single};
+  } else if (const fs::path index = folder_ / (stem + kIndex); is_there(index)) {
+    index_ = index;
+  } else {
+    std::error_code unreadable;
+    for (const auto& entry : fs::directory_iterator(folder_, unreadable)) {
+      const std::string name = entry.path().filename();
+      if (name.starts_with(stem) && name.ends_with(kSingleFile)) unindexed_.insert(entry.path());
+    }
+  }
+}
+
+bool ModelFolder::has_weights() const {
+  return is_there(index_) || std::ranges::any_of(unindexed_, is_there);
+}
+
+std::set<fs::path> ModelFolder::files() const {
+  if (!is_there(index_)) return unindexed_;
+  std::set<fs::path> files{index_};
+  for (const std::string& shard : IndexReader(folder_, index_, {}).read().shards) {
+    files.insert(folder_ / shard);
+  }
+  return files;
+}
+
+TensorFiles ModelFolder::find_tensors(const Parts& parts) const {
+  if (!has_weights() && !named_.empty()) {
+    refuse_file(folder_, fmt::format("the config's transformers_weights is {}, wanted a *{} or *{} "
+                                     "file that is in this folder",
+                                     in_quotes(named_), kSingleFile, kIndex));
+  }
+  if (!has_weights()) {
+    refuse_file(folder_, fmt::format("holds neither model{} nor model{}, nor Mistral's "
+                                     "consolidated ones; weights in other formats are not read",
+                                     kSingleFile, kIndex));
+  }
+  if (!index_.empty()) return IndexReader(folder_, index_, parts).read().wanted;
   TensorFiles found;
-  for (const fs::path& path : weights.files) {
+  for (const fs::path& path : unindexed_) {
     const SafetensorsFile file(path);
     for (const auto& [name, entry] : file.entries()) {
       if (!holds_any(name, parts) || found.emplace(name, path).second) continue;

@@ -73,28 +73,32 @@ struct Scratch {
 }  // namespace
 
 // O_NONBLOCK: opening a pipe that nobody writes would wait for ever.
-SafetensorsFile::SafetensorsFile(const fs::path& path) : file_(path, O_RDONLY | O_NONBLOCK, path) {
-  const uint64_t file_size = file_.size();
-  const uint64_t header_size = read_header_size(file_, file_size);
+SafetensorsFile::SafetensorsFile(const fs::path& path)
+    : file_(std::make_shared<File>(path, O_RDONLY | O_NONBLOCK, path)) {
+  const uint64_t file_size = file_->size();
+  const uint64_t header_size = read_header_size(*file_, file_size);
   data_offset_ = kPrefixSize + header_size;
-  entries_ = parse_header(read_string(file_, kPrefixSize, header_size), file_size - data_offset_,
-                          file_.name());
+  entries_ = parse_header(read_string(*file_, kPrefixSize, header_size), file_size - data_offset_,
+                          file_->name());
 }
 
-Tensor SafetensorsFile::read(const std::string& name) const {
+StoredTensor SafetensorsFile::tensor(const std::string& name) const {
   const auto found = entries_.find(name);
-  if (found == entries_.end()) refuse_file(file_.name(), "holds no tensor " + in_quotes(name));
+  if (found == entries_.end()) refuse_file(file_->name(), "holds no tensor " + in_quotes(name));
   const TensorEntry& entry = found->second;
   const std::optional<moer_dtype> dtype = dtype_named(entry.dtype);
   if (!dtype) {
-    refuse_file(file_.name(),
+    refuse_file(file_->name(),
                 fmt::format("tensor {} has type {}, wanted F32, BF16 or F16 for floats, I32 or I64 "
                             "for indices, and BOOL for a mask",
                             in_quotes(name), in_quotes(entry.dtype)));
   }
-  Tensor tensor = zeros(*dtype, entry.shape);
-  file_.read(data_offset_ + entry.begin, tensor.bytes);
-  return tensor;
+  return {*dtype, entry.shape,
+          [file = file_, type = *dtype, shape = entry.shape, offset = data_offset_ + entry.begin] {
+            Tensor tensor = zeros(type, shape);
+            file->read(offset, tensor.bytes);
+            return tensor;
+          }};
 }
 
 void write_safetensors_to(const File& file, const Tensors& tensors) {

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <memory>
 
 #include "checkpoint/file.hpp"
 #include "checkpoint/header.hpp"
@@ -16,10 +17,11 @@ class SafetensorsFile {
 
   [[nodiscard]] const TensorEntries& entries() const { return entries_; }
   // Refuses a tensor that is absent, or whose type is no moer_dtype.
-  [[nodiscard]] Tensor read(const std::string& name) const;
+  [[nodiscard]] StoredTensor tensor(const std::string& name) const;
+  [[nodiscard]] Tensor read(const std::string& name) const { return tensor(name).read(); }
 
  private:
-  File file_;
+  std::shared_ptr<const File> file_;  // its StoredTensors keep it open
   uint64_t data_offset_ = 0;
   TensorEntries entries_;
 };

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -22,6 +23,15 @@ struct Tensor {
 };
 
 using Tensors = std::map<std::string, Tensor>;
+
+// A tensor as its file's header gives it, so that it can be refused before its data is read.
+struct StoredTensor {
+  moer_dtype dtype = MOER_F32;
+  Shape shape;
+  std::function<Tensor()> read;
+};
+
+using StoredTensors = std::map<std::string, StoredTensor>;
 
 // The size of a tensor, or nothing if that is past what int64_t holds.
 std::optional<uint64_t> byte_size(int element_size, const Shape& shape);
