@@ -1,4 +1,5 @@
 // Settings, their limits, and how sources combine.
+#include <nlohmann/json.hpp>
 #include <random>
 
 #include "config/samples.hpp"
@@ -14,11 +15,10 @@ const char* const kMixtral = R"({"model_type": "mixtral", "num_local_experts": 8
 std::string with(const std::string& lines) { return kRouting + lines; }
 
 // The "config" member of a description.
-std::string readable_part(const Config& config) {
-  const std::string json = config.describe();
-  const size_t begin = json.find('{', 1);
-  return json.substr(begin, json.rfind(", \"model\": ") - begin);
+nlohmann::json stated(const Config& config) {
+  return nlohmann::json::parse(config.describe()).at("config");
 }
+std::string readable_part(const Config& config) { return stated(config).dump(); }
 
 TEST_CASE("keys that are left out get the contract's defaults") {
   const moer_routing wanted{sizeof(moer_routing),
@@ -244,6 +244,26 @@ TEST_CASE("exact_gate is a boolean that a description holds only when it is true
   check_refused({{"exact_gate: maybe", "exact_gate is 'maybe', wanted true or false"},
                  {"exact_gate:", "exact_gate is empty"},
                  {"routing: {exact_gate: true}", "it belongs at the top level"}});
+}
+
+TEST_CASE("the adapters' flags are described whenever they are stated") {
+  for (const std::string key : {"always_route", "replace_experts"}) {
+    Config config;
+    CHECK(stated(config.set(key, "no"))[key] == false);
+    CHECK(stated(config.set(key, "1"))[key] == true);
+    CHECK_FALSE(stated(config.set(key, "null")).contains(key));
+    check_refused({{key + ": maybe", "wanted true or false"}});
+  }
+}
+
+TEST_CASE("gate_scale is the model's unless it is stated") {
+  Config config;
+  CHECK_FALSE(stated(config.parse_model(kMixtral + std::string("}"))).contains("gate_scale"));
+  config.parse_model(R"({"model_type": "muse_spark_text", "output_multiplier": 0.125})");
+  CHECK(stated(config)["gate_scale"] == 0.125);
+  CHECK(stated(config.set("gate_scale", "1"))["gate_scale"] == 1);
+  CHECK(stated(config.set("gate_scale", "null"))["gate_scale"] == 0.125);
+  check_refused({{"gate_scale: 0,5", "decimal point"}, {"gate_scale: .inf", "a finite number"}});
 }
 
 TEST_CASE("a backend that is not installed is refused briefly, however many folders are named") {

@@ -84,6 +84,7 @@ void print_heading(const Router& router) {
 }
 
 void default_uses(Config& config, moer_uses uses) {
+  config.set("gate_scale", "1");
   if (Json::parse(config.describe()).at("config").contains("uses")) return;
   config.set("uses", fmt::format("[{}]", joined(kit::names_of_uses(uses))));
 }

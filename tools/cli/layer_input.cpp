@@ -67,7 +67,7 @@ StoredTensors with_layer_tensors(const Config& config, StoredTensors inputs) {
     inputs.merge(open_missing(config, *layer, inputs, inputs.contains("hidden_states")));
   }
   if (const float factor = checkpoint::scale_gate(described, inputs); factor != 1 && own_gate) {
-    note(fmt::format("INPUT's gate is multiplied by the model's gate_scale, {}", factor));
+    note(fmt::format("INPUT's gate is multiplied by gate_scale, {}", factor));
   }
   return inputs;
 }

@@ -43,10 +43,18 @@ moer_routing routing_of(const moer_config& config, const std::optional<Model>& m
   return complete(stated, model->origin);
 }
 
+void add_routing(ResolvedConfig& resolved, const moer_config& config,
+                 const std::optional<Model>& model) {
+  resolved.routing = routing_of(config, model);
+  if (model && !resolved.gate_scale && model->gate_scale != 1) {
+    resolved.gate_scale = model->gate_scale;
+  }
+}
+
 std::string describe_config(const moer_config& config) {
   ResolvedConfig resolved = resolve(config, false);
   const std::optional<Model> model = model_of(config);
-  if (model || !config.routing.empty()) resolved.routing = routing_of(config, model);
+  if (model || !config.routing.empty()) add_routing(resolved, config, model);
   return json_text(
       {{"config", config_json(resolved)}, {"model", model ? model->description : Json()}});
 }
@@ -115,7 +123,7 @@ ResolvedConfig resolve(const moer_config& config, bool need_routing) {
   resolved.plugin_dirs.insert(resolved.plugin_dirs.end(), config.added_plugin_dirs.begin(),
                               config.added_plugin_dirs.end());
   if (!need_routing) return resolved;
-  resolved.routing = config::routing_of(config, config::model_of(config));
+  config::add_routing(resolved, config, config::model_of(config));
   config::check_uses(resolved.uses.value_or(0), resolved.routing);
   return resolved;
 }

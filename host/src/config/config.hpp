@@ -24,6 +24,10 @@ struct ResolvedConfig {
   std::vector<std::pair<std::string, std::string>> backend_options;  // booleans as true or false
   std::optional<moer_uses> uses;
   bool exact_gate = false;
+  std::optional<float> gate_scale;  // multiplies the gate's output; none is 1
+  // Only the engines' adapters read these.
+  std::optional<bool> always_route;
+  std::optional<bool> replace_experts;
 };
 
 // Reads the model, if there is one, and checks the settings against each other. Throws Error.

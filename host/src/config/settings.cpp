@@ -154,11 +154,20 @@ void read_uses(moer_config& config, const Entry& entry) {
   config.plain.uses = entry.is_null() ? std::nullopt : std::optional(uses);
 }
 
-void read_exact_gate(moer_config& config, const Entry& entry) {
+template <auto kMember>
+void read_flag(moer_config& config, const Entry& entry) {
+  config.plain.*kMember = {};
+  if (entry.is_null()) return;
   const std::string_view text = trimmed(entry.node.text);
   const std::optional<bool> flag = parse_boolean(text);
-  if (!flag && text != "0" && text != "1" && !entry.is_null()) entry.wanted("true or false");
-  config.plain.exact_gate = flag.value_or(text == "1");
+  if (!flag && text != "0" && text != "1") entry.wanted("true or false");
+  config.plain.*kMember = flag.value_or(text == "1");
+}
+
+void read_gate_scale(moer_config& config, const Entry& entry) {
+  config.plain.gate_scale = parse_float(trimmed(entry.node.text));
+  if (config.plain.gate_scale || entry.is_null()) return;
+  entry.wanted(fmt::format("a finite number{}", number_hint(entry.node.text)));
 }
 
 void read_model_path(moer_config& config, const Entry& entry) {
@@ -195,8 +204,9 @@ Json write_backend(const ResolvedConfig& config) {
 
 Json write_plugin_dirs(const ResolvedConfig& config) { return config.plugin_dirs; }
 
-Json write_threads(const ResolvedConfig& config) {
-  return config.threads ? Json(*config.threads) : Json();
+template <auto kMember>
+Json write_if_set(const ResolvedConfig& config) {
+  return config.*kMember ? Json(*(config.*kMember)) : Json();
 }
 
 Json write_backend_options(const ResolvedConfig& config) {
@@ -227,13 +237,18 @@ constexpr std::array kKeys{
     Key{"device", read_device, write_device},
     Key{"backend", read_backend, write_backend},
     Key{"plugin_dirs", read_plugin_dirs, write_plugin_dirs},
-    Key{"threads", read_threads, write_threads},
+    Key{"threads", read_threads, write_if_set<&ResolvedConfig::threads>},
     Key{"backend_options", read_backend_options, write_backend_options},
     Key{"uses", read_uses, write_uses},
-    Key{"exact_gate", read_exact_gate, write_exact_gate},
+    Key{"exact_gate", read_flag<&ResolvedConfig::exact_gate>, write_exact_gate},
+    Key{"always_route", read_flag<&ResolvedConfig::always_route>,
+        write_if_set<&ResolvedConfig::always_route>},
+    Key{"replace_experts", read_flag<&ResolvedConfig::replace_experts>,
+        write_if_set<&ResolvedConfig::replace_experts>},
     Key{"model", read_model_path, folded_into_routing},
     Key{"layer", read_layer, folded_into_routing},
     Key{"routing", read_routing, write_routing},
+    Key{"gate_scale", read_gate_scale, write_if_set<&ResolvedConfig::gate_scale>},
 };
 
 YamlNode map_of(std::string_view key, YamlNode value) {

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "model/drafts.hpp"
 #include "model/unread.hpp"
@@ -57,10 +58,12 @@ class Reader {
 
   [[nodiscard]] Model read(std::optional<int64_t> layer, const std::string& folder) const {
     const Routing routing = layer ? own_routing(*layer) : common_routing();
-    const double gate_scale = keys_.number(family_.tensors.gate_scale);
+    const auto gate_scale = static_cast<float>(keys_.number(family_.tensors.gate_scale));
+    if (std::isinf(gate_scale)) keys_.reject(family_.tensors.gate_scale.keys, "wanted an f32");
     const bool gate_bias = keys_.flag(family_.tensors.has_gate_bias);
     const int64_t hidden_size = keys_.count(family_.sizes.hidden);
     return {.routing = routing.as_text(),
+            .gate_scale = gate_scale,
             .description = {{"family", family_.model_type},
                             {"folder", folder.empty() ? Json() : Json(folder)},
                             {"hidden_size", hidden_size},
@@ -154,7 +157,7 @@ class Reader {
 
   // Call it last, as it reports the keys that nothing has read.
   [[nodiscard]] std::vector<std::string> notes(const Routing& routing, std::optional<int64_t> layer,
-                                               double gate_scale) const {
+                                               float gate_scale) const {
     std::vector<std::string> notes;
     if (keys_.has(kPrunedCounts) && num_pruned_layers() == 0) {
       notes.push_back(
@@ -177,10 +180,10 @@ class Reader {
     if (!routing.note.empty()) notes.emplace_back(routing.note);
     if (layer && has_tensors_note()) notes.emplace_back(family_.tensors.note);
     if (gate_scale != 1) {
-      notes.push_back(fmt::format(
-          "the gate's output is multiplied by gate_scale, {}: the command scales a gate itself, "
-          "but logits, and a gate given to the API, must include it",
-          gate_scale));
+      notes.push_back(
+          fmt::format("the gate's output is multiplied by gate_scale, {}: logits that you bring "
+                      "must include it",
+                      gate_scale));
     }
     return notes;
   }

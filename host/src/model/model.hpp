@@ -19,6 +19,7 @@ struct Model {
   std::string origin{};
   // Keys of the `routing:` block and their values as YAML scalars, not yet checked against limits.
   std::vector<std::pair<std::string, std::string>> routing;
+  float gate_scale = 1;
   // The family, its sizes, its layers, and the chosen layer's tensor names.
   Json description;
 };

@@ -96,10 +96,9 @@ Tensor scaled(const Tensor& tensor, float factor) {
 }  // namespace
 
 float scale_gate(std::string_view described_config, StoredTensors& tensors) {
-  const auto model = nlohmann::json::parse(described_config).at("model");
-  if (model.is_null() || !tensors.contains(kGate)) return 1;
-  const float factor = model.at("gate_scale");
-  if (factor == 1) return 1;
+  const float factor =
+      nlohmann::json::parse(described_config).at("config").value("gate_scale", 1.0F);
+  if (factor == 1 || !tensors.contains(kGate)) return 1;
   for (auto& [role, tensor] : tensors) {
     // Any other type is left for the host to refuse.
     const bool is_float =

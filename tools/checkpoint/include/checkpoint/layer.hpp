@@ -8,7 +8,7 @@
 
 namespace moe_router::checkpoint {
 
-// Folds the model's gate_scale into the gate among `tensors`, wherever that came from. Returns the
+// Folds the config's gate_scale into the gate among `tensors`, wherever that came from. Returns the
 // factor that it applied, or 1.
 float scale_gate(std::string_view described_config, StoredTensors& tensors);
 
