@@ -11,7 +11,7 @@ add_subdirectory(src/model)
 
 add_library(moer_host SHARED
   src/backend.cpp src/calls.cpp src/choose.cpp src/cores.cpp src/discovery.cpp src/gate.cpp src/list.cpp
-  src/memory.cpp src/plugin.cpp src/pool.cpp src/regions.cpp src/router.cpp)
+  src/memory.cpp src/plugin.cpp src/pool.cpp src/regions.cpp src/router.cpp src/stacks.cpp)
 add_library(moe_router::host ALIAS moer_host)
 # Joining neighbouring loads of fields that were just stored one by one stalls each call.
 set_source_files_properties(src/calls.cpp PROPERTIES COMPILE_OPTIONS -fno-tree-slp-vectorize)

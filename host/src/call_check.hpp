@@ -1,7 +1,8 @@
-// Checks one call's tensors: the kit's checks on the rows, the router's `uses`, and memory.
+// Checks one call's tensors: the checks on the rows, the router's `uses`, and memory.
 #pragma once
 
 #include <array>
+#include <span>
 
 #include "checks/call.hpp"
 #include "handles.hpp"
@@ -36,12 +37,13 @@ class MemoryCheck {
   // Memory that the call writes, after all that it reads.
   MOER_INLINE void claim(const Region& region) {
     add(region);
+    ++claims_;
     for (const Region* other = first_; other != next_ - 1; ++other) {
-      if (region.begin < other->end && other->begin < region.end) {
-        check_interleaved(next_[-1], *other);
-      }
+      if (meet(region, *other)) check_interleaved(next_[-1], *other);
     }
   }
+
+  [[nodiscard]] std::span<const Region> claimed() const { return {next_ - claims_, claims_}; }
 
  private:
   // Field by field: a copy of the whole would load 16 bytes that were just stored as 8, and stall.
@@ -55,6 +57,7 @@ class MemoryCheck {
   const Backend& backend_;
   Region* first_;
   Region* next_;
+  size_t claims_ = 0;
 };
 
 }  // namespace moe_router

@@ -3,6 +3,7 @@
 
 #include "call_check.hpp"
 #include "moe_router/kit/structs.hpp"
+#include "stacks.hpp"
 
 using namespace moe_router;
 using kit::Dim;
@@ -16,6 +17,8 @@ struct Need {
   uint64_t alignment;
   const char* asked_by;  // the function that tells a caller the size
 };
+
+constexpr Need kNoNeed{MOER_OK, 0, 1, nullptr};
 
 [[noreturn, gnu::cold, gnu::noinline]] void refuse_workspace(const void* given, uint64_t given_size,
                                                              Need need) {
@@ -84,24 +87,63 @@ MOER_INLINE bool writes_nothing(const checks::Sizes& sizes) {
   });
 }
 
+// For arguments as the backend takes them.
 template <class Args>
-MOER_INLINE moer_status claim_workspace(const Backend& backend, const Args& args,
-                                        const checks::Sizes& sizes, MemoryCheck& check,
-                                        moer_error* error) {
-  Need need;
-  if constexpr (kit::Operation<Args>::kWorkspace == kit::WorkspaceSlot::kPlan) {
-    need = ask_plan_workspace(backend, sizes[Dim::kTokens] * sizes[Dim::kWidth], args, error);
+MOER_INLINE Need need_of(const Backend& backend, const Args& args, const checks::Sizes& sizes,
+                         moer_error* error) {
+  using enum kit::WorkspaceSlot;
+  constexpr kit::WorkspaceSlot kSlot = kit::Operation<Args>::kWorkspace;
+  if constexpr (kSlot == kRoute) {
+    return ask_workspace(backend, sizes[Dim::kTokens], args.gate, args.gate_weight, args.pool,
+                         error);
+  } else if constexpr (kSlot == kPlan) {
+    return ask_plan_workspace(backend, sizes[Dim::kTokens] * sizes[Dim::kWidth], args, error);
+  } else if constexpr (kSlot == kCall) {
+    moer_call_workspace_args asked{sizeof(asked), kit::Operation<Args>::kName, &args, 0, 1};
+    const moer_status status = backend.table().call_workspace(backend.handle(), &asked, error);
+    return {status, asked.size, asked.alignment, "moer_call_workspace"};
   } else {
-    need =
-        ask_workspace(backend, sizes[Dim::kTokens], args.gate, args.gate_weight, args.pool, error);
+    return kNoNeed;
   }
-  if (need.status != MOER_OK || need.size == 0) return need.status;
+}
+
+template <class Args>
+MOER_INLINE Region workspace_of(const Args& args, const Need& need) {
   const auto begin = reinterpret_cast<uintptr_t>(args.workspace);
   if (args.workspace_size < need.size || begin == 0 || (begin & (need.alignment - 1)) != 0) {
     refuse_workspace(args.workspace, args.workspace_size, need);
   }
-  check.claim({begin, begin + need.size, nullptr, "workspace"});
-  return MOER_OK;
+  return {begin, begin + need.size, nullptr, "workspace"};
+}
+
+// Calls visit(name, pointer) for each of the call's projections, whether or not it is NULL.
+template <class Args, class Visit>
+MOER_INLINE void for_each_projection(Args& args, const Visit& visit) {
+  if constexpr (kit::HasProjections<Args>) {
+    for (const auto& [name, member] : kit::Operation<Args>::kProjections) visit(name, args.*member);
+  }
+}
+
+// The sizes that are known before a tensor is looked at.
+template <class Args>
+MOER_INLINE checks::Sizes first_sizes(const Backend& backend, const Args& args) {
+  checks::Sizes sizes(backend.routing());
+  if constexpr (requires { args.gate; }) {
+    if (backends_own(backend, args.gate) != nullptr)
+      sizes.fix(Dim::kHidden, args.gate->hidden_size);
+  }
+  return sizes;
+}
+
+// Makes checked arguments what the backend takes.
+template <class Args>
+MOER_INLINE void resolve(const moer_router& router, Args& args, const checks::Sizes& sizes) {
+  args.pool = pool_for(router, args.pool);
+  if constexpr (requires { args.gate; }) args.gate = backends_own(*router.backend, args.gate);
+  if constexpr (std::is_same_v<Args, moer_plan_args>) args.num_experts = sizes[Dim::kPlanExperts];
+  if constexpr (std::is_same_v<Args, moer_route_args>) {
+    if (args.ids->dtype == MOER_I64) router.backend->require(MOER_USE_I64_IDS);
+  }
 }
 
 // No status of the API. A std::optional would come back through memory, and stall each call.
@@ -111,49 +153,77 @@ constexpr moer_status kForeignStruct = INT32_MIN;
 // kForeignStruct, with nothing changed, if a struct that they point to has another release's size.
 template <class Args>
 moer_status run_native(const moer_router& router, Args& args, moer_error* error) {
-  constexpr bool kTakesGate = requires { args.gate; };
   const Backend& backend = *router.backend;
   backend.require(kit::Operation<Args>::kUse);
-  if (is_foreign(args.pool)) return kForeignStruct;
-  if (args.stream != nullptr) {
-    if (is_foreign(args.stream)) return kForeignStruct;
-    backend.require_streams();
-  }
-  checks::Sizes sizes(backend.routing());
-  if constexpr (kTakesGate) {
-    if (backends_own(backend, args.gate) != nullptr)
-      sizes.fix(Dim::kHidden, args.gate->hidden_size);
-  }
+  bool foreign = is_foreign(args.pool) || is_foreign(args.stream);
+  for_each_projection(args, [&](const char*, const auto* given) { foreign |= is_foreign(given); });
+  if (foreign) return kForeignStruct;
+  if (args.stream != nullptr) backend.require_streams();
+  checks::Sizes sizes = first_sizes(backend, args);
   Regions<Args> regions;
   MemoryCheck check(backend, regions.data());
   if (!checks::check_call(backend.routing(), args, sizes, check)) return kForeignStruct;
+  resolve(router, args, sizes);
 
-  args.pool = pool_for(router, args.pool);
-  if constexpr (kTakesGate) args.gate = backends_own(backend, args.gate);
-  if constexpr (std::is_same_v<Args, moer_plan_args>) args.num_experts = sizes[Dim::kPlanExperts];
-  if constexpr (std::is_same_v<Args, moer_route_args>) {
-    if (args.ids->dtype == MOER_I64) backend.require(MOER_USE_I64_IDS);
+  const bool is_empty = writes_nothing<Args>(sizes);
+  if constexpr (kit::Operation<Args>::kWorkspace != kit::WorkspaceSlot::kNone) {
+    const Need need = is_empty ? kNoNeed : need_of(backend, args, sizes, error);
+    if (need.status != MOER_OK) return need.status;
+    if (need.size != 0) check.claim(workspace_of(args, need));
   }
-  if (writes_nothing<Args>(sizes)) return MOER_OK;
-  if constexpr (requires { args.workspace; }) {
-    const moer_status status = claim_workspace(backend, args, sizes, check, error);
-    if (status != MOER_OK) return status;
-  }
+  for_each_projection(args, [&](const char* name, const auto* given) {
+    if (given != nullptr) check_memory(name, *given, check.claimed());
+  });
+  if (is_empty) return MOER_OK;
   return (backend.table().*kit::Operation<Args>::kSlot)(backend.handle(), &args, error);
 }
 
+// A call with every struct that it points to in this release's size.
 template <class Args>
-[[gnu::noinline]] moer_status run_foreign(const moer_router& router, Args args, moer_error* error) {
-  const auto& rows = kit::Operation<Args>::kTensors;
-  std::array<moer_tensor, kit::Operation<Args>::kTensors.size()> tensors;
-  for (size_t i = 0; i < rows.size(); ++i)
-    adopt_into(tensors[i], args.*rows[i].member, rows[i].name);
-  moer_stream stream;
-  adopt_into(stream, args.stream, "stream");
-  moer_thread_pool pool;
-  adopt_into(pool, args.pool, "pool");
-  const moer_status status = run_native(router, args, error);
+class Adopted {
+ public:
+  explicit Adopted(const Args& given) : args(kit::adopt(given, kit::Operation<Args>::kArgsName)) {
+    for (size_t i = 0; i < kRows.size(); ++i) {
+      adopt_into(tensors_[i], args.*kRows[i].member, kRows[i].name);
+    }
+    size_t count = 0;
+    for_each_projection(args, [&](const char* name, auto& projection) {
+      adopt_into(projections_.at(count++), projection, name);
+    });
+    adopt_into(stream_, args.stream, "stream");
+    adopt_into(pool_, args.pool, "pool");
+  }
+  Adopted(const Adopted&) = delete;
+  Adopted& operator=(const Adopted&) = delete;
+
+  Args args;
+
+ private:
+  static constexpr const auto& kRows = kit::Operation<Args>::kTensors;
+  std::array<moer_tensor, kRows.size()> tensors_;
+  std::array<moer_projection, kit::Operation<moer_experts_args>::kProjections.size()> projections_;
+  moer_stream stream_;
+  moer_thread_pool pool_;
+};
+
+template <class Args>
+[[gnu::noinline]] moer_status run_foreign(const moer_router& router, const Args& given,
+                                          moer_error* error) {
+  Adopted<Args> call(given);
+  const moer_status status = run_native(router, call.args, error);
   return status != kForeignStruct ? status : MOER_INTERNAL;
+}
+
+template <class Args>
+Need ask_for_call(const moer_router& router, const Args& given, moer_error* error) {
+  const Backend& backend = *router.backend;
+  Adopted<Args> call(given);
+  backend.require(kit::uses_of(call.args));
+  if (call.args.stream != nullptr) backend.require_streams();
+  checks::Sizes sizes = first_sizes(backend, call.args);
+  static_cast<void>(checks::check_call(backend.routing(), call.args, sizes, checks::NoMemory{}));
+  resolve(router, call.args, sizes);
+  return writes_nothing<Args>(sizes) ? kNoNeed : need_of(backend, call.args, sizes, error);
 }
 
 // As kit::guarded, for a body that passes on a backend's status.
@@ -168,10 +238,12 @@ template <class Args>
 MOER_INLINE moer_status run(const moer_router* router, const Args* given, moer_error* error) {
   return forwarded(error, [&] {
     const moer_router& checked = required(router, "router");
-    const bool same_size = required(given, "args").struct_size == sizeof(Args);
-    Args args = same_size ? *given : kit::adopt(*given, kit::Operation<Args>::kArgsName);
-    const moer_status native = run_native(checked, args, error);
-    return native != kForeignStruct ? native : run_foreign(checked, args, error);
+    if (!is_foreign(&required(given, "args"))) [[likely]] {
+      Args args = *given;
+      const moer_status native = run_native(checked, args, error);
+      if (native != kForeignStruct) return native;
+    }
+    return run_foreign(checked, *given, error);
   });
 }
 
@@ -193,6 +265,28 @@ Args adopt_question(const Args* given, const char* name, size_t answer_end) {
   }
 MOER_FOR_EACH_OPERATION(MOER_ENTRY_POINT)
 
+moer_status moer_call_workspace(const moer_router* router, moer_call_workspace_args* args,
+                                moer_error* error) {
+  return forwarded(error, [&] {
+    const moer_router& checked = required(router, "router");
+    const auto asked =
+        adopt_question(args, "moer_call_workspace_args",
+                       offsetof(moer_call_workspace_args, alignment) + sizeof(uint64_t));
+    const std::string_view name = &required(asked.operation, "operation");
+    Need need = kNoNeed;
+    const bool known = kit::any_operation([&]<class Args>(const Args& /*blank*/) {
+      if (name != kit::Operation<Args>::kName) return false;
+      need = ask_for_call(checked, required(static_cast<const Args*>(asked.call), "call"), error);
+      return true;
+    });
+    if (!known) throw Error(MOER_UNSUPPORTED, "this release has no operation " + in_quotes(name));
+    if (need.status != MOER_OK) return need.status;
+    args->size = need.size;
+    args->alignment = need.alignment;
+    return MOER_OK;
+  });
+}
+
 moer_status moer_router_workspace(const moer_router* router, moer_workspace_args* args,
                                   moer_error* error) {
   return forwarded(error, [&] {
@@ -213,7 +307,7 @@ moer_status moer_router_workspace(const moer_router* router, moer_workspace_args
     }
     asked.gate = backends_own(backend, asked.gate);
     asked.pool = pool_for(*router, asked.pool);
-    const Need need = asked.max_tokens == 0 ? Need{MOER_OK, 0, 1, nullptr}
+    const Need need = asked.max_tokens == 0 ? kNoNeed
                                             : ask_workspace(backend, asked.max_tokens, asked.gate,
                                                             asked.gate_weight, asked.pool, error);
     if (need.status != MOER_OK) return need.status;

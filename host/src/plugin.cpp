@@ -107,6 +107,7 @@ moer_plugin adopt_table(const moer_plugin* given) {
 }
 
 bool has_slot(const moer_plugin& table, kit::WorkspaceSlot slot) {
+  if (slot == kit::WorkspaceSlot::kCall) return table.call_workspace != nullptr;
   return slot != kit::WorkspaceSlot::kPlan || table.plan_workspace != nullptr;
 }
 

@@ -51,9 +51,10 @@ void refuse_stride(const char* name, int64_t stride, int64_t width) {
 }
 
 void refuse_extent(const char* name, const moer_tensor& tensor) {
-  checks::refuse_tensor(name,
-                        fmt::format("shape {} with row_stride {} does not fit in the address space",
-                                    checks::shape_text(tensor), tensor.row_stride));
+  checks::refuse_tensor(
+      name, fmt::format("shape {} with row_stride {} does not fit in the address space",
+                        checks::list_text({tensor.shape, static_cast<size_t>(tensor.rank)}),
+                        tensor.row_stride));
 }
 
 void refuse_data(const char* name, const void* data, uint64_t alignment) {

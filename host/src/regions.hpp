@@ -16,6 +16,10 @@ struct Region {
   const char* name;
 };
 
+MOER_INLINE bool meet(const Region& one, const Region& other) {
+  return one.begin < other.end && other.begin < one.end;
+}
+
 [[noreturn, gnu::cold]] void refuse_stride(const char* name, int64_t stride, int64_t width);
 [[noreturn, gnu::cold]] void refuse_extent(const char* name, const moer_tensor& tensor);
 [[noreturn, gnu::cold]] void refuse_data(const char* name, const void* data, uint64_t alignment);

@@ -29,6 +29,7 @@ std::string describe(const ResolvedConfig& config, const ChosenBackend& chosen, 
   about["device_name"] = info.device_name != nullptr ? Json(info.device_name) : Json();
   about["why"] = chosen.why;
   about["batch_invariant_gate"] = (info.flags & MOER_INFO_BATCH_INVARIANT_GATE) != 0;
+  about["batch_invariant_experts"] = (info.flags & MOER_INFO_BATCH_INVARIANT_EXPERTS) != 0;
   return json_text(tree.root);
 }
 

@@ -49,7 +49,8 @@ class TorchArrays final : public Arrays {
         exchange_(find_exchange(hooks.attr("exchange_api"))),
         openmp_(find_openmp(nb::str(hooks.attr("library")).c_str())) {
     for (const nb::handle probe : hooks.attr("watchers")) watchers_.push_back(nb::borrow(probe));
-    for (const kit::DtypeRow& row : kit::kDtypes) dtypes_.at(row.dtype) = torch_.attr(row.torch);
+    for (const kit::DtypeRow& row : kit::kDtypes)
+      dtypes_.at(row.dtype) = nb::getattr(torch_, row.torch, nb::none());
   }
 
   [[nodiscard]] const char* noun() const override { return "a torch tensor"; }

@@ -91,11 +91,21 @@ TEST_CASE("every struct keeps its size and offsets, and has no implicit padding"
          AT(serves_settings, 32));
   LAYOUT(moer_create_args, 40, AT(struct_size, 0), AT(device, 8), AT(routing, 16), AT(uses, 24),
          AT(backend, 32));
-  LAYOUT(moer_plugin, 176, AT(struct_size, 0), AT(abi_major, 8), AT(abi_minor, 12), AT(name, 16),
+  LAYOUT(moer_plugin, 192, AT(struct_size, 0), AT(abi_major, 8), AT(abi_minor, 12), AT(name, 16),
          AT(device, 24), AT(probe, 32), AT(create, 40), AT(destroy, 48), AT(describe, 56),
          AT(workspace, 64), AT(route, 72), AT(prepare_gate, 80), AT(refresh_gate, 88),
          AT(destroy_gate, 96), AT(allocate, 104), AT(deallocate, 112), AT(copy, 120),
          AT(synchronize, 128), AT(logits, 136), AT(plan_workspace, 144), AT(plan, 152),
-         AT(permute, 160), AT(combine, 168));
+         AT(permute, 160), AT(combine, 168), AT(call_workspace, 176), AT(experts, 184));
+  LAYOUT(moer_stack, 64, AT(data, 0), AT(dtype, 8), AT(rank, 12), AT(shape, 16), AT(strides, 40));
+  LAYOUT(moer_projection, 280, AT(struct_size, 0), AT(weight, 8), AT(scales, 72), AT(bias, 136),
+         AT(multiplier, 200), AT(block, 264));
+  LAYOUT(moer_experts_args, 128, AT(struct_size, 0), AT(hidden_states, 8), AT(ids, 16),
+         AT(weights, 24), AT(expert_map, 32), AT(gate_proj, 40), AT(up_proj, 48), AT(down_proj, 56),
+         AT(activation, 64), AT(limit, 68), AT(up_limit, 72), AT(alpha, 76),
+         AT(weights_on_input, 80), AT(output, 88), AT(workspace, 96), AT(workspace_size, 104),
+         AT(stream, 112), AT(pool, 120));
+  LAYOUT(moer_call_workspace_args, 40, AT(struct_size, 0), AT(operation, 8), AT(call, 16),
+         AT(size, 24), AT(alignment, 32));
 }
 // NOLINTEND(bugprone-macro-parentheses,bugprone-sizeof-expression)

@@ -96,9 +96,15 @@ MOER_EXPORT const moer_backend_info* moer_router_backend_info(const moer_router*
 
 /* JSON that lives as long as the router:
  * {"routing": {every key}, "device", "threads", "uses": [...], "exact_gate",
- *  "backend": {"name", "path", "isa", "device_name", "why", "batch_invariant_gate"}} */
+ *  "backend": {"name", "path", "isa", "device_name", "why", "batch_invariant_gate",
+ *              "batch_invariant_experts"}} */
 MOER_EXPORT const char* moer_router_describe(const moer_router* router);
 
+/* The workspace for any operation. It checks the call as the operation would, but for addresses. */
+MOER_EXPORT moer_status moer_call_workspace(const moer_router* router,
+                                            moer_call_workspace_args* args, moer_error* error);
+
+/* The same for moer_route and moer_logits, from a number of tokens. */
 MOER_EXPORT moer_status moer_router_workspace(const moer_router* router, moer_workspace_args* args,
                                               moer_error* error);
 
@@ -119,6 +125,11 @@ MOER_EXPORT moer_status moer_plan(const moer_router* router, const moer_plan_arg
 MOER_EXPORT moer_status moer_permute(const moer_router* router, const moer_permute_args* args,
                                      moer_error* error);
 MOER_EXPORT moer_status moer_combine(const moer_router* router, const moer_combine_args* args,
+                                     moer_error* error);
+
+/* ---- Experts: docs/experts.md ---- */
+
+MOER_EXPORT moer_status moer_experts(const moer_router* router, const moer_experts_args* args,
                                      moer_error* error);
 
 /* ---- Gates. A gate keeps its backend alive, so it may be destroyed after its router. ---- */

@@ -30,6 +30,12 @@ inline moer_tensor vector(const void* data, moer_dtype dtype, int64_t size, int6
   return {sizeof(moer_tensor), const_cast<void*>(data), dtype, 1, {size, 0}, stride};
 }
 
+// Dense matrices, one for each expert. A 4-bit type has half as many columns as inputs.
+inline moer_stack stack(const void* data, moer_dtype dtype, int64_t experts, int64_t rows,
+                        int64_t columns) {
+  return {data, dtype, 3, {experts, rows, columns}, {rows * columns, columns, 1}};
+}
+
 inline moer_routing default_routing() {
   auto routing = sized<moer_routing>();
   moer_routing_defaults(&routing);
@@ -137,10 +143,14 @@ class Router {
   }
   [[nodiscard]] std::string_view describe() const { return moer_router_describe(get()); }
 
-  // Each operation has a method of its name, such as route(args), and an overload of run(args).
+  // Each operation has a method of its name, such as route(args), and overloads of run(args) and
+  // workspace_for(args), whose answer is in `size` and `alignment`.
 #define MOER_METHODS(name)                                                                     \
   void name(const moer_##name##_args& args) const { detail::call(moer_##name, get(), &args); } \
-  void run(const moer_##name##_args& args) const { name(args); }
+  void run(const moer_##name##_args& args) const { name(args); }                               \
+  [[nodiscard]] moer_call_workspace_args workspace_for(const moer_##name##_args& args) const { \
+    return workspace_for(#name, &args);                                                        \
+  }
   MOER_FOR_EACH_OPERATION(MOER_METHODS)
 #undef MOER_METHODS
 
@@ -170,6 +180,12 @@ class Router {
   [[nodiscard]] const moer_router* get() const noexcept { return handle_.get(); }
 
  private:
+  moer_call_workspace_args workspace_for(const char* operation, const void* call) const {
+    moer_call_workspace_args args{sizeof(args), operation, call, 0, 0};
+    detail::call(moer_call_workspace, get(), &args);
+    return args;
+  }
+
   detail::Owned<moer_router, moer_router_destroy> handle_;
 };
 

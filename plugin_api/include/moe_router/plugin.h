@@ -110,6 +110,15 @@ typedef struct moer_plugin {
                          moer_error* error);
   moer_status (*combine)(const moer_backend* backend, const moer_combine_args* args,
                          moer_error* error);
+
+  /* ABI 1.2 */
+
+  /* Sizes the workspace of `experts`, and of any later operation, before each call. The size never
+   * falls as the number of tokens grows. */
+  moer_status (*call_workspace)(const moer_backend* backend, moer_call_workspace_args* args,
+                                moer_error* error);
+  moer_status (*experts)(const moer_backend* backend, const moer_experts_args* args,
+                         moer_error* error);
 } moer_plugin;
 
 #define MOER_PLUGIN_SYMBOL "moer_get_plugin"

@@ -15,7 +15,7 @@ extern "C" {
 
 /* Another major does not load. The minor counts additions. */
 #define MOER_ABI_MAJOR 1
-#define MOER_ABI_MINOR 1
+#define MOER_ABI_MINOR 2
 
 #if defined(__GNUC__)
 #define MOER_EXPORT __attribute__((visibility("default")))
@@ -31,6 +31,7 @@ extern "C" {
 #define MOER_MAX_HIDDEN_SIZE 65536
 #define MOER_MAX_PLAN_EXPERTS 8192
 #define MOER_MAX_BLOCK_SIZE 1024
+#define MOER_MAX_FEATURES 16777216 /* the inputs or outputs of an expert's matrix */
 
 typedef int32_t moer_status;
 #define MOER_OK 0
@@ -56,6 +57,12 @@ typedef int32_t moer_dtype;
 #define MOER_I32 4
 #define MOER_I64 5
 #define MOER_BOOL 6 /* one byte; any value but 0 is true */
+/* ABI 1.2, only in a moer_stack. Each element is one byte. The last two hold two values in it, the
+ * low four bits first. */
+#define MOER_F8_E4M3 7 /* OCP's FP8: no infinity, and 0x7F and 0xFF are NaN */
+#define MOER_E8M0 8    /* 2^(byte - 127); 255 is NaN */
+#define MOER_FP4X2 9   /* E2M1 */
+#define MOER_INT4X2 10 /* the four bits, minus 8 */
 
 /* A vector or a matrix in the device's memory, aligned to its element.
  * Element (r, c) is at data[r * row_stride + c], and a vector's element r at data[r * row_stride].
@@ -147,6 +154,8 @@ typedef uint64_t moer_uses;
 #define MOER_USE_EXPERT_MAP (UINT64_C(1) << 19) /* route's; a plan may always have one */
 #define MOER_USE_DROPPED_WEIGHT (UINT64_C(1) << 20)
 #define MOER_USE_REPLICA_OFFSET (UINT64_C(1) << 21)
+/* ABI 1.2 */
+#define MOER_USE_EXPERTS (UINT64_C(1) << 22)
 
 /* The settings that a backend serves, as bits. Each later setting, and each later value of an
  * old one, has its own. */
@@ -332,6 +341,79 @@ typedef struct moer_combine_args {
   const moer_thread_pool* pool;
 } moer_combine_args;
 
+/* ---- Experts (ABI 1.2): docs/experts.md. L experts take H features to I, and back to H. ---- */
+
+/* An array with one entry for each expert, in the device's memory and aligned to its element.
+ * Element (e, n, k) is at data[e * strides[0] + n * strides[1] + k * strides[2]]. It is a part of
+ * moer_projection, so it has no size of its own and never grows. All zero means absent. */
+typedef struct moer_stack {
+  const void* data;
+  moer_dtype dtype;
+  int32_t rank;       /* 1 to 3; entries past it are not read */
+  int64_t shape[3];   /* in elements */
+  int64_t strides[3]; /* in elements; may be 0 or negative */
+} moer_stack;
+
+/* L matrices of N outputs by K inputs, read in place. An entry is its value in `weight`, times its
+ * block's scale, times its expert's multiplier. */
+typedef struct moer_projection {
+  uint64_t struct_size;
+  /* L, N, K of a float or E4M3, or L, N, K / 2 of a 4-bit type. strides[2] is 1; a float may
+   * instead be transposed, with strides[1] 1 or 2. */
+  moer_stack weight;
+  moer_stack scales;     /* L, N / n, K / k, rounded up; float, E4M3 or E8M0; not for a float */
+  moer_stack bias;       /* L, N; float */
+  moer_stack multiplier; /* L; f32 */
+  int64_t block[2];      /* n and k, with scales; k is a multiple of 16, or at least K */
+} moer_projection;
+
+/* With g and u, the gate's and the up projection's outputs. The first four are f(g) * u, or f(u)
+ * without a gate. */
+typedef int32_t moer_activation;
+#define MOER_ACTIVATION_SILU 1
+#define MOER_ACTIVATION_GELU 2
+#define MOER_ACTIVATION_GELU_TANH 3
+#define MOER_ACTIVATION_RELU2 4
+#define MOER_ACTIVATION_CLAMP_SILU 5 /* needs limit, as do all below */
+#define MOER_ACTIVATION_SILU_CLAMP 6
+#define MOER_ACTIVATION_SWIGLU_OAI 7 /* needs alpha too */
+#define MOER_ACTIVATION_SITU 8       /* may have up_limit */
+
+/* Runs each slot's expert on its token, and sums each token's weighted results. */
+typedef struct moer_experts_args {
+  uint64_t struct_size;
+  const moer_tensor* hidden_states; /* T, H; float */
+  const moer_tensor* ids;           /* T, W; index */
+  const moer_tensor* weights;       /* T, W; float */
+  const moer_tensor* expert_map;    /* as in moer_plan_args */
+
+  const moer_projection* gate_proj; /* L, I, H; NULL for experts without a gate */
+  const moer_projection* up_proj;   /* L, I, H */
+  const moer_projection* down_proj; /* L, H, I */
+  moer_activation activation;
+  float limit; /* this and the next two: above 0, or 0 for absent */
+  float up_limit;
+  float alpha;
+  int64_t weights_on_input; /* 1: a slot's weight multiplies the expert's input, not its output */
+
+  const moer_tensor* output; /* out: T, H; the type of hidden_states */
+
+  void* workspace; /* this and the rest as in moer_route_args */
+  uint64_t workspace_size;
+  const moer_stream* stream;
+  const moer_thread_pool* pool;
+} moer_experts_args;
+
+/* Asks what workspace a call of any operation needs (ABI 1.2). The answer also serves calls that
+ * have fewer tokens and are otherwise the same. No address of data is read, so each may be NULL. */
+typedef struct moer_call_workspace_args {
+  uint64_t struct_size;
+  const char* operation; /* its name, such as "experts" */
+  const void* call;      /* its arguments, such as a moer_experts_args */
+  uint64_t size;         /* out: bytes of the device's memory; may be 0 */
+  uint64_t alignment;    /* out: a power of two */
+} moer_call_workspace_args;
+
 /* What a created router runs on. The strings live as long as the router. */
 typedef struct moer_backend_info {
   uint64_t struct_size;
@@ -341,6 +423,8 @@ typedef struct moer_backend_info {
 } moer_backend_info;
 #define MOER_INFO_HOST_MEMORY (UINT64_C(1) << 0)          /* tensors are ordinary memory */
 #define MOER_INFO_BATCH_INVARIANT_GATE (UINT64_C(1) << 1) /* a row's logits ignore the batch */
+/* A token's output from `experts` depends neither on the batch nor on the threads. */
+#define MOER_INFO_BATCH_INVARIANT_EXPERTS (UINT64_C(1) << 2)
 
 typedef int32_t moer_copy_direction;
 #define MOER_COPY_TO_DEVICE 1

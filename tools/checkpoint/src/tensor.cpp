@@ -33,7 +33,7 @@ std::string_view dtype_name(moer_dtype dtype) { return kit::dtype_row(dtype).saf
 
 std::optional<moer_dtype> dtype_named(std::string_view name) {
   for (const kit::DtypeRow& row : kit::kDtypes) {
-    if (row.safetensors == name) return row.dtype;
+    if (row.safetensors == name && kit::holds(kit::kTensorTypes, row.dtype)) return row.dtype;
   }
   return std::nullopt;
 }

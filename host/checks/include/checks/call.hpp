@@ -2,6 +2,7 @@
 // checks and adds those on memory; a tracer, whose tensors have no memory, runs them alone.
 #pragma once
 
+#include "checks/experts.hpp"
 #include "checks/rules.hpp"
 
 namespace moe_router::checks {

@@ -2,6 +2,7 @@
 // passes is a few comparisons.
 #pragma once
 
+#include <span>
 #include <string>
 
 #include "moe_router/kit/error.hpp"
@@ -61,29 +62,33 @@ MOER_REFUSAL refuse_dtype(const char* name, moer_dtype found, Dtypes wanted) {
   refuse_tensor(name, "type is " + type + ", wanted " + names);
 }
 
-inline std::string shape_text(const moer_tensor& tensor) {
-  std::string text = "[";
-  text += std::to_string(tensor.shape[0]);
-  if (tensor.rank == 2) text += ", " + std::to_string(tensor.shape[1]);
-  return text + "]";
+inline std::string list_text(std::span<const int64_t> numbers) {
+  std::string text;
+  for (const int64_t number : numbers) text += (text.empty() ? "" : ", ") + std::to_string(number);
+  return "[" + text + "]";
+}
+
+// `shape` has room for the highest rank that its struct allows.
+MOER_REFUSAL refuse_shape(const char* name, int32_t rank, std::span<const int64_t> shape,
+                          std::initializer_list<Extent> wanted) {
+  const std::string found = rank >= 1 && rank <= std::ssize(shape)
+                                ? "shape is " + list_text(shape.first(rank))
+                                : "rank is " + std::to_string(rank);
+  std::string sizes;
+  std::string letters;
+  for (const Extent extent : wanted) {
+    if (extent.letter == nullptr) continue;
+    const char* comma = sizes.empty() ? "" : ", ";
+    sizes += comma + (extent.size == kAnySize ? extent.letter : std::to_string(extent.size));
+    letters.append(comma).append(extent.letter);
+  }
+  refuse_tensor(
+      name, found + ", wanted [" + sizes + "]" + (letters == sizes ? "" : " (" + letters + ")"));
 }
 
 MOER_REFUSAL refuse_shape(const char* name, const moer_tensor& tensor, Extent rows,
                           Extent columns) {
-  const auto size_or_letter = [](Extent extent) {
-    return extent.size == kAnySize ? extent.letter : std::to_string(extent.size);
-  };
-  const std::string found = tensor.rank == 1 || tensor.rank == 2
-                                ? "shape is " + shape_text(tensor)
-                                : "rank is " + std::to_string(tensor.rank);
-  std::string sizes = size_or_letter(rows);
-  std::string letters = rows.letter;
-  if (columns.letter != nullptr) {
-    sizes += ", " + size_or_letter(columns);
-    letters += std::string(", ") + columns.letter;
-  }
-  refuse_tensor(
-      name, found + ", wanted [" + sizes + "]" + (letters == sizes ? "" : " (" + letters + ")"));
+  refuse_shape(name, tensor.rank, tensor.shape, {rows, columns});
 }
 
 }  // namespace moe_router::checks

@@ -12,6 +12,11 @@ MOER_CHECK void check_range(const char* name, int64_t found, int64_t least,
   if (found < least || found > most) refuse_number(name, found, least, most);
 }
 
+MOER_CHECK void check_same_type(const char* name, const moer_tensor& tensor,
+                                const moer_tensor& like) {
+  if (tensor.dtype != like.dtype) refuse_dtype(name, tensor.dtype, only(like.dtype));
+}
+
 MOER_CHECK void check_hidden_size(int64_t hidden) {
   check_range("gate_weight: H", hidden, 1, MOER_MAX_HIDDEN_SIZE);
 }
@@ -116,15 +121,13 @@ MOER_CHECK void check_after_tensors(const moer_permute_args& args, const Sizes& 
   const bool has_rows = sizes[Dim::kTokens] > 0 && sizes[Dim::kRows] > 0;
   check_range("slots_per_token", args.slots_per_token, has_rows ? 1 : 0);
   count_slots(sizes[Dim::kTokens], args.slots_per_token);
-  const moer_dtype dtype = args.hidden_states->dtype;
-  if (args.rows->dtype != dtype) refuse_dtype("rows", args.rows->dtype, only(dtype));
+  check_same_type("rows", *args.rows, *args.hidden_states);
 }
 
 MOER_CHECK void check_after_tensors(const moer_combine_args& args, const Sizes& sizes) {
   count_slots(sizes[Dim::kTokens], sizes[Dim::kWidth]);
   check_range("offsets: length", sizes[Dim::kRunEdges], 2, MOER_MAX_PLAN_EXPERTS + 1);
-  const moer_dtype dtype = args.expert_outputs->dtype;
-  if (args.output->dtype != dtype) refuse_dtype("output", args.output->dtype, only(dtype));
+  check_same_type("output", *args.output, *args.expert_outputs);
 }
 
 }  // namespace moe_router::checks

@@ -20,6 +20,8 @@
 //   void plan(const moer_plan_args&) const;
 //   void permute(const moer_permute_args&) const;
 //   void combine(const moer_combine_args&) const;
+//   kit::WorkspaceNeed experts_workspace(const moer_experts_args&) const;
+//   void experts(const moer_experts_args&) const;
 //
 // A device with its own memory adds:
 //
@@ -128,6 +130,28 @@ moer_status run_operation(const moer_backend* backend, const Args* args, moer_er
 }
 
 template <class Backend>
+moer_status call_workspace(const moer_backend* backend, moer_call_workspace_args* args,
+                           moer_error* error) {
+  return guarded(error, [&] {
+    const std::string_view name = adopt(*args, "moer_call_workspace_args").operation;
+    const bool known = any_operation([&]<class Args>(const Args& /*blank*/) {
+      using Op = Operation<Args>;
+      if constexpr (Op::kWorkspace == WorkspaceSlot::kCall && kServesOperation<Backend, Args>) {
+        if (name == Op::kName) {
+          const WorkspaceNeed need = Op::need(
+              self<Backend>(backend), adopt(*static_cast<const Args*>(args->call), Op::kArgsName));
+          args->size = need.size;
+          args->alignment = need.alignment;
+          return true;
+        }
+      }
+      return false;
+    });
+    if (!known) throw Error(MOER_UNSUPPORTED, "does not size a workspace for " + std::string(name));
+  });
+}
+
+template <class Backend>
 void add_core_slots(moer_plugin& table) {
   table.probe = [](moer_probe_args* args, moer_error* error) {
     return guarded(error, [&] {
@@ -171,6 +195,7 @@ void add_operation_slots(moer_plugin& table) {
       table.*Operation<Args>::kSlot = run_operation<Backend, Args>;
     }
   });
+  table.call_workspace = call_workspace<Backend>;
   if constexpr (kServesOperation<Backend, moer_plan_args>) {
     table.plan_workspace = [](const moer_backend* backend, moer_plan_size_args* args,
                               moer_error* error) {

@@ -1,6 +1,8 @@
 // From a call's arguments to the flat value that a kernel takes.
 #pragma once
 
+#include <algorithm>
+
 #include "moe_router/kit/contract.hpp"
 
 namespace moe_router::kit {
@@ -60,6 +62,44 @@ inline CombineBatch batch_of(const moer_combine_args& args) {
   batch.columns = args.output->shape[1];
   batch.num_rows = args.expert_outputs->shape[0];
   batch.num_experts = args.offsets->shape[0] - 1;
+  set_views(batch, args);
+  return batch;
+}
+
+inline Stack stack_of(const moer_stack& stack) {
+  const auto stride = [&](int axis) { return axis < stack.rank ? stack.strides[axis] : 0; };
+  return {stack.data, stack.dtype, stride(0), stride(1), stride(2)};
+}
+
+inline Projection projection_of(const moer_projection* given) {
+  if (given == nullptr) return {};
+  Projection projection{stack_of(given->weight), stack_of(given->scales), stack_of(given->bias),
+                        stack_of(given->multiplier)};
+  const int64_t outputs = projection.outputs = given->weight.shape[1];
+  const int64_t inputs = projection.inputs =
+      given->weight.shape[2] * dtype_row(given->weight.dtype).values;
+  projection.block_outputs = projection.scales ? std::min(given->block[0], outputs) : outputs;
+  projection.block_inputs = projection.scales ? std::min(given->block[1], inputs) : inputs;
+  // An axis of one element may come with any stride.
+  if (given->weight.shape[2] == 1) projection.weight.input_stride = 1;
+  if (outputs == 1) projection.weight.output_stride = 1;
+  return projection;
+}
+
+inline ExpertsBatch batch_of(const moer_experts_args& args) {
+  ExpertsBatch batch;
+  batch.tokens = args.ids->shape[0];
+  batch.width = args.ids->shape[1];
+  batch.hidden_size = args.hidden_states->shape[1];
+  batch.intermediate_size = args.up_proj->weight.shape[1];
+  batch.num_experts = static_cast<int32_t>(args.up_proj->weight.shape[0]);
+  batch.map_size = args.expert_map != nullptr ? args.expert_map->shape[0] : -1;
+  batch.workers = args.pool != nullptr ? args.pool->num_workers : 1;
+  batch.weights_on_input = args.weights_on_input != 0;
+  batch.activation = {args.activation, args.limit, args.up_limit, args.alpha};
+  batch.gate_proj = projection_of(args.gate_proj);
+  batch.up_proj = projection_of(args.up_proj);
+  batch.down_proj = projection_of(args.down_proj);
   set_views(batch, args);
   return batch;
 }

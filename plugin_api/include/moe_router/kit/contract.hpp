@@ -3,6 +3,7 @@
 #pragma once
 
 #include "moe_router/kit/dispatch_batch.hpp"
+#include "moe_router/kit/experts_batch.hpp"
 #include "moe_router/kit/operations.hpp"
 #include "moe_router/kit/route_batch.hpp"
 #include "moe_router/kit/rows.hpp"
@@ -27,9 +28,27 @@ namespace moe_router::kit {
   template <class Backend>                                              \
   static void run(const Backend& backend, const Args& args) {           \
     backend.name(args);                                                 \
+  }                                                                     \
+  template <class Backend>                                              \
+  static auto need(const Backend& backend, const Args& args) {          \
+    return backend.name##_workspace(args);                              \
   }
 
 struct NoViews {};
+
+// A member of a struct, with its name in messages.
+template <class Struct, class Type>
+struct Named {
+  const char* name;
+  Type Struct::*member;
+};
+
+inline constexpr std::array<Named<moer_projection, moer_stack>, 4> kProjectionParts{{
+    {"weight", &moer_projection::weight},
+    {"scales", &moer_projection::scales},
+    {"bias", &moer_projection::bias},
+    {"multiplier", &moer_projection::multiplier},
+}};
 
 // A tensor has one name: in the argument struct, in the flat value, and in messages.
 #define MOER_VIEWED(name, ...) \
@@ -145,16 +164,37 @@ struct Operation<moer_combine_args> {
     MOER_VIEWED(output, Role::kOutput, kFloat, Dim::kTokens, Dim::kColumns).always(),
   };
 };
+
+template <>
+struct Operation<moer_experts_args> {
+  MOER_OPERATION(experts, ExpertsBatch, MOER_USE_EXPERTS, "experts", kCall)
+  static constexpr std::array kTensors{
+    MOER_VIEWED(hidden_states, Role::kInput, kFloat, Dim::kTokens, Dim::kColumns).always(),
+    MOER_VIEWED(ids, Role::kInput, kIndex, Dim::kTokens, Dim::kWidth).always(),
+    MOER_VIEWED(weights, Role::kInput, kFloat, Dim::kTokens, Dim::kWidth).always(),
+    MOER_VIEWED(expert_map, Role::kInput, kIndex, Dim::kMapSize),
+
+    MOER_VIEWED(output, Role::kOutput, kFloat, Dim::kTokens, Dim::kColumns).always(),
+  };
+  static constexpr std::array<Named<Args, const moer_projection*>, 3> kProjections{{
+    {"gate_proj", &Args::gate_proj}, {"up_proj", &Args::up_proj}, {"down_proj", &Args::down_proj},
+  }};
+};
 // clang-format on
 
 #undef MOER_OPERATION
 #undef MOER_VIEWED
 #undef MOER_UNVIEWED
 
-// Each number counts the struct's fields that are no tensors, struct_size included.
+// Each number counts the struct's 8-byte words that are no tensors, struct_size included.
 static_assert(rows_cover<moer_route_args>(6) && rows_cover<moer_logits_args>(6) &&
               rows_cover<moer_plan_args>(8) && rows_cover<moer_permute_args>(4) &&
-              rows_cover<moer_combine_args>(3));
+              rows_cover<moer_combine_args>(3) && rows_cover<moer_experts_args>(11));
+
+template <class Args>
+concept HasProjections = requires {
+  Operation<Args>::kProjections;
+};
 
 inline constexpr const auto& kRouteTensors = Operation<moer_route_args>::kTensors;
 

@@ -34,8 +34,7 @@ struct PlanBatch {
 
   // The expert of a slot that holds `id`, or kNoExpert.
   [[nodiscard]] MOER_INLINE int32_t expert_for(int64_t id) const {
-    if (map_size >= 0) id = id >= 0 && id < map_size ? expert_map.integer(id) : kNoExpert;
-    return id >= 0 && id < num_experts ? static_cast<int32_t>(id) : kNoExpert;
+    return local_expert(id, expert_map, map_size, num_experts);
   }
 };
 

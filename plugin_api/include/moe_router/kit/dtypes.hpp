@@ -17,7 +17,8 @@ namespace moe_router::kit {
 // A name is "" where the library has no such type.
 struct DtypeRow {
   moer_dtype dtype;
-  int size;                 // in bytes
+  int size;                 // of an element, in bytes
+  int values;               // in an element
   const char* name;         // ours, in messages and options
   const char* torch;        // an attribute of the module
   const char* numpy;        // some need ml_dtypes
@@ -26,12 +27,16 @@ struct DtypeRow {
 
 // clang-format off
 inline constexpr std::array kDtypes{
-  DtypeRow{MOER_F32,  4, "f32",  "float32",  "float32",  "F32"},
-  DtypeRow{MOER_BF16, 2, "bf16", "bfloat16", "bfloat16", "BF16"},
-  DtypeRow{MOER_F16,  2, "f16",  "float16",  "float16",  "F16"},
-  DtypeRow{MOER_I32,  4, "i32",  "int32",    "int32",    "I32"},
-  DtypeRow{MOER_I64,  8, "i64",  "int64",    "int64",    "I64"},
-  DtypeRow{MOER_BOOL, 1, "bool", "bool",     "bool",     "BOOL"},
+  DtypeRow{MOER_F32,     4, 1, "f32",  "float32",          "float32",        "F32"},
+  DtypeRow{MOER_BF16,    2, 1, "bf16", "bfloat16",         "bfloat16",       "BF16"},
+  DtypeRow{MOER_F16,     2, 1, "f16",  "float16",          "float16",        "F16"},
+  DtypeRow{MOER_I32,     4, 1, "i32",  "int32",            "int32",          "I32"},
+  DtypeRow{MOER_I64,     8, 1, "i64",  "int64",            "int64",          "I64"},
+  DtypeRow{MOER_BOOL,    1, 1, "bool", "bool",             "bool",           "BOOL"},
+  DtypeRow{MOER_F8_E4M3, 1, 1, "e4m3", "float8_e4m3fn",    "float8_e4m3fn",  "F8_E4M3"},
+  DtypeRow{MOER_E8M0,    1, 1, "e8m0", "float8_e8m0fnu",   "float8_e8m0fnu", "F8_E8M0"},
+  DtypeRow{MOER_FP4X2,   1, 2, "fp4",  "float4_e2m1fn_x2", "",               ""},
+  DtypeRow{MOER_INT4X2,  1, 2, "int4", "",                 "",               ""},
 };
 // clang-format on
 
@@ -55,6 +60,7 @@ using Dtypes = uint32_t;
 constexpr Dtypes only(moer_dtype dtype) { return 1U << dtype; }
 constexpr Dtypes kFloat = only(MOER_F32) | only(MOER_BF16) | only(MOER_F16);
 constexpr Dtypes kIndex = only(MOER_I32) | only(MOER_I64);
+constexpr Dtypes kTensorTypes = kFloat | kIndex | only(MOER_BOOL);  // those of a moer_tensor
 
 constexpr bool holds(Dtypes dtypes, moer_dtype dtype) {
   return static_cast<uint32_t>(dtype) < 32 && (dtypes >> dtype & 1) != 0;

@@ -1,4 +1,4 @@
-// Float bits and 16-bit formats, for host and device code.
+// Float bits and the narrower formats, for host and device code.
 #pragma once
 
 #include <cstdint>
@@ -65,6 +65,26 @@ MOER_INLINE uint16_t to_f16(float value) {
     half = (rest - ((127U - 15U) << 23) + 0xFFFU + ((rest >> 13) & 1U)) >> 13;
   }
   return static_cast<uint16_t>(sign | half);
+}
+
+MOER_INLINE float from_e4m3(uint8_t bits) {
+  const uint32_t sign = (bits & 0x80U) << 24;
+  const uint32_t rest = bits & 0x7FU;
+  if (rest == 0x7FU) return float_of(kNanBits);
+  if (rest < 8) return float_of(sign | bits_of(static_cast<float>(rest) * 0x1p-9F));
+  return float_of(sign | ((rest << 20) + ((127U - 7U) << 23)));
+}
+
+// 0 stands for 2^-127, which is subnormal in f32.
+MOER_INLINE float from_e8m0(uint8_t bits) {
+  return float_of(bits == 0xFF ? kNanBits : bits == 0 ? 1U << 22 : uint32_t{bits} << 23);
+}
+
+// `code` is four bits.
+MOER_INLINE float from_e2m1(uint32_t code) {
+  const uint32_t rest = code & 7U;
+  const uint32_t magnitude = rest < 2 ? rest * bits_of(0.5F) : (rest << 22) + bits_of(0.5F);
+  return float_of((code & 8U) << 28 | magnitude);
 }
 
 }  // namespace moe_router::kit

@@ -6,7 +6,7 @@
 
 // An entry NAME stands for the struct moer_NAME_args, the slot and the backend's method NAME, and
 // the host's function moer_NAME.
-#define MOER_FOR_EACH_OPERATION(X) X(route) X(logits) X(plan) X(permute) X(combine)
+#define MOER_FOR_EACH_OPERATION(X) X(route) X(logits) X(plan) X(permute) X(combine) X(experts)
 
 namespace moe_router::kit {
 

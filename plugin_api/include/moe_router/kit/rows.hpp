@@ -40,7 +40,7 @@ enum class Dim {
   kRunEdges,     // L + 1
   kRows,         // M
   kBlocks,       // M / B
-  kColumns,      // H in dispatch
+  kColumns,      // H in dispatch and experts
   kCount,
 };
 
@@ -69,8 +69,8 @@ constexpr const char* letter(Dim dim, const moer_routing& routing) {
   return kLetters[static_cast<size_t>(dim)];
 }
 
-// The slot that sizes an operation's workspace.
-enum class WorkspaceSlot { kNone, kRoute, kPlan };
+// The slot that sizes an operation's workspace. Every operation since ABI 1.2 takes kCall.
+enum class WorkspaceSlot { kNone, kRoute, kPlan, kCall };
 
 // Specialized for each operation's argument struct, in contract.hpp.
 template <class Args>

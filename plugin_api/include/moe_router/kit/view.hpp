@@ -52,6 +52,14 @@ struct View {
   }
 };
 
+// The expert among `num_experts` that an id stands for, or kNoExpert. `map_size` is -1 without a
+// map.
+MOER_INLINE int32_t local_expert(int64_t id, const View& map, int64_t map_size,
+                                 int32_t num_experts) {
+  if (map_size >= 0) id = id >= 0 && id < map_size ? map.integer(id) : kNoExpert;
+  return id >= 0 && id < num_experts ? static_cast<int32_t>(id) : kNoExpert;
+}
+
 inline View view_of(const moer_tensor* tensor) {
   return tensor == nullptr ? View{} : View{tensor->data, tensor->row_stride, tensor->dtype};
 }
