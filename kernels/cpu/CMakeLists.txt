@@ -43,5 +43,6 @@ add_library(moer_simd STATIC highway_abort.cpp isa.cpp)
 target_link_libraries(moer_simd PUBLIC moer_simd_headers)
 
 add_subdirectory(select)
+add_subdirectory(gemm)
 add_subdirectory(gate)
 add_subdirectory(dispatch)

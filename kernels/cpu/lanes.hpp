@@ -35,11 +35,13 @@ struct F16 {
   uint16_t bits;
 };
 
-// Calls `body` with a null pointer to the element type of a float dtype.
+// Calls `body` with a null pointer to the element type of a dtype of kit::kFloat. The host lets no
+// other type reach a tensor that is read this way.
 template <class Body>
 MOER_INLINE void with_element(moer_dtype dtype, const Body& body) {
   if (dtype == MOER_BF16) return body(static_cast<const Bf16*>(nullptr));
   if (dtype == MOER_F32) return body(static_cast<const float*>(nullptr));
+  if (dtype != MOER_F16) __builtin_trap();
   body(static_cast<const F16*>(nullptr));
 }
 

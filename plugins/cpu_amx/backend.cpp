@@ -4,8 +4,8 @@
 #include "cpu/dispatch/dispatcher.hpp"
 #include "cpu/gate/router.hpp"
 #include "cpu_amx/machine.hpp"
+#include "cpu_amx/panel_gate.hpp"
 #include "cpu_amx/prepared_gate.hpp"
-#include "cpu_amx/slab_gate.hpp"
 #include "cpu_amx/tile_gate.hpp"
 
 namespace moe_router::cpu_amx {
@@ -60,7 +60,7 @@ class Backend : public cpu_gate::Router, public cpu_dispatch::Dispatcher {
     if (!machine_.unit || kernel().lanes != kPanelLanes) return;
     unit_ = &*machine_.unit;
     run_first_product();
-    if (!unit_->is_amx) slabs_ = &slab_products(*unit_);
+    if (!unit_->is_amx) matmuls_ = &panel_matmuls(*unit_);
   }
 
   // For other types the CPU has no instruction that our kernel lacks.
@@ -73,12 +73,12 @@ class Backend : public cpu_gate::Router, public cpu_dispatch::Dispatcher {
                                                             const moer_tensor* bias,
                                                             const Use& use) const {
     if (unit_->is_amx) return use(TileGate(weight, bias, kernel()));
-    return use(SlabGate(weight, bias, kernel(), *slabs_));
+    return use(PanelGate(weight, bias, kernel(), *matmuls_));
   }
 
   Machine machine_;
   const MatrixUnit* unit_ = nullptr;  // machine_'s, if this router uses it
-  const Matmuls* slabs_ = nullptr;
+  const Matmuls* matmuls_ = nullptr;
 };
 
 }  // namespace

@@ -90,7 +90,7 @@ bool Matmul::run(const void* hidden, const void* panels, float* logits,
 void run_first_product() {
   static constinit std::atomic<bool> done;
   if (done) return;
-  constexpr MatmulShape kShape{1024, cpu_gate::kMaxPanelWidth, cpu_gate::kMaxPanelWidth};
+  constexpr MatmulShape kShape{1024, gemm::kMaxPanelWidth, gemm::kMaxPanelWidth};
   const std::optional<Matmul> matmul = Matmul::compile(kRowUnit, kShape);
   if (!matmul) return;
   const std::vector<uint16_t> zeros(kShape.columns * std::max(kRowUnit, kShape.experts));
@@ -112,7 +112,7 @@ Matmuls::Matmuls(const MatrixUnit& unit, const MatmulShape& shape, int64_t min_r
     std::optional<Matmul> matmul = Matmul::compile(rows, shape);
     if (!matmul) continue;
     scratch_size_ =
-        std::max(scratch_size_, kit::round_up(matmul->scratch_size(), cpu_gate::kCacheLine));
+        std::max(scratch_size_, kit::round_up(matmul->scratch_size(), gemm::kCacheLine));
     by_rows_.push_back(std::move(*matmul));
   }
 }
@@ -128,15 +128,15 @@ int64_t Matmuls::padded_rows(int64_t rows) const {
   return by_rows_.empty() ? 0 : by_rows_.back().rows();
 }
 
-void stage_rows(const cpu_gate::Block& block, int64_t first, int64_t rows, int64_t columns,
+void stage_rows(const gemm::Block& block, int64_t first, int64_t rows, int64_t columns,
                 std::byte* staged) {
   const size_t row_bytes = columns * sizeof(uint16_t);
-  const size_t used = std::min(columns, block.hidden_size - first) * sizeof(uint16_t);
-  for (int64_t row = 0; row < block.rows; ++row, staged += row_bytes) {
-    std::memcpy(staged, block.hidden.row<uint16_t>(row) + first, used);
+  const size_t used = std::min(columns, block.k - first) * sizeof(uint16_t);
+  for (int64_t row = 0; row < block.m; ++row, staged += row_bytes) {
+    std::memcpy(staged, block.a.row<uint16_t>(row) + first, used);
     std::memset(staged + used, 0, row_bytes - used);
   }
-  std::memset(staged, 0, (rows - block.rows) * row_bytes);
+  std::memset(staged, 0, (rows - block.m) * row_bytes);
 }
 
 }  // namespace moe_router::cpu_amx

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "cpu/gate/kernel.hpp"
+#include "cpu/gemm/gemm.hpp"
 #include "cpu_amx/onednn.hpp"
 
 namespace moe_router::cpu_amx {
@@ -86,7 +86,7 @@ class Matmuls {
 
 // Copies columns `first` on of a block's bf16 hidden states into a dense [rows, columns], and fills
 // whatever is left with zeros.
-void stage_rows(const cpu_gate::Block& block, int64_t first, int64_t rows, int64_t columns,
+void stage_rows(const gemm::Block& block, int64_t first, int64_t rows, int64_t columns,
                 std::byte* staged);
 
 }  // namespace moe_router::cpu_amx

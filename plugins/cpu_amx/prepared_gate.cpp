@@ -3,8 +3,8 @@
 namespace moe_router::cpu_amx {
 namespace {
 
-using cpu_gate::Block;
-using cpu_gate::Panels;
+using gemm::Block;
+using gemm::Panels;
 
 // Fewer rows are bound by reading the weight, which oneDNN does up to a fifth slower than we do.
 constexpr int64_t kMinRows = 8;
@@ -14,13 +14,13 @@ constexpr int64_t kMaxStagedBytes = 8 << 20;
 
 }  // namespace
 
-PreparedGate::PreparedGate(const moer_gate_args& args, const cpu_gate::Kernel& kernel,
+PreparedGate::PreparedGate(const moer_gate_args& args, const gemm::Kernel& kernel,
                            const MatrixUnit& unit)
     : cpu_gate::PreparedGate(args, kernel),
       max_rows_(
           std::clamp(kMaxStagedBytes / row_bytes() / kRowUnit * kRowUnit, kRowUnit, kMaxRows)),
-      all_panels_(unit, {panels().columns, padded_experts(), panels().width}, kMinRows, max_rows_),
-      one_panel_(unit, {panels().columns, panels().width, panels().width}, kMinRows,
+      all_panels_(unit, {panels().depth, padded_experts(), panels().width}, kMinRows, max_rows_),
+      one_panel_(unit, {panels().depth, panels().width, panels().width}, kMinRows,
                  panels().count > 1 ? std::min(max_rows_, cpu_gate::kMaxSplitRows) : 0) {}
 
 // oneDNN's own scratch, then padded hidden states, then padded logits.
@@ -39,35 +39,35 @@ void PreparedGate::multiply(const Block& block) const noexcept {
 }
 
 bool PreparedGate::multiply_with_onednn(const Block& block) const {
-  if (block.hidden.dtype != MOER_BF16 || block.rows < kMinRows) return false;
+  if (block.a.dtype != MOER_BF16 || block.m < kMinRows) return false;
   const Panels& weight = panels();
-  const int64_t count = block.end_expert - block.first_expert;
+  const int64_t count = block.end_n - block.first_n;
   const bool whole = count == experts();
   const Matmuls& matmuls = whole ? all_panels_ : one_panel_;
   const int64_t step = whole ? padded_experts() : weight.width;
-  const Matmul* matmul = matmuls.holding(block.rows);
+  const Matmul* matmul = matmuls.holding(block.m);
   if (matmul == nullptr ||
-      kit::divide_up(count, step) * matmuls.cost(*matmul) >= block.rows * count * hidden_size()) {
+      kit::divide_up(count, step) * matmuls.cost(*matmul) >= block.m * count * hidden_size()) {
     return false;
   }
 
   // oneDNN's fast kernels take only dense rows, and exactly as many as they were made for.
-  const bool exact_rows = block.rows == matmul->rows();
+  const bool exact_rows = block.m == matmul->rows();
   std::byte* staged = block.scratch + matmuls.scratch_size();
-  const void* hidden = block.hidden.data;
-  if (!exact_rows || block.hidden.stride != weight.columns || hidden_size() != weight.columns) {
-    stage_rows(block, 0, matmul->rows(), weight.columns, staged);
+  const void* hidden = block.a.data;
+  if (!exact_rows || block.a.stride != weight.depth || hidden_size() != weight.depth) {
+    stage_rows(block, 0, matmul->rows(), weight.depth, staged);
     hidden = staged;
   }
-  if (whole && exact_rows) return matmul->run(hidden, weight.data, block.logits, block.scratch);
+  if (whole && exact_rows) return matmul->run(hidden, weight.data, block.c, block.scratch);
 
   auto* logits = reinterpret_cast<float*>(staged + matmul->rows() * row_bytes());
-  for (int64_t first = block.first_expert; first < block.end_expert; first += step) {
+  for (int64_t first = block.first_n; first < block.end_n; first += step) {
     const std::byte* panel = weight.data + first / weight.width * weight.bytes_each;
     if (!matmul->run(hidden, panel, logits, block.scratch)) return false;
-    for (int64_t row = 0; row < block.rows; ++row) {
+    for (int64_t row = 0; row < block.m; ++row) {
       std::copy_n(logits + row * step, std::min(step, experts() - first),
-                  block.logits + row * block.stride + first);
+                  block.c + row * block.c_stride + first);
     }
   }
   return true;

@@ -8,17 +8,17 @@ namespace moe_router::cpu_amx {
 
 class PreparedGate final : public cpu_gate::PreparedGate {
  public:
-  PreparedGate(const moer_gate_args& args, const cpu_gate::Kernel& kernel, const MatrixUnit& unit);
+  PreparedGate(const moer_gate_args& args, const gemm::Kernel& kernel, const MatrixUnit& unit);
 
   [[nodiscard]] BlockRows block_rows() const override { return {kRowUnit, max_rows_}; }
   [[nodiscard]] int64_t scratch_size(int64_t rows) const override;
 
  private:
-  void multiply(const cpu_gate::Block& block) const noexcept override;
+  void multiply(const gemm::Block& block) const noexcept override;
   // False if the block is left to our own kernel.
-  [[nodiscard]] bool multiply_with_onednn(const cpu_gate::Block& block) const;
+  [[nodiscard]] bool multiply_with_onednn(const gemm::Block& block) const;
 
-  [[nodiscard]] int64_t row_bytes() const { return panels().columns * int64_t{sizeof(uint16_t)}; }
+  [[nodiscard]] int64_t row_bytes() const { return panels().depth * int64_t{sizeof(uint16_t)}; }
 
   int64_t max_rows_;
   Matmuls all_panels_;

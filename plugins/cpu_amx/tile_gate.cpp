@@ -7,7 +7,7 @@
 namespace moe_router::cpu_amx {
 namespace {
 
-using cpu_gate::Block;
+using gemm::Block;
 using kit::divide_up;
 
 // A tile always costs 16 rows. Below this many, cpu_generic's kernel is as quick.
@@ -38,8 +38,8 @@ struct Side {
   }
 
   // Spreads the fetching of each row's `steps` tiles over `work_per_row`.
-  [[nodiscard]] cpu_gate::Prefetcher prefetcher(int64_t row, int64_t column, int64_t steps,
-                                                int64_t work_per_row) const {
+  [[nodiscard]] gemm::Prefetcher prefetcher(int64_t row, int64_t column, int64_t steps,
+                                            int64_t work_per_row) const {
     constexpr int64_t kSize = sizeof(uint16_t);
     return {at(row, column), steps * kTileColumns * kSize, matrix.stride * kSize,
             std::max(work_per_row, steps)};
@@ -50,11 +50,11 @@ struct Side {
 // Scratch holds the sums as [right tile][left tile], and then the packed run as [right tile][step].
 class TiledBlock {
  public:
-  TiledBlock(const cpu_gate::Kernel& kernel, const kit::View& weight, const Block& block)
+  TiledBlock(const gemm::Kernel& kernel, const kit::View& weight, const Block& block)
       : kernel_(kernel),
         block_(block),
-        left_{block.hidden, 0, block.rows},
-        right_{weight, block.first_expert, block.end_expert},
+        left_{block.a, 0, block.m},
+        right_{weight, block.first_n, block.end_n},
         // The left side must fill a tile. A thread's short share of experts borrows earlier ones.
         packs_weight_(left_.rows() > std::max(right_.rows(), kTileSide)),
         sums_(reinterpret_cast<Tile*>(block.scratch)),
@@ -65,8 +65,8 @@ class TiledBlock {
   void multiply() const {
     const TileRegisters registers;
     const int64_t run = kMaxPackedTiles / right_.tiles() * kTileColumns;
-    for (int64_t column = 0; column < block_.hidden_size; column += run) {
-      multiply_run(registers, column, std::min(run, block_.hidden_size - column));
+    for (int64_t column = 0; column < block_.k; column += run) {
+      multiply_run(registers, column, std::min(run, block_.k - column));
     }
     store_logits();
   }
@@ -75,25 +75,23 @@ class TiledBlock {
   // Transposes the words of one tile of a side's rows, which end at `row_size`.
   void pack(const Side& side, int64_t row_size, int64_t tile, int64_t column, int64_t steps,
             Tile* to) const {
-    Block bounds{};
-    bounds.hidden_size = row_size;
-    bounds.end_expert = side.end;
-    kernel_.pack_bf16(side.matrix, bounds, side.first + tile * kTileSide, kTileSide, column,
-                      steps * kTileColumns, reinterpret_cast<std::byte*>(to));
+    kernel_.pack_bf16(gemm::weight_of(side.matrix, side.end, row_size),
+                      side.first + tile * kTileSide, kTileSide, column, steps * kTileColumns,
+                      reinterpret_cast<std::byte*>(to));
   }
 
   void multiply_run(const TileRegisters& registers, int64_t column, int64_t columns) const {
     const int64_t steps = steps_in(columns);
     const int64_t lefts = left_.tiles(), rights = right_.tiles();
     for (int64_t tile = 0; tile < rights; ++tile) {
-      pack(right_, block_.hidden_size, tile, column, steps, packed_ + tile * steps);
+      pack(right_, block_.k, tile, column, steps, packed_ + tile * steps);
     }
     // Each pass over two left tiles takes two right ones. A single pass is left to the hardware's
     // prefetcher. Later passes find their tiles in cache, and have time to fetch the next.
     const bool prefetches = rights > 2;
     const int64_t work_per_pair = divide_up(rights, 2) * steps * kTileColumns;
     const int64_t next_run = column + columns;
-    const bool is_last_run = next_run == block_.hidden_size;
+    const bool is_last_run = next_run == block_.k;
     TilePrefetch upcoming;
     if (prefetches && !is_last_run) {
       upcoming.right = right_.prefetcher(right_.first, next_run, steps,
@@ -142,10 +140,10 @@ class TiledBlock {
 
   // The experts before the block's first are another thread's. Those past its last are padding.
   void store_tile(const Tile& logits, int64_t first_row, int64_t first_expert) const {
-    const int64_t skipped = std::max<int64_t>(block_.first_expert - first_expert, 0);
-    const int64_t rows = std::min(kTileSide, block_.rows - first_row);
-    float* to = block_.logits + first_row * block_.stride + first_expert + skipped;
-    for (int64_t row = 0; row < rows; ++row, to += block_.stride) {
+    const int64_t skipped = std::max<int64_t>(block_.first_n - first_expert, 0);
+    const int64_t rows = std::min(kTileSide, block_.m - first_row);
+    float* to = block_.c + first_row * block_.c_stride + first_expert + skipped;
+    for (int64_t row = 0; row < rows; ++row, to += block_.c_stride) {
       if (skipped == 0) {  // a constant size is copied inline
         std::memcpy(to, logits.words[row], kTileSide * sizeof(float));
       } else {
@@ -154,7 +152,7 @@ class TiledBlock {
     }
   }
 
-  const cpu_gate::Kernel& kernel_;
+  const gemm::Kernel& kernel_;
   const Block& block_;
   Side left_, right_;
   bool packs_weight_;
@@ -176,10 +174,11 @@ int64_t TileGate::scratch_size(int64_t rows) const {
 bool TileGate::tiles_pay(int64_t rows) const { return experts() >= kTileSide && rows >= kMinRows; }
 
 void TileGate::multiply(const Block& block) const noexcept {
-  if (block.hidden.dtype != MOER_BF16 || !tiles_pay(block.rows)) {
+  if (block.a.dtype != MOER_BF16 || !tiles_pay(block.m)) {
     return InPlaceGate::multiply(block);
   }
-  TiledBlock(kernel_, weight_, block).multiply();
+  const kit::View weight{const_cast<std::byte*>(weight_.data), weight_.n_stride / 2, MOER_BF16};
+  TiledBlock(kernel_, weight, block).multiply();
 }
 
 }  // namespace moe_router::cpu_amx

@@ -13,7 +13,7 @@ class TileGate final : public cpu_gate::InPlaceGate {
   [[nodiscard]] int64_t scratch_size(int64_t rows) const override;
 
  private:
-  void multiply(const cpu_gate::Block& block) const noexcept override;
+  void multiply(const gemm::Block& block) const noexcept override;
   [[nodiscard]] bool tiles_pay(int64_t rows) const;
 };
 

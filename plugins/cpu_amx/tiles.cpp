@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kRowBytes = sizeof(Tile) / kTileSide;
 
 // As LDTILECFG reads it: eight whole tiles.
-constexpr struct alignas(cpu_gate::kCacheLine) {
+constexpr struct alignas(gemm::kCacheLine) {
   uint8_t palette = 1, start_row = 0, reserved[14] = {};
   uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
   uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};

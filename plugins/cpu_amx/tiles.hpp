@@ -5,14 +5,14 @@
 //   [16 left][16 right] += [16 rows][32 columns] x [16 pairs of columns][16 rows]
 #pragma once
 
-#include "cpu/gate/prefetch.hpp"
+#include "cpu/gemm/prefetch.hpp"
 
 namespace moe_router::cpu_amx {
 
 constexpr int64_t kTileSide = 16;
-constexpr int64_t kTileColumns = cpu_gate::kColumnMultiple;
+constexpr int64_t kTileColumns = gemm::kDepthMultiple;
 
-struct alignas(cpu_gate::kCacheLine) Tile {
+struct alignas(gemm::kCacheLine) Tile {
   uint32_t words[kTileSide][kTileSide];
 };
 
@@ -29,7 +29,7 @@ struct TileProduct {
 
 // What the next products will read. Work is counted in columns.
 struct TilePrefetch {
-  cpu_gate::Prefetcher left, right;
+  gemm::Prefetcher left, right;
 };
 
 // Holds this thread's tile registers. Linux must have granted AMX.

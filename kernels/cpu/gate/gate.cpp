@@ -9,12 +9,12 @@ namespace {
 constexpr int64_t kBlockRows = 96;
 
 void add_bias(const kit::View& bias, const Block& block) {
-  for (int64_t first = block.first_expert; first < block.end_expert; first += kMaxPanelWidth) {
-    const int64_t count = std::min(kMaxPanelWidth, block.end_expert - first);
+  for (int64_t first = block.first_n; first < block.end_n; first += kMaxPanelWidth) {
+    const int64_t count = std::min(kMaxPanelWidth, block.end_n - first);
     float widened[kMaxPanelWidth];
     for (int64_t i = 0; i < count; ++i) widened[i] = bias.number(first + i);
-    for (int64_t row = 0; row < block.rows; ++row) {
-      float* logits = block.logits + row * block.stride + first;
+    for (int64_t row = 0; row < block.m; ++row) {
+      float* logits = block.c + row * block.c_stride + first;
       for (int64_t i = 0; i < count; ++i) logits[i] += widened[i];
     }
   }
@@ -48,7 +48,7 @@ void PreparedGate::copy_bias(const moer_tensor* bias) {
 Gate::BlockRows PreparedGate::block_rows() const { return {kernel_.tile_rows, kBlockRows}; }
 
 int64_t PreparedGate::scratch_size(int64_t rows) const {
-  return kernel_scratch_size(rows, hidden_size(), /*in_place=*/false);
+  return gemm::scratch_size(rows, hidden_size(), /*in_place=*/false);
 }
 
 void PreparedGate::multiply(const Block& block) const noexcept {
@@ -56,7 +56,8 @@ void PreparedGate::multiply(const Block& block) const noexcept {
 }
 
 InPlaceGate::InPlaceGate(const moer_tensor& weight, const moer_tensor* bias, const Kernel& kernel)
-    : Gate(weight, kernel), weight_(kit::view_of(&weight)) {
+    : Gate(weight, kernel),
+      weight_(gemm::weight_of(kit::view_of(&weight), experts(), hidden_size())) {
   bias_ = kit::view_of(bias);
 }
 
@@ -64,7 +65,7 @@ InPlaceGate::InPlaceGate(const moer_tensor& weight, const moer_tensor* bias, con
 Gate::BlockRows InPlaceGate::block_rows() const { return {kernel_.tile_rows, 2 * kBlockRows}; }
 
 int64_t InPlaceGate::scratch_size(int64_t rows) const {
-  return kernel_scratch_size(rows, hidden_size(), /*in_place=*/true);
+  return gemm::scratch_size(rows, hidden_size(), /*in_place=*/true);
 }
 
 void InPlaceGate::multiply(const Block& block) const noexcept {

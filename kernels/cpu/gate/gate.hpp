@@ -1,11 +1,18 @@
-// Gates on a CPU: each turns a block of hidden states into logits.
+// Gates on a CPU. A gate is a GEMM: A is the hidden states, N the experts, and C the logits.
 #pragma once
 
 #include <vector>
 
-#include "cpu/gate/kernel.hpp"
+#include "cpu/gemm/gemm.hpp"
+#include "moe_router/kit/batch.hpp"
 
 namespace moe_router::cpu_gate {
+
+using gemm::Block;
+using gemm::Kernel;
+using gemm::kMaxPanelWidth;
+using kit::divide_up;
+using kit::round_up;
 
 // A block that covers only some of the experts has at most this many rows.
 constexpr int64_t kMaxSplitRows = 64;
@@ -26,7 +33,7 @@ class Gate {
     int64_t unit, most;
   };
   [[nodiscard]] virtual BlockRows block_rows() const = 0;
-  // Bytes that serve any block of up to `rows` rows; a multiple of kCacheLine.
+  // Bytes that serve any block of up to `rows` rows; a multiple of a cache line.
   [[nodiscard]] virtual int64_t scratch_size(int64_t rows) const = 0;
 
   // Writes the block's logits, bias included.
@@ -56,12 +63,12 @@ class PreparedGate : public Gate {
 
  protected:
   void multiply(const Block& block) const noexcept override;
-  [[nodiscard]] const Panels& panels() const { return weight_.panels(); }
+  [[nodiscard]] const gemm::Panels& panels() const { return weight_.panels(); }
 
  private:
   void copy_bias(const moer_tensor* bias);
 
-  PackedWeight weight_;
+  gemm::PackedWeight weight_;
   std::vector<float> bias_values_;
 };
 
@@ -76,7 +83,7 @@ class InPlaceGate : public Gate {
  protected:
   void multiply(const Block& block) const noexcept override;
 
-  kit::View weight_;
+  gemm::Weight weight_;
 };
 
 }  // namespace moe_router::cpu_gate

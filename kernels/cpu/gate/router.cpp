@@ -8,10 +8,10 @@ namespace {
 const Gate& prepared(const moer_gate* gate) { return *kit::gate_of<PreparedGate>(gate); }
 
 void copy_logits(const Block& block, const kit::View& to, int64_t first_row) {
-  for (int64_t row = 0; row < block.rows; ++row) {
-    const float* from = block.logits + row * block.stride;
-    std::copy(from + block.first_expert, from + block.end_expert,
-              to.row<float>(first_row + row) + block.first_expert);
+  for (int64_t row = 0; row < block.m; ++row) {
+    const float* from = block.c + row * block.c_stride;
+    std::copy(from + block.first_n, from + block.end_n,
+              to.row<float>(first_row + row) + block.first_n);
   }
 }
 
@@ -52,8 +52,8 @@ void Router::route(const moer_route_args& args, const cpu_gate::Gate& gate) cons
                    [&](const Block& block, int64_t first_row, int32_t worker) {
                      if (logits_out) copy_logits(block, logits_out, first_row);
                      if (schedule.splits_experts()) return;
-                     selector_.select(batch, {block.logits, block.stride, MOER_F32}, first_row,
-                                      block.rows, schedule.select_scratch(args.workspace, worker));
+                     selector_.select(batch, {block.c, block.c_stride, MOER_F32}, first_row,
+                                      block.m, schedule.select_scratch(args.workspace, worker));
                    });
   if (schedule.splits_experts()) {
     batch.logits = schedule.logits(args.workspace);

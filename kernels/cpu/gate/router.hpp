@@ -21,7 +21,7 @@ class Router {
       : routing_(routing),
         isa_(isa),
         selector_(routing, isa),
-        kernel_(choose_kernel(kit::logit_columns(routing), isa, exact_gate)) {}
+        kernel_(gemm::choose_kernel(kit::logit_columns(routing), isa, exact_gate)) {}
 
   [[nodiscard]] kit::WorkspaceNeed workspace(const moer_workspace_args& args) const;
 

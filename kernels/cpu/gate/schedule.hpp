@@ -37,13 +37,13 @@ class Schedule {
     simd::parallel_for(pool_, divide_up(tokens_, rows) * parts, [&](int64_t task, int32_t worker) {
       const int64_t first = task / parts * rows;
       const Block block{
-          .hidden = simd::from_row(hidden, first),
-          .rows = std::min(rows, tokens_ - first),
-          .hidden_size = gate_.hidden_size(),
-          .first_expert = boundary(task % parts),
-          .end_expert = boundary(task % parts + 1),
-          .logits = logits(workspace).template row<float>(splits_experts() ? first : worker * rows),
-          .stride = gate_.padded_experts(),
+          .a = simd::from_row(hidden, first),
+          .m = std::min(rows, tokens_ - first),
+          .k = gate_.hidden_size(),
+          .first_n = boundary(task % parts),
+          .end_n = boundary(task % parts + 1),
+          .c = logits(workspace).template row<float>(splits_experts() ? first : worker * rows),
+          .c_stride = gate_.padded_experts(),
           .scratch = static_cast<std::byte*>(workspace) + scratch_at_ + worker * scratch_size_};
       gate_.project(block);
       then(block, first, worker);

@@ -1,4 +1,4 @@
-// A gate weight in the layout that both our kernel and oneDNN's read.
+// A copy of a weight in the layout that both our kernel and oneDNN's read.
 #pragma once
 
 #include <cstddef>
@@ -9,42 +9,41 @@
 #include "moe_router/kit/sizes.hpp"
 #include "moe_router/types.h"
 
-namespace moe_router::cpu_gate {
+namespace moe_router::gemm {
 
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kMaxPanelWidth = 64;
-constexpr int64_t kColumnMultiple = 32;  // one AMX tile of bf16
+constexpr int64_t kDepthMultiple = 32;  // one AMX tile of bf16
 
 using kit::divide_up;
 using kit::round_up;
 
-// The weight is cut into panels of `width` experts, and each panel is transposed, so that a vector
-// lane is an expert. bf16 keeps two neighbouring columns in each 32-bit lane, as AMX wants them.
+// The weight is cut into panels of `width` outputs, and each panel is transposed, so that a vector
+// lane is an output. bf16 keeps two neighbouring inputs in each 32-bit lane, as AMX wants them.
 //
-//   the caller's [expert][column]     f32 and f16 panel     bf16 panel
+//   the caller's [output][input]     f32 and f16 panel     bf16 panel
 //
 //     a0 a1 a2 a3 ..                    a0 b0 c0 ..           a0 a1  b0 b1  c0 c1 ..
 //     b0 b1 b2 b3 ..          ->        a1 b1 c1 ..           a2 a3  b2 b3  c2 c3 ..
 //     c0 c1 c2 c3 ..                    a2 b2 c2 ..           ..
 //     ..                                ..
 //
-// Whatever lies past the last expert or the last column is zero.
+// Whatever lies past the last output or the last input is zero.
 struct Panels {
   std::byte* data;
   moer_dtype dtype;
-  int64_t experts;
-  int64_t hidden_size;
-  int64_t padded_experts;  // a whole number of vectors
-  int64_t columns;         // hidden_size, padded
-  int64_t width;           // experts in a panel
+  int64_t n, k;
+  int64_t padded_n;  // a whole number of vectors
+  int64_t depth;     // K, padded
+  int64_t width;     // outputs in a panel
   int64_t count;
   int64_t bytes_each;
 
   // Where an element lies, counted from `data`.
-  [[nodiscard]] int64_t index_of(int64_t expert, int64_t column) const {
-    const int64_t second = dtype == MOER_BF16 ? column % 2 : 0;
-    const int64_t lane = expert % kMaxPanelWidth * (dtype == MOER_BF16 ? 2 : 1);
-    return (expert / kMaxPanelWidth * columns + column - second) * width + lane + second;
+  [[nodiscard]] int64_t index_of(int64_t output, int64_t input) const {
+    const int64_t second = dtype == MOER_BF16 ? input % 2 : 0;
+    const int64_t lane = output % kMaxPanelWidth * (dtype == MOER_BF16 ? 2 : 1);
+    return (output / kMaxPanelWidth * depth + input - second) * width + lane + second;
   }
 };
 
@@ -68,4 +67,4 @@ class PackedWeight {
   std::unique_ptr<std::byte, Free> memory_;
 };
 
-}  // namespace moe_router::cpu_gate
+}  // namespace moe_router::gemm

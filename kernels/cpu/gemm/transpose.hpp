@@ -1,16 +1,16 @@
 // Reads a weight in the caller's layout, and transposes it in registers so that each lane has a
 // chain of its own.
 //
-// A strip is kLanes experts by a few 32-bit words. A word is one column as f32, or two of bf16.
+// A strip is kLanes outputs by a few 32-bit words. A word is one input as f32, or two of bf16.
 #pragma once
 
-#include "cpu/gate/tile.hpp"
+#include "cpu/gemm/tile.hpp"
 
 HWY_BEFORE_NAMESPACE();
-namespace moe_router::cpu_gate::MOER_ISA {
+namespace moe_router::gemm::MOER_ISA {
 
 template <class Element>
-constexpr int kColumnsPerWord = std::is_same_v<Element, Bf16> ? 2 : 1;
+constexpr int kPerWord = std::is_same_v<Element, Bf16> ? 2 : 1;
 
 // A strip is square, except on AVX2, which is short of registers and shuffle units. There it is
 // loaded half a vector at a time, which saves the shuffles across halves. f16 stays square, since
@@ -19,16 +19,16 @@ template <class Element>
 constexpr int kStripWords = (kTarget == HWY_AVX2 && !std::is_same_v<Element, F16>) ? 4 : kLanes;
 
 template <class Element>
-constexpr int kStripColumns = (kColumnsPerWord<Element> * kStripWords<Element>);
+constexpr int kStripDepth = (kPerWord<Element> * kStripWords<Element>);
 
 template <class Element>
 using Strip = Ints[kStripWords<Element>];
 
-// The weights in one column of a transposed strip.
+// The weights of one input in a transposed strip.
 template <class Element>
-MOER_INLINE Floats strip_column(const Strip<Element>& strip, int column) {
-  const Ints word = strip[column / kColumnsPerWord<Element>];
-  return std::is_same_v<Element, Bf16> ? widen_half(word, column % 2) : hn::BitCast(kFloats, word);
+MOER_INLINE Floats strip_weights(const Strip<Element>& strip, int k) {
+  const Ints word = strip[k / kPerWord<Element>];
+  return std::is_same_v<Element, Bf16> ? widen_half(word, k % 2) : hn::BitCast(kFloats, word);
 }
 
 #if HWY_TARGET == HWY_SCALAR
@@ -99,94 +99,95 @@ MOER_INLINE void transpose(Ints (&strip)[kWords]) {
 }
 #endif
 
-// kExperts neighbouring rows of the caller's weight. It never reads outside them.
-template <class Element, int kExperts = kLanes>
-class ExpertRows {
+template <class Element>
+const Element* row_of(const Weight& weight, int64_t output) {
+  return reinterpret_cast<const Element*>(weight.row(output));
+}
+
+// kOutputs neighbouring rows of the caller's weight. It never reads outside them.
+template <class Element, int kOutputs = kLanes>
+class WeightRows {
  public:
-  // Experts past the block's end repeat its last one, and their sums are never used.
-  ExpertRows(const kit::View& weight, const Block& block, int64_t first_expert)
-      : columns_(block.hidden_size) {
-    for (int i = 0; i < kExperts; ++i) {
-      rows_[i] = weight.row<const Element>(std::min(first_expert + i, block.end_expert - 1));
+  // Outputs past the weight's end repeat its last one, and their sums are never used.
+  WeightRows(const Weight& weight, int64_t first_n) : depth_(weight.k) {
+    for (int i = 0; i < kOutputs; ++i) {
+      rows_[i] = row_of<Element>(weight, std::min(first_n + i, weight.n - 1));
     }
   }
 
-  // The transposed strip at `column` of one vector of experts. Past the rows' end it holds zeros.
-  MOER_INLINE void load(int vector, int64_t column, Strip<Element>& strip) {
+  // The transposed strip at `k` of one vector of outputs. Past the rows' end it holds zeros.
+  MOER_INLINE void load(int vector, int64_t k, Strip<Element>& strip) {
     const Element* const* rows = rows_ + vector * kLanes;
-    if (HWY_UNLIKELY(columns_ - column < kStripColumns<Element>)) {
-      rows = copy_tail(rows, column);
-      column = 0;
+    if (HWY_UNLIKELY(depth_ - k < kStripDepth<Element>)) {
+      rows = copy_tail(rows, k);
+      k = 0;
     }
     MOER_UNROLL for (int lane = 0; lane < kStripWords<Element>; ++lane) {
       if constexpr (std::is_same_v<Element, F16>) {
-        strip[lane] = hn::BitCast(kInts, load_floats(rows[lane] + column));
+        strip[lane] = hn::BitCast(kInts, load_floats(rows[lane] + k));
       } else if constexpr (kStripWords<Element> < kLanes) {
-        strip[lane] = load_words(rows[lane] + column, rows[lane + kLanes / 2] + column);
+        strip[lane] = load_words(rows[lane] + k, rows[lane + kLanes / 2] + k);
       } else {
-        strip[lane] = load_words(rows[lane] + column);
+        strip[lane] = load_words(rows[lane] + k);
       }
     }
     transpose(strip);
   }
 
  private:
-  HWY_NOINLINE const Element* const* copy_tail(const Element* const* rows, int64_t column) {
+  HWY_NOINLINE const Element* const* copy_tail(const Element* const* rows, int64_t k) {
     std::memset(tail_, 0, sizeof(tail_));
     for (int lane = 0; lane < kLanes; ++lane) {
-      if (column < columns_) std::copy(rows[lane] + column, rows[lane] + columns_, tail_[lane]);
+      if (k < depth_) std::copy(rows[lane] + k, rows[lane] + depth_, tail_[lane]);
       tail_rows_[lane] = tail_[lane];
     }
     return tail_rows_;
   }
 
-  int64_t columns_;
-  const Element* rows_[kExperts];
+  int64_t depth_;
+  const Element* rows_[kOutputs];
   const Element* tail_rows_[kLanes];
-  Element tail_[kLanes][kStripColumns<Element>];
+  Element tail_[kLanes][kStripDepth<Element>];
 };
 
-// For a loop that reads kExperts rows side by side from column `first` to `end`, and then the next
-// experts' rows. With kStagger, each row is prefetched a line further ahead than the one before.
-template <class Element, int kExperts, bool kStagger = false>
-MOER_INLINE void prefetch_rows(const kit::View& weight, int64_t expert, int64_t column,
-                               int64_t first, int64_t end) {
+// For a loop that reads kOutputs rows side by side from input `first` to `end`, and then the next
+// outputs' rows. With kStagger, each row is prefetched a line further ahead than the one before.
+template <class Element, int kOutputs, bool kStagger = false>
+MOER_INLINE void prefetch_rows(const Weight& weight, int64_t n, int64_t k, int64_t first,
+                               int64_t end) {
   constexpr int64_t kLine = kCacheLine / sizeof(Element);
-  if (column % kLine != 0) return;
-  const int64_t ahead = column + (kStagger ? 4 : 8) * kLine;
-  const Element* line = ahead < end
-                            ? weight.row<const Element>(expert) + ahead
-                            : weight.row<const Element>(expert + kExperts) + ahead - (end - first);
-  const int64_t step = weight.stride + (kStagger ? kLine : 0);
-  MOER_UNROLL for (int row = 0; row < kExperts; ++row, line += step) {
+  if (k % kLine != 0) return;
+  const int64_t ahead = k + (kStagger ? 4 : 8) * kLine;
+  const Element* line = ahead < end ? row_of<Element>(weight, n) + ahead
+                                    : row_of<Element>(weight, n + kOutputs) + ahead - (end - first);
+  const int64_t step = weight.n_stride / int64_t{sizeof(Element)} + (kStagger ? kLine : 0);
+  MOER_UNROLL for (int row = 0; row < kOutputs; ++row, line += step) {
     __builtin_prefetch(line);
     asm("" : "+r"(line));  // or GCC keeps every row's address, and spills them
   }
-  // A line here and there of the next experts has their pages in the TLB when they are reached.
-  const int64_t later = expert + kExperts + column / kLine % kExperts;
-  __builtin_prefetch(weight.row<const Element>(later) + column, 0, 2);
+  // A line here and there of the next outputs has their pages in the TLB when they are reached.
+  const int64_t later = n + kOutputs + k / kLine % kOutputs;
+  __builtin_prefetch(row_of<Element>(weight, later) + k, 0, 2);
 }
 
 // What a transposed panel holds.
 template <class Element>
 using Transposed = std::conditional_t<std::is_same_v<Element, Bf16>, Bf16, float>;
 
-// Writes `columns` of `vectors` vectors of experts into a panel that is `width` experts wide.
+// Writes `depth` inputs of `vectors` vectors of outputs into a panel that is `width` outputs wide.
 template <class Element>
-HWY_NOINLINE void transpose_panel(const kit::View& weight, const Block& block, int64_t expert,
-                                  int64_t vectors, int64_t column, int64_t columns,
-                                  std::byte* panel, int64_t width) {
+HWY_NOINLINE void transpose_panel(const Weight& weight, int64_t n, int64_t vectors, int64_t k,
+                                  int64_t depth, std::byte* panel, int64_t width) {
   for (int64_t vector = 0; vector < vectors; ++vector) {
-    ExpertRows<Element> rows(weight, block, expert + vector * kLanes);
+    WeightRows<Element> rows(weight, n + vector * kLanes);
     std::byte* to = panel + vector * sizeof(Ints);
-    for (int64_t done = 0; done < columns; done += kStripColumns<Element>) {
+    for (int64_t done = 0; done < depth; done += kStripDepth<Element>) {
       // A caller that goes a chunk at a time has prefetched it.
-      if (columns > kChunk) {
-        prefetch_rows<Element, kLanes>(weight, expert + vector * kLanes, column + done, column,
-                                       column + columns);
+      if (depth > kChunk) {
+        prefetch_rows<Element, kLanes>(weight, n + vector * kLanes, k + done, k, k + depth);
       }
       Strip<Element> strip;
-      rows.load(0, column + done, strip);
+      rows.load(0, k + done, strip);
       MOER_UNROLL for (const Ints& word : strip) {
         store_words(word, to);
         to += width * sizeof(int32_t);
@@ -195,5 +196,5 @@ HWY_NOINLINE void transpose_panel(const kit::View& weight, const Block& block, i
   }
 }
 
-}  // namespace moe_router::cpu_gate::MOER_ISA
+}  // namespace moe_router::gemm::MOER_ISA
 HWY_AFTER_NAMESPACE();

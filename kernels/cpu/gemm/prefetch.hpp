@@ -1,10 +1,10 @@
 // Software prefetching that keeps pace with the arithmetic.
 #pragma once
 
-#include "cpu/gate/packed_weight.hpp"
+#include "cpu/gemm/packed_weight.hpp"
 #include "moe_router/kit/floats.hpp"
 
-namespace moe_router::cpu_gate {
+namespace moe_router::gemm {
 
 // Brings a piece of each of several rows into L2, spread evenly over some amount of work. The
 // hardware prefetcher cannot follow such short pieces, and a long burst would stall.
@@ -42,9 +42,9 @@ class Prefetcher {
   int64_t work_ = 0;
 };
 
-// What the next steps of a product will read. Work is counted in multiply-adds.
+// What the next steps of a GEMM will read. Work is counted in multiply-adds.
 struct Upcoming {
-  Prefetcher weight, hidden;
+  Prefetcher weight, a;
 };
 
-}  // namespace moe_router::cpu_gate
+}  // namespace moe_router::gemm
