@@ -9,6 +9,9 @@ from moe_router import _native
 class _Router(Protocol):
     _native: _native.Router
     _settings: str
+    _gate_scale: float
+
+    def _scaled(self, gate_weight: Any, gate_bias: Any) -> tuple[Any, Any]: ...
 
 
 class Gate:
@@ -36,7 +39,8 @@ class Gate:
             raise TypeError(
                 f"gate_weight is of type {type(gate_weight).__name__}, wanted {wanted} as before"
             )
-        self._router._native.refresh_gate(self._native, gate_weight, gate_bias, _overwrite)
+        scaled = self._router._scaled(gate_weight, gate_bias)
+        self._router._native.refresh_gate(self._native, *scaled, _overwrite)
         self._note_gradients()
 
     def __reduce__(self) -> tuple[type["Gate"], tuple[_Router, Any, Any]]:

@@ -27,8 +27,8 @@ def parse(settings: str) -> _native.Config:
     return _native.Config().parse(settings, "settings")
 
 
-def open_router(settings: str, config: _native.Config, index: int | None = None) -> _native.Router:
-    """Opens `config`, which resolves to `settings`. `index` picks the GPU if it names none."""
+def open_router(settings: str, index: int | None = None) -> _native.Router:
+    """`index` picks the GPU if the settings name none."""
     resolved = json.loads(settings)
     implied = "cuda" if resolved.get("backend") == ["cuda"] else "cpu"
     device, arrays = _find_device(resolved.get("device", implied), index)
@@ -36,7 +36,7 @@ def open_router(settings: str, config: _native.Config, index: int | None = None)
     router = _routers.get(key)
     if router is not None:
         return router
-    _config.add_plugin_folders(config)
+    config = _config.add_plugin_folders(parse(settings))
     if arrays is not None:
         config.parse(json.dumps({"device": device}), "device")
     find_arrays = functools.partial(_find_arrays, device, arrays)
@@ -44,8 +44,7 @@ def open_router(settings: str, config: _native.Config, index: int | None = None)
     chosen = json.loads(router.describe())["device"]
     if "device" not in resolved and chosen != device:
         # The backend's name implied a device, so it must be opened again with torch's stream.
-        settings = settings_of({**resolved, "device": chosen})
-        return open_router(settings, parse(settings), index)
+        return open_router(settings_of({**resolved, "device": chosen}), index)
     if chosen == "cpu":
         router.borrow_threads(resolved.get("threads", sys.maxsize))
     return _routers.setdefault(key, router)
@@ -54,7 +53,7 @@ def open_router(settings: str, config: _native.Config, index: int | None = None)
 @functools.cache
 def router_of_graphs(settings: str, index: int | None) -> _native.Router:
     """Kept for good, since a captured graph may run its kernels at any time."""
-    return open_router(settings, parse(settings), index)
+    return open_router(settings, index)
 
 
 def find_open(settings: str) -> _native.Router | None:

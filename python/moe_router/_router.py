@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from moe_router import _config, _emit, _open, _torch
+from moe_router import _config, _emit, _gate_scale, _open, _torch
 from moe_router._errors import InvalidArgumentError
 from moe_router._gate import Gate
 from moe_router._plan import Plan
@@ -28,10 +28,11 @@ class Router:
     """
 
     def __init__(self, config: ConfigSource = None, **overrides: Any) -> None:
-        loaded = _config.load(config, overrides)
-        self._resolved = loaded.describe()
-        self._settings = _open.settings_of(self.config)
-        self._native = _open.open_router(self._settings, loaded)
+        self._resolved = _config.load(config, overrides).describe()
+        settings = self.config
+        self._gate_scale: float = settings.pop("gate_scale", 1)
+        self._settings = _open.settings_of(settings)
+        self._native = _open.open_router(self._settings)
         self._device: str = json.loads(self._native.describe())["device"]
         self._serves = self._native.serves()
 
@@ -48,7 +49,11 @@ class Router:
     @property
     def info(self) -> dict[str, Any]:
         """The settings, the backend and why it was chosen, and what is known of the model."""
-        return {**json.loads(self._native.describe()), "model": json.loads(self._resolved)["model"]}
+        model = json.loads(self._resolved)["model"]
+        if model is not None and self._gate_scale != 1:
+            model = _gate_scale.ScaledModel(model)
+            del model["gate_scale"]
+        return {**json.loads(self._native.describe()), "model": model}
 
     @property
     def device(self) -> str:
@@ -137,14 +142,13 @@ class Router:
     def permute(self, hidden_states: Array, plan: Plan) -> Array:
         """Copies each slot's token to the slot's row: [M, H], grouped by expert.
 
-        Padding is zeroed. Rows from `plan.num_padded` on are unspecified.
+        Padding is zeroed, and so are the rows from `plan.num_padded` on.
         """
         _check_plan("plan", plan)
         inputs = {
             "hidden_states": hidden_states,
             "sorted_slots": plan.sorted_slots,
             "slot_rows": plan.slot_rows,
-            "num_padded": plan.num_padded,
         }
         rows: Array = self._call("permute", inputs, {}, {"rows": None})[0]
         return rows
@@ -171,11 +175,12 @@ class Router:
         return all(self._serves[name] for name in uses)
 
     def prepare_gate(self, gate_weight: Array, gate_bias: Array | None = None) -> Gate:
-        """Copies a gate, for route(hidden_states=..., gate=...).
+        """Copies a gate, for route(hidden_states=..., gate=...)."""
+        return Gate(self, *self._scaled(gate_weight, gate_bias))
 
-        Multiply it by the model's `info["model"]["gate_scale"]` first, if that is not 1.
-        """
-        return Gate(self, gate_weight, gate_bias)
+    def _scaled(self, gate_weight: Any, gate_bias: Any) -> tuple[Any, Any]:
+        scale = self._gate_scale
+        return _gate_scale.scaled(gate_weight, scale), _gate_scale.scaled(gate_bias, scale)
 
     def _call(
         self,
@@ -188,6 +193,9 @@ class Router:
         """Goes straight to the binding, unless torch must see the call."""
         if gate is not None:
             self._check_gate(gate, inputs)
+        elif self._gate_scale != 1 and "gate_weight" in inputs:
+            weight, bias = self._scaled(inputs["gate_weight"], inputs.get("gate_bias"))
+            inputs = {**inputs, "gate_weight": weight, "gate_bias": bias}
         if not _torch.is_compiling():
             copy = None if gate is None else gate._native
             results = self._native.try_call(operation, inputs, options, outputs, copy)
@@ -204,7 +212,7 @@ class Router:
             raise TypeError(f"gate is of type {type(gate).__name__}, wanted prepare_gate's result")
         if inputs.get("gate_weight") is not None or inputs.get("gate_bias") is not None:
             raise InvalidArgumentError("a prepared gate excludes gate_weight and gate_bias")
-        if gate._settings != self._settings:
+        if gate._settings != self._settings or gate._router._gate_scale != self._gate_scale:
             raise InvalidArgumentError("gate: another router prepared it")
 
     def __reduce__(self) -> tuple[type[Router], tuple[dict[str, Any]]]:

@@ -117,3 +117,48 @@ def test_sixty_layers_keep_no_copy_of_their_weights():
         assert megabytes() - before < 5, megabytes() - before
         """
     )
+
+
+SCALED = {
+    "model_type": "muse_spark_text",
+    "hidden_size": 32,
+    "num_local_experts": 16,
+    "num_experts_per_tok": 4,
+    "num_hidden_layers": 2,
+    "output_multiplier": 0.3,
+}
+
+
+def test_a_models_gate_scale_applies_to_every_kind_of_gate_and_to_copies_of_the_router(array):
+    hidden, weight, bias = randn(9, 32), randn(16, 32, seed=1).bfloat16(), randn(16, seed=2)
+    plain = Router(model=SCALED, gate_scale=1)
+    wanted = plain.logits(hidden, gate_weight=weight.float() * 0.3, gate_bias=bias * 0.3)
+    hidden, weight, bias = array(hidden), array(weight), array(bias)
+    made = Router(model=SCALED)
+    for router in (made, Router(made.config), pickle.loads(pickle.dumps(made))):
+        gate, refreshed = router.prepare_gate(weight, bias), router.prepare_gate(-weight, -bias)
+        refreshed.refresh(weight, bias)
+        gates = [{"gate": each} for each in (gate, refreshed, copy.deepcopy(gate))]
+        for given in (*gates, {"gate_weight": weight, "gate_bias": bias}):
+            routed = router.route(
+                hidden_states=hidden, correction_bias=bias, emit="logits", **given
+            )
+            for logits in (routed[2], router.logits(hidden, **given)):
+                torch.testing.assert_close(torch.as_tensor(logits), wanted)
+    with pytest.raises(InvalidArgumentError, match="another router prepared it"):
+        made.logits(hidden, plain.prepare_gate(weight))
+
+
+def test_a_gate_scale_compiles_and_has_its_gradient():
+    router, hidden, weight = Router(model=SCALED), randn(9, 32), randn(16, 32).requires_grad_()
+    logits = torch.compile(router.logits, fullgraph=True, backend="aot_eager")
+    found, wanted = logits(hidden, gate_weight=weight), 0.3 * hidden @ weight.T
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), weight) for z in (found, wanted)))
+
+
+def test_a_program_that_would_scale_the_gate_twice_is_stopped():
+    with pytest.raises(InvalidArgumentError, match="multiplies a gate by gate_scale itself"):
+        Router(model=SCALED).info["model"]["gate_scale"]
+    assert Router(model=SCALED | {"output_multiplier": 1}).info["model"]["gate_scale"] == 1
+    assert Router(model=SCALED, gate_scale=1).info["model"]["gate_scale"] == pytest.approx(0.3)
