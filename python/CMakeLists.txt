@@ -24,7 +24,7 @@ find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h HINTS ${tvm_ffi}/include REQUIRED N
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   src/array_router.cpp src/arrays.cpp src/borrowed.cpp src/gate_lock.cpp src/gil.cpp
   src/module.cpp src/numpy_arrays.cpp src/openmp.cpp src/operations.cpp src/torch_arrays.cpp
-  src/traced_arrays.cpp src/tracing.cpp)
+  src/tracing.cpp)
 target_include_directories(_native SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_include_directories(_native PRIVATE ../host/checks/include)
 target_compile_options(_native PRIVATE ${our_options})

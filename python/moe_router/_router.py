@@ -212,7 +212,7 @@ class Router:
             raise TypeError(f"gate is of type {type(gate).__name__}, wanted prepare_gate's result")
         if inputs.get("gate_weight") is not None or inputs.get("gate_bias") is not None:
             raise InvalidArgumentError("a prepared gate excludes gate_weight and gate_bias")
-        if gate._settings != self._settings or gate._router._gate_scale != self._gate_scale:
+        if (gate._router._settings, gate._router._gate_scale) != (self._settings, self._gate_scale):
             raise InvalidArgumentError("gate: another router prepared it")
 
     def __reduce__(self) -> tuple[type[Router], tuple[dict[str, Any]]]:

@@ -52,7 +52,7 @@ class GateTensors {
 
 // A CPU's workspace stays with its thread. A GPU's comes from the library's allocator, which
 // orders its reuse on the stream and knows of graph capture.
-void* find_workspace(const Arrays& arrays, const Workspace& wanted, bool on_device,
+void* find_workspace(const Arrays& arrays, const moer_call_workspace_args& wanted, bool on_device,
                      Borrowed& owner) {
   if (wanted.size == 0) return nullptr;
   size_t capacity = wanted.size + wanted.alignment;
@@ -101,24 +101,14 @@ const Arrays& ArrayRouter::arrays_of(nb::handle array, const char* name) {
   return *libraries_.emplace_back(nb::cast<std::shared_ptr<Arrays>>(found));
 }
 
-nb::object ArrayRouter::call(const Request& request) {
-  enter_call();
-  return with_operation(request.operation, [&]<class Args>(const Args& /*blank*/) {
-    Call<Args> call(request, router_.routing());
-    const auto [first, name] = call.first();
-    const Arrays& arrays = arrays_of(first, name);
-    const WithoutDefaultDevice undisturbed(arrays);
-    return run(arrays, call, call.fill(arrays));
-  });
-}
-
-nb::object ArrayRouter::try_call(const Request& request) {
+nb::object ArrayRouter::call(const Request& request, bool may_decline) {
   enter_call();
   return with_operation(request.operation, [&]<class Args>(const Args& /*blank*/) -> nb::object {
     Call<Args> call(request, router_.routing());
     const auto [first, name] = call.first();
     const Arrays& arrays = arrays_of(first, name);
     const WithoutDefaultDevice undisturbed(arrays);
+    if (!may_decline) return run(arrays, call, call.fill(arrays));
     if (arrays.watches(call.arrays())) return nb::none();
     if (request.gate != nullptr && request.gate->requires_grad &&
         arrays.watches(std::array<nb::handle, 2>{request.gate->weight, request.gate->bias})) {
@@ -140,13 +130,10 @@ template <class Args>
 nb::object ArrayRouter::run(const Arrays& arrays, const Call<Args>& call, Args& args) const {
   const auto stream = arrays.stream();
   args.stream = pointer(stream);
-  const double cost = Binding<Args>::cost(call.sizes());
+  const double cost = call.cost();
   std::optional<Team> team = team_for(arrays, cost);
   const auto pool = team ? std::optional(team->pool()) : std::nullopt;
   args.pool = pointer(pool);
-  if constexpr (requires { Binding<Args>::check_values; }) {
-    if (!stream) Binding<Args>::check_values(args);
-  }
 
   std::optional<ReadingGate> reading;
   std::optional<Gate> copied;
@@ -163,16 +150,18 @@ nb::object ArrayRouter::run(const Arrays& arrays, const Call<Args>& call, Args& 
   }
   Borrowed workspace;
   if constexpr (requires { args.workspace; }) {
-    const Workspace wanted = Binding<Args>::workspace(router_, args, call.sizes());
+    const auto wanted = router_.workspace_for(args);
     args.workspace = find_workspace(arrays, wanted, stream.has_value(), workspace);
     args.workspace_size = wanted.size;
   }
   {
     std::optional<GilReleased> unlocked;
     if (!stream && cost >= kWorthTheGil) unlocked.emplace();
-    detail::call(Binding<Args>::kRun, router_.get(), &args);
+    router_.run(args);
     finish(args.stream);
   }
+  if (team) team->finish();
+  if (!stream) Binding<Args>::check_values(args);
   return call.finish(arrays);
 }
 
@@ -199,6 +188,7 @@ std::optional<Team> ArrayRouter::team_for(const Arrays& arrays, double cost) con
   if (cost < kWorthATeam) return Team{};
   Team team = arrays.team();
   team.workers = std::min(team.workers, thread_limit_);
+  team.cost = std::chrono::nanoseconds(static_cast<int64_t>(std::min(cost, 1e15)));
   if (team.workers > 1 && is_forked_thread()) return std::nullopt;
   return team;
 }

@@ -17,10 +17,9 @@ class ArrayRouter {
   // yet. `device` lends its stream to the creation, and may be NULL.
   ArrayRouter(const Config& config, nb::callable find_arrays, const Arrays* device);
 
-  // Gives the outputs as a tuple.
-  nb::object call(const Request& request);
-  // Gives None, having done nothing, if the call must go through torch's dispatcher.
-  nb::object try_call(const Request& request);
+  // Gives the outputs as a tuple. If it may decline, it gives None, having done nothing, for a call
+  // that must go through torch's dispatcher.
+  nb::object call(const Request& request, bool may_decline);
 
   // copy(tensor) gives the gate's own copy of each.
   GateCopy prepare_gate(nb::handle weight, nb::handle bias, const nb::callable& copy);

@@ -57,6 +57,11 @@ void check_rank(const char* name, size_t rank) {
          "has " + std::to_string(rank) + " dimensions, wanted at most " + std::to_string(kMaxRank));
 }
 
+moer_dtype dtype_named(std::string_view name, const char* kit::DtypeRow::*library) {
+  const auto* row = std::ranges::find(kit::kDtypes, name, library);
+  return row == kit::kDtypes.end() ? 0 : row->dtype;
+}
+
 std::string str_of(nb::handle object) { return nb::str(object).c_str(); }
 
 nb::object interned(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }

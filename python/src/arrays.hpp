@@ -122,8 +122,8 @@ std::shared_ptr<Arrays> numpy_arrays();
 // `hooks` is a TorchHooks of _torch/arrays.py.
 std::shared_ptr<Arrays> torch_arrays(nb::handle hooks);
 
-// Objects with a `dtype` and a `shape` and no memory, which stand for a tracer's tensors.
-const Arrays& traced_arrays();
+// The type that has this name in a library's column of kit::kDtypes, or 0.
+moer_dtype dtype_named(std::string_view name, const char* kit::DtypeRow::*library);
 
 // As Python's str gives it.
 std::string str_of(nb::handle object);

@@ -10,13 +10,14 @@ namespace moe_router::python {
 template <class Args>
 class Call {
   static constexpr const auto& kRows = kit::Operation<Args>::kTensors;
+  static constexpr const auto& kExtras = Binding<Args>::kExtraInputs;
   using Row = kit::TensorRow<Args>;
 
  public:
   Call(const Request& request, const moer_routing& routing)
       : routing_(routing),
         gate_(request.gate),
-        options_(parse_options(request.options)),
+        options_(request.options, Binding<Args>::kOptions),
         sizes_(routing) {
     for_each_item(request.inputs, [&](std::string_view name, nb::handle array) {
       const size_t at = find(name, kit::Role::kOutput);
@@ -29,9 +30,8 @@ class Call {
       if (!buffer.is_none()) give(at, buffer);
     });
     for (size_t at = 0; at < kRows.size(); ++at) {
-      if (kRows[at].required && !kRows[at].is_written()) require(at, kRows[at].name);
+      if (kRows[at].required && !kRows[at].is_written()) required(kRows[at].name, given_[at]);
     }
-    if constexpr (HasExtraInput<Args>) require(kExtra, Binding<Args>::kExtraInput.name);
   }
 
   // Every array that the caller gave, and those of them that the operation writes to.
@@ -51,7 +51,7 @@ class Call {
     checks::refuse_call("a call needs logits or hidden_states");
   }
 
-  // Borrows the arrays that were given, makes the other outputs, and checks types and shapes.
+  // Borrows the arrays that were given, and makes the other outputs. The host checks the result.
   Args& fill(const Arrays& arrays) {
     for (size_t at = 0; at < kRows.size(); ++at) {
       if (given_[at].is_valid()) take(arrays, at, given_[at]);
@@ -59,19 +59,15 @@ class Call {
     if constexpr (HasGate<Args>) {
       if (gate_ != nullptr) take_gate();
     }
-    const moer_tensor* extra = nullptr;
-    if constexpr (HasExtraInput<Args>) {
-      extra = borrowed_[kExtra].take(arrays, given_[kExtra], Binding<Args>::kExtraInput, &tokens_);
-    }
-    Binding<Args>::complete(args_, {routing_, options_, sizes_, extra});
+    const auto extras = std::span(given_).subspan(kRows.size());
+    binding_.complete(args_, {routing_, arrays, options_, sizes_, tokens_, extras});
     for (const size_t at : outputs()) {
       if (!given_[at].is_valid()) make(arrays, at);
     }
-    checks::check_shapes(routing_, args_);
     return args_;
   }
 
-  [[nodiscard]] const checks::Sizes& sizes() const { return sizes_; }
+  [[nodiscard]] double cost() const { return binding_.cost(sizes_); }
   [[nodiscard]] const GateCopy* gate() const { return gate_; }
 
   // The outputs, once the operation has run.
@@ -90,11 +86,9 @@ class Call {
   }
 
  private:
-  static constexpr size_t kExtra = kRows.size();
-
   static constexpr auto kNames = [] {
-    std::array<std::string_view, kRows.size()> names;
-    std::ranges::transform(kRows, names.begin(), &Row::name);
+    std::array<std::string_view, kRows.size() + kExtras.size()> names;
+    std::ranges::copy(kExtras, std::ranges::transform(kRows, names.begin(), &Row::name).out);
     return names;
   }();
 
@@ -106,10 +100,8 @@ class Call {
     const size_t at = index_of(name);
     if (at < kRows.size() && kRows[at].role != excluded) return at;
     const bool input = excluded == kit::Role::kOutput;
-    if constexpr (HasExtraInput<Args>) {
-      if (input && name == Binding<Args>::kExtraInput.name) return kExtra;
-    }
-    throw nb::type_error((std::string(Binding<Args>::kName) + " has no " +
+    if (input && at >= kRows.size() && at < kNames.size()) return at;
+    throw nb::type_error((std::string(kit::Operation<Args>::kName) + " has no " +
                           (input ? "input" : "output") + " named '" + std::string(name) + "'")
                              .c_str());
   }
@@ -118,13 +110,9 @@ class Call {
 
   void give(size_t at, nb::handle array) {
     arrays_.at(count_++) = given_[at] = array;
-    if (at == kExtra) return;
+    if (at >= kRows.size()) return;
     if (kRows[at].role == kit::Role::kOutput) written_.at(written_count_++) = array;
     if (kRows[at].role == kit::Role::kCounts) load_ = array;
-  }
-
-  void require(size_t at, const char* name) const {
-    if (!given_[at].is_valid()) refuse_type(name, nb::none(), "a NumPy array or a torch tensor");
   }
 
   void take(const Arrays& arrays, size_t at, nb::handle array) {
@@ -165,11 +153,12 @@ class Call {
   checks::Sizes sizes_;
   Args args_ = sized<Args>();
   TokenShape tokens_;
-  // By row, with the extra input last.
-  std::array<nb::handle, kRows.size() + 1> given_;
-  std::array<Borrowed, kRows.size() + 1> borrowed_;
+  [[no_unique_address]] Binding<Args> binding_;
+  // By kNames.
+  std::array<nb::handle, kNames.size()> given_;
+  std::array<Borrowed, kRows.size()> borrowed_;
   // In the request's order.
-  std::array<nb::handle, kRows.size() + 1> arrays_;
+  std::array<nb::handle, kNames.size()> arrays_;
   size_t count_ = 0;
   std::array<nb::handle, kRows.size()> written_;
   size_t written_count_ = 0;

@@ -57,14 +57,15 @@ void bind_router(nb::module_& module) {
       .def("call",
            [](ArrayRouter& self, std::string_view operation, const nb::dict& inputs,
               const nb::dict& options, const nb::dict& outputs) {
-             return self.call({operation, inputs, options, outputs});
+             return self.call({operation, inputs, options, outputs}, false);
            })
       .def(
           "try_call",
           [](ArrayRouter& self, std::string_view operation, const nb::dict& inputs,
              const nb::dict& options, const nb::dict& outputs, nb::handle gate) {
-            return self.try_call({operation, inputs, options, outputs,
-                                  gate.is_none() ? nullptr : nb::cast<const GateCopy*>(gate)});
+            return self.call({operation, inputs, options, outputs,
+                              gate.is_none() ? nullptr : nb::cast<const GateCopy*>(gate)},
+                             true);
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), any)
       .def("prepare_gate", &ArrayRouter::prepare_gate, any, any, nb::arg(), nb::keep_alive<0, 1>())

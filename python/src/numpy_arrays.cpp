@@ -27,7 +27,7 @@ moer_dtype dtype_of(const ArrayInterface& view, nb::handle array) {
     case 'b': return MOER_BOOL;
     case 'V': {
       const nb::str name(array.attr("dtype").attr("type").attr("__name__"));
-      return std::string_view(name.c_str()) == kit::dtype_row(MOER_BF16).numpy ? MOER_BF16 : 0;
+      return dtype_named(name.c_str(), &kit::DtypeRow::numpy);
     }
     default: return 0;
   }

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
+#include <ctime>
 #include <fstream>
 #include <sstream>
 #include <string>
@@ -17,12 +17,17 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // A team's barrier waits for every thread, and on a busy machine for one that is not even running:
-// a time slice of some milliseconds. A caller that has lost time so works alone for this many
-// times the loss, which holds the losses to a few percent.
+// a time slice of some milliseconds. After a call that took longer than it would have alone, such
+// calls run alone for this many times the loss, which holds the losses to a few percent.
 constexpr int kPauseFactor = 32;
 constexpr Clock::duration kLongestPause = std::chrono::seconds(1);
 constexpr Clock::duration kWakeUp = std::chrono::microseconds(200);
-thread_local Clock::time_point alone_until;
+
+struct Pause {
+  Clock::time_point until;
+  Clock::duration below_cost;  // a longer call may still gain more than it waits
+};
+thread_local Pause paused;
 
 struct Job {
   int64_t workers;
@@ -31,37 +36,44 @@ struct Job {
   void* task_context;
   std::atomic<int32_t> next_worker{0};
   std::atomic<int64_t> next_task{0};
-  std::atomic<Clock::rep> least_per_task{Clock::duration::max().count()};
+  std::atomic<Clock::rep> worked{0};
 };
+
+Clock::duration cpu_time() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
 
 void work(void* data) {
   Job& job = *static_cast<Job*>(data);
   const int32_t worker = job.next_worker++;
   if (worker >= job.workers) return;
   const Clock::time_point start = Clock::now();
-  int64_t done = 0;
-  for (int64_t task = job.next_task++; task < job.num_tasks; task = job.next_task++, ++done) {
+  const Clock::duration cpu_start = cpu_time();
+  for (int64_t task = job.next_task++; task < job.num_tasks; task = job.next_task++) {
     job.run(job.task_context, task, worker);
   }
-  if (done == 0) return;
-  // The fastest worker's pace is that of a thread that kept its core.
-  const Clock::rep per_task = (Clock::now() - start).count() / done;
-  Clock::rep least = job.least_per_task;
-  while (per_task < least && !job.least_per_task.compare_exchange_weak(least, per_task)) {
-  }
+  // Without the time that it waited for a core. In some sandboxes the CPU clock moves only in
+  // ticks.
+  const Clock::duration cpu = cpu_time() - cpu_start;
+  const Clock::duration wall = Clock::now() - start;
+  job.worked += (cpu.count() > 0 ? std::min(cpu, wall) : wall).count();
 }
 
 void parallel_for(void* context, int64_t num_tasks, moer_task_fn run, void* task_context) {
-  const Team& team = *static_cast<const Team*>(context);
+  Team& team = *static_cast<Team*>(context);
+  if (team.workers == 1 || num_tasks <= 1 || team.lost > std::max(team.cost, kWakeUp)) {
+    for (int64_t task = 0; task < num_tasks; ++task) run(task_context, task, 0);
+    return;
+  }
   Job job{team.workers, num_tasks, run, task_context};
-  if (team.workers == 1 || num_tasks <= 1) return work(&job);
   const Clock::time_point start = Clock::now();
   // The whole team, as torch asks for it: a smaller one makes libgomp end threads, and the ones
   // that it starts later have lost the engine's pinning.
   team.runtime.parallel(work, &job, 0, 0);
-  const Clock::time_point end = Clock::now();
-  const Clock::duration lost = end - start - Clock::duration(job.least_per_task * num_tasks);
-  if (lost > kWakeUp) alone_until = end + std::min(kPauseFactor * lost, kLongestPause);
+  // Over the whole call, so that its next job can make up for this one.
+  team.lost += Clock::now() - start - Clock::duration(job.worked);
 }
 
 // The kernel's own record, which also covers a fork from before this module was loaded.
@@ -104,8 +116,17 @@ OpenMp find_openmp(const char* library) {
 bool is_forked_thread() { return forked && gettid() == getpid(); }
 
 moer_thread_pool Team::pool() {
-  if (runtime.parallel == nullptr || (workers > 1 && Clock::now() < alone_until)) workers = 1;
+  if (runtime.parallel == nullptr ||
+      (workers > 1 && cost < paused.below_cost && Clock::now() < paused.until)) {
+    workers = 1;
+  }
   return {sizeof(moer_thread_pool), this, parallel_for, workers};
+}
+
+void Team::finish() const {
+  if (lost > kWakeUp) {
+    paused = {Clock::now() + std::min(kPauseFactor * lost, kLongestPause), 2 * (cost + lost)};
+  }
 }
 
 WithoutTeam::WithoutTeam(const Team& whole) : whole_(whole) { resize(1); }

@@ -1,6 +1,8 @@
 // The OpenMP runtime that a library has already loaded, as a pool for a backend.
 #pragma once
 
+#include <chrono>
+
 #include "moe_router/types.h"
 
 namespace moe_router::python {
@@ -18,13 +20,17 @@ OpenMp find_openmp(const char* library);
 // waits forever for the team's other threads, and nothing tells us whether it had one.
 bool is_forked_thread();
 
-// Up to `workers` threads of the calling thread's OpenMP team.
+// Up to `workers` threads of the calling thread's OpenMP team, for one call.
 struct Team {
   OpenMp runtime;
   int64_t workers = 1;
+  std::chrono::nanoseconds cost{};  // the call's on one core, as estimated
+  std::chrono::nanoseconds lost{};  // so far, beside one thread; negative for a gain
 
   // It refers to this object.
   [[nodiscard]] moer_thread_pool pool();
+  // After the call. If it lost time, the thread's next calls of about its cost run alone.
+  void finish() const;
 };
 
 // While this lives, the parallel regions of the calling thread run on it alone.

@@ -1,9 +1,18 @@
 #include "operations.hpp"
 
 namespace moe_router::python {
-namespace {
 
-int64_t integer(const char* name, nb::handle value) {
+nb::handle Options::find(std::string_view name) const {
+  nb::handle found;
+  for_each_item(dict_, [&](std::string_view key, nb::handle value) {
+    if (key == name) found = value;
+  });
+  return found;
+}
+
+std::optional<int64_t> Options::integer(const char* name) const {
+  const nb::handle value = find(name);
+  if (!value.is_valid()) return std::nullopt;
   if (PyIndex_Check(value.ptr()) == 0) refuse_type(name, value, "an integer");
   int overflow = 0;
   const int64_t number = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
@@ -12,36 +21,14 @@ int64_t integer(const char* name, nb::handle value) {
   return number;
 }
 
-}  // namespace
-
-Options parse_options(nb::handle dict) {
-  using Option = std::pair<std::string_view, std::optional<int64_t> Options::*>;
-  static constexpr std::array kOptions{
-      Option{"i64_ids", &Options::i64_ids},
-      Option{"block_size", &Options::block_size},
-      Option{"num_experts", &Options::num_experts},
-      Option{"empty_slots", &Options::empty_slots},
-  };
-  Options options;
-  for_each_item(dict, [&](std::string_view name, nb::handle value) {
-    const auto* found = std::ranges::find(kOptions, name, &Option::first);
-    if (found == kOptions.end()) {
-      throw Error(MOER_UNSUPPORTED, "this release has no option " + std::string(name));
-    }
-    options.*found->second = integer(found->first.data(), value);
-  });
-  return options;
-}
-
 void Binding<moer_plan_args>::complete(moer_plan_args& args, const Filling& filling) {
   const Options& options = filling.options;
-  args.block_size = options.block_size.value_or(1);
-  args.empty_slots = options.empty_slots.value_or(MOER_EMPTY_SLOTS_DROP);
+  args.block_size = options.integer("block_size").value_or(1);
+  args.empty_slots = options.integer("empty_slots").value_or(MOER_EMPTY_SLOTS_DROP);
   // To C, 0 asks for the default.
-  args.num_experts = options.num_experts.value_or(0);
-  if (options.num_experts) {
-    checks::check_range("num_experts", args.num_experts, 1, MOER_MAX_PLAN_EXPERTS);
-  }
+  const auto experts = options.integer("num_experts");
+  args.num_experts = experts.value_or(0);
+  if (experts) checks::check_range("num_experts", *experts, 1, MOER_MAX_PLAN_EXPERTS);
   checks::Sizes& sizes = filling.sizes;
   checks::check_before_tensors(filling.routing, args, sizes);
   const int64_t slots = checks::count_slots(args.ids->shape[0], args.ids->shape[1]);
@@ -51,9 +38,12 @@ void Binding<moer_plan_args>::complete(moer_plan_args& args, const Filling& fill
 }
 
 void Binding<moer_permute_args>::complete(moer_permute_args& args, const Filling& filling) {
+  Borrowed borrowed;
+  const moer_tensor* slot_rows =
+      borrowed.take(filling.arrays, required("slot_rows", filling.extras[0]),
+                    {.name = "slot_rows", .is_matrix = true, .per_token = true}, &filling.tokens);
   checks::Sizes sizes(filling.routing);
-  sizes.check("slot_rows", *filling.extra, kit::only(MOER_I32), kit::Dim::kTokens,
-              kit::Dim::kWidth);
+  sizes.check("slot_rows", *slot_rows, kit::only(MOER_I32), kit::Dim::kTokens, kit::Dim::kWidth);
   sizes.check("hidden_states", *args.hidden_states, kit::kFloat, kit::Dim::kTokens,
               kit::Dim::kColumns);
   args.slots_per_token = sizes[kit::Dim::kWidth];

@@ -19,7 +19,7 @@ struct GateCopy {
 struct Request {
   std::string_view operation;
   nb::handle inputs;   // a dict of arrays, with the counts to add to; None stands for an absent one
-  nb::handle options;  // a dict of integers
+  nb::handle options;  // a dict
   nb::handle outputs;  // a dict of the caller's buffers; None asks for a new array
   const GateCopy* gate = nullptr;
 };
@@ -37,6 +37,29 @@ void for_each_item(nb::handle dict, const Visit& visit) {
   PyObject* key = nullptr;
   PyObject* value = nullptr;
   while (PyDict_Next(dict.ptr(), &position, &key, &value) != 0) visit(text_of(key), value);
+}
+
+// A call's arguments that are no arrays.
+class Options {
+ public:
+  Options(nb::handle dict, std::span<const std::string_view> known) : dict_(dict) {
+    for_each_item(dict, [&](std::string_view name, nb::handle /*value*/) {
+      if (std::ranges::find(known, name) != known.end()) return;
+      throw Error(MOER_UNSUPPORTED, "this release has no option " + std::string(name));
+    });
+  }
+
+  // Invalid if absent.
+  [[nodiscard]] nb::handle find(std::string_view name) const;
+  [[nodiscard]] std::optional<int64_t> integer(const char* name) const;
+
+ private:
+  nb::handle dict_;
+};
+
+inline nb::handle required(const char* name, nb::handle array) {
+  if (!array.is_valid()) refuse_type(name, nb::none(), "a NumPy array or a torch tensor");
+  return array;
 }
 
 }  // namespace moe_router::python

@@ -3,30 +3,56 @@
 #include "call.hpp"
 
 namespace moe_router::python {
+namespace {
+
+// A tracer's tensors have no memory, but are checked by the same code as real ones.
+class TracedArrays final : public Arrays {
+ public:
+  [[nodiscard]] const char* noun() const override { return "a traced tensor"; }
+  [[nodiscard]] bool holds(nb::handle /*object*/) const override { return true; }
+
+  [[nodiscard]] Layout layout(nb::handle array, const char* name) const override {
+    const std::string dtype = str_of(array.attr("dtype"));
+    Layout layout{.dtype = dtype_named(dtype.substr(dtype.find('.') + 1), &kit::DtypeRow::torch)};
+    const auto shape = nb::cast<nb::tuple>(array.attr("shape"));
+    check_rank(name, shape.size());
+    for (const nb::handle size : shape) layout.shape.push_back(nb::cast<int64_t>(size));
+    layout.strides = layout.shape.contiguous_strides();
+    return layout;
+  }
+
+  [[nodiscard]] nb::object compact(nb::handle array) const override { return nb::borrow(array); }
+
+  [[nodiscard]] Allocation empty(const Extents& /*shape*/, moer_dtype /*dtype*/) const override {
+    return {nb::none(), nullptr};
+  }
+};
+
+}  // namespace
 
 nb::dict list_tensors() {
   nb::dict operations;
-  any_operation([&]<class Args>(const Args& /*blank*/) {
+  kit::for_each_operation([&]<class Args>(const Args& /*blank*/) {
     nb::dict roles;
     for (const auto& row : kit::Operation<Args>::kTensors) {
       roles[row.name] = !row.is_written()                ? "input"
                         : row.role == kit::Role::kCounts ? "counts"
                                                          : "output";
     }
-    if constexpr (HasExtraInput<Args>) roles[Binding<Args>::kExtraInput.name] = "input";
-    operations[Binding<Args>::kName.data()] = roles;
-    return false;
+    for (const std::string_view name : Binding<Args>::kExtraInputs) roles[name.data()] = "input";
+    operations[kit::Operation<Args>::kName] = roles;
   });
   return operations;
 }
 
 nb::object list_shapes(const Config& config, std::string_view operation, const nb::dict& options) {
   const moer_routing routing = config.routing();
-  const Options parsed = parse_options(options);
   return with_operation(operation, [&]<class Args>(const Args& /*blank*/) {
+    const Options parsed(options, Binding<Args>::kOptions);
     checks::Sizes sizes(routing);
     if constexpr (std::is_same_v<Args, moer_plan_args>) {
-      sizes.fix(kit::Dim::kPlanExperts, parsed.num_experts.value_or(sizes[kit::Dim::kIds]));
+      sizes.fix(kit::Dim::kPlanExperts,
+                parsed.integer("num_experts").value_or(sizes[kit::Dim::kIds]));
       sizes.fix(kit::Dim::kRunEdges, sizes[kit::Dim::kPlanExperts] + 1);
     }
     nb::dict shapes;
@@ -48,9 +74,10 @@ void check_traced(const Config& config, const Request& request, const ArrayRoute
   const moer_routing routing = config.routing();
   with_operation(request.operation, [&]<class Args>(const Args& /*blank*/) {
     Call<Args> call(request, routing);
-    const moer_uses uses = kit::uses_of(call.fill(traced_arrays()));
+    const Args& args = call.fill(TracedArrays());
+    checks::check_shapes(routing, args);
     // A backend that can't read a gate in place gets a copy.
-    if (router != nullptr) router->router().require(uses & ~MOER_USE_GATE_IN_PLACE);
+    if (router != nullptr) router->router().require(kit::uses_of(args) & ~MOER_USE_GATE_IN_PLACE);
     return nb::none();
   });
 }

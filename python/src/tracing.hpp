@@ -12,7 +12,8 @@ nb::dict list_tensors();
 // dimension is a size where the settings and options fix it, and otherwise its letter.
 nb::object list_shapes(const Config& config, std::string_view operation, const nb::dict& options);
 
-// Refuses what a real call with such types and shapes would. The arrays are traced_arrays().
+// Refuses what a real call with such types and shapes would. An array is any object with a `dtype`
+// and a `shape`.
 // Without an open `router`, what it serves goes unchecked.
 void check_traced(const Config& config, const Request& request, const ArrayRouter* router);
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from moe_router._errors import UnsupportedError
 from moe_router._torch import private
 from moe_router._torch.call import Call
 from moe_router._torch.dispatch_gradients import Combine, Permute
@@ -23,7 +24,14 @@ def run(call: Call, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """For the operator's autograd kernel, which torch.func enters once for each of its levels."""
     rule = _RULES.get(call.operation)
     if rule is None:
-        return call.run([tensor.detach() for tensor in inputs])
+        needing = [
+            name for name, tensor in call.name_inputs(inputs).items() if tensor.requires_grad
+        ]
+        raise UnsupportedError(
+            f"moe_router's {call.operation} has no gradient, but {', '.join(needing)} requires "
+            "one. For inference use torch.no_grad(). To train, run your own experts between permute "
+            "and combine, which have gradients"
+        )
     with private.allowing_single_level_functions():
         outputs = _Differentiated.apply(rule.extend(call), *inputs)  # type: ignore[attr-defined]
     return list(outputs[: len(call.outputs)])
