@@ -22,7 +22,7 @@ find_path(DLPACK_INCLUDE_DIR dlpack/dlpack.h HINTS ${tvm_ffi}/include REQUIRED N
 
 # STABLE_ABI takes effect from Python 3.12, where the build asks for an abi3 wheel.
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-  src/array_router.cpp src/arrays.cpp src/borrowed.cpp src/gate_lock.cpp src/gil.cpp
+  src/array_router.cpp src/arrays.cpp src/borrowed.cpp src/experts.cpp src/gate_lock.cpp src/gil.cpp
   src/module.cpp src/numpy_arrays.cpp src/openmp.cpp src/operations.cpp src/torch_arrays.cpp
   src/tracing.cpp)
 target_include_directories(_native SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})

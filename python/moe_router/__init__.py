@@ -14,12 +14,14 @@ from moe_router._errors import (
 from moe_router._gate import Gate
 from moe_router._grouped_topk import grouped_topk
 from moe_router._plan import Plan
+from moe_router._projection import Projection
 from moe_router._router import Router
 
 __all__ = [
     "Gate",
     "InvalidArgumentError",
     "Plan",
+    "Projection",
     "Router",
     "RouterError",
     "UnavailableError",

@@ -24,13 +24,13 @@ class Config:
     def describe(self) -> str: ...
     def list_backends(self, probe: bool, /) -> str: ...
     def shapes(
-        self, operation: str, options: dict[str, int], /
+        self, operation: str, options: dict[str, Any], /
     ) -> dict[str, tuple[str, list[str | int]]]: ...
     def check(
         self,
         operation: str,
         inputs: _Named,
-        options: dict[str, int],
+        options: dict[str, Any],
         outputs: _Named,
         router: Router | None,
         /,
@@ -53,13 +53,13 @@ class Router:
     def serves(self) -> dict[str, bool]: ...
     def borrow_threads(self, limit: int, /) -> None: ...
     def call(
-        self, operation: str, inputs: _Named, options: dict[str, int], outputs: _Named, /
+        self, operation: str, inputs: _Named, options: dict[str, Any], outputs: _Named, /
     ) -> tuple[Any, ...]: ...
     def try_call(
         self,
         operation: str,
         inputs: _Named,
-        options: dict[str, int],
+        options: dict[str, Any],
         outputs: _Named,
         gate: Gate | None,
         /,

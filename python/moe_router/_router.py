@@ -6,10 +6,11 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from moe_router import _config, _emit, _gate_scale, _open, _torch
+from moe_router import _config, _emit, _gate_scale, _open, _projection, _torch
 from moe_router._errors import InvalidArgumentError
 from moe_router._gate import Gate
 from moe_router._plan import Plan
+from moe_router._projection import Projection
 
 Array = TypeVar("Array")
 
@@ -165,6 +166,44 @@ class Router:
         output: Array = self._call("combine", inputs, {}, {"output": None})[0]
         return output
 
+    def experts(
+        self,
+        hidden_states: Array,
+        weights: Array,
+        ids: Array,
+        *,
+        gate_proj: Projection | None = None,
+        up_proj: Projection,
+        down_proj: Projection,
+        activation: str = "silu",
+        limit: float | None = None,
+        up_limit: float | None = None,
+        alpha: float | None = None,
+        expert_map: Array | None = None,
+        weights_on_input: bool = False,
+    ) -> Array:
+        """Runs each slot's expert, and sums each token's weighted results: [T, H].
+
+        The output has the type of `hidden_states`, and no gradient. `gate_proj` is None for experts
+        without a gate. docs/experts.md has the activations and their parameters.
+        """
+        inputs, options = _projection.arguments(
+            hidden_states,
+            weights,
+            ids,
+            gate_proj,
+            up_proj,
+            down_proj,
+            activation,
+            limit,
+            up_limit,
+            alpha,
+            expert_map,
+            weights_on_input,
+        )
+        output: Array = self._call("experts", inputs, options, {"output": None})[0]
+        return output
+
     def serves(self, *uses: str) -> bool:
         """Whether calls may use all that these names of the config's `uses` list stand for."""
         for name in uses:
@@ -186,7 +225,7 @@ class Router:
         self,
         operation: str,
         inputs: dict[str, Any],
-        options: dict[str, int],
+        options: dict[str, Any],
         outputs: dict[str, Any],
         gate: Gate | None = None,
     ) -> tuple[Any, ...]:

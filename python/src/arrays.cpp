@@ -51,6 +51,13 @@ void refuse_type(const char* name, nb::handle found, const std::string& wanted) 
           .c_str());
 }
 
+Layout layout_of(const Arrays& arrays, nb::handle array, const char* name) {
+  if (!arrays.holds(array)) {
+    refuse_type(name, array, std::string(arrays.noun()) + " like the first tensor");
+  }
+  return arrays.layout(array, name);
+}
+
 void check_rank(const char* name, size_t rank) {
   if (rank <= kMaxRank) return;
   refuse(name,
@@ -58,8 +65,15 @@ void check_rank(const char* name, size_t rank) {
 }
 
 moer_dtype dtype_named(std::string_view name, const char* kit::DtypeRow::*library) {
+  if (name == "uint8") return kUint8;
+  if (name == "int8") return kInt8;
   const auto* row = std::ranges::find(kit::kDtypes, name, library);
   return row == kit::kDtypes.end() ? 0 : row->dtype;
+}
+
+moer_dtype torch_dtype(nb::handle dtype) {
+  const std::string text = str_of(dtype);
+  return dtype_named(text.substr(text.find('.') + 1), &kit::DtypeRow::torch);
 }
 
 std::string str_of(nb::handle object) { return nb::str(object).c_str(); }

@@ -45,9 +45,13 @@ class Extents {
   size_t rank_ = 0;
 };
 
+// Types that the ABI lacks, but that may hold one of its own.
+inline constexpr moer_dtype kUint8 = -1;
+inline constexpr moer_dtype kInt8 = -2;
+
 struct Layout {
   void* data = nullptr;
-  moer_dtype dtype = 0;  // 0 for a type that the ABI lacks
+  moer_dtype dtype = 0;  // 0 for any other type that the ABI lacks
   Extents shape{};
   Extents strides{};   // in elements
   bool native = true;  // the memory holds the values: aligned, in this byte order, not negated
@@ -117,6 +121,9 @@ class Arrays {
   virtual void add(nb::handle load, nb::handle counts) const { nb::borrow(load) += counts; }
 };
 
+// Refuses an array of another library.
+Layout layout_of(const Arrays& arrays, nb::handle array, const char* name);
+
 std::shared_ptr<Arrays> numpy_arrays();
 
 // `hooks` is a TorchHooks of _torch/arrays.py.
@@ -124,6 +131,7 @@ std::shared_ptr<Arrays> torch_arrays(nb::handle hooks);
 
 // The type that has this name in a library's column of kit::kDtypes, or 0.
 moer_dtype dtype_named(std::string_view name, const char* kit::DtypeRow::*library);
+moer_dtype torch_dtype(nb::handle dtype);
 
 // As Python's str gives it.
 std::string str_of(nb::handle object);

@@ -62,11 +62,8 @@ void TokenShape::meet(const char* name, const Extents& shape, bool holds_values)
 const moer_tensor* Borrowed::take(const Arrays& arrays, nb::handle array, const Wanted& wanted,
                                   TokenShape* tokens) {
   const char* name = wanted.name;
-  if (!arrays.holds(array)) {
-    refuse_type(name, array, std::string(arrays.noun()) + " like the first tensor");
-  }
-  const Layout layout = arrays.layout(array, name);
-  if (layout.dtype == 0) {
+  const Layout layout = layout_of(arrays, array, name);
+  if (layout.dtype <= 0) {
     refuse(name, "has type " + str_of(array.attr("dtype")) +
                      ", wanted float32, bfloat16 or float16 for values, int32 or int64 for "
                      "indices, and bool for a mask");

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "borrowed.hpp"
+#include "experts.hpp"
 #include "operations.hpp"
 
 namespace moe_router::python {

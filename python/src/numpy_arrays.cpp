@@ -1,4 +1,4 @@
-// NumPy arrays, read through __array_struct__: the buffer protocol refuses ml_dtypes' bfloat16.
+// NumPy arrays, read through __array_struct__: the buffer protocol refuses ml_dtypes' types.
 #include "arrays.hpp"
 
 namespace moe_router::python {
@@ -23,7 +23,8 @@ moer_dtype dtype_of(const ArrayInterface& view, nb::handle array) {
   const int size = view.item_size;
   switch (view.kind) {
     case 'f': return size == 4 ? MOER_F32 : size == 2 ? MOER_F16 : 0;
-    case 'i': return size == 4 ? MOER_I32 : size == 8 ? MOER_I64 : 0;
+    case 'i': return size == 4 ? MOER_I32 : size == 8 ? MOER_I64 : size == 1 ? kInt8 : 0;
+    case 'u': return size == 1 ? kUint8 : 0;
     case 'b': return MOER_BOOL;
     case 'V': {
       const nb::str name(array.attr("dtype").attr("type").attr("__name__"));

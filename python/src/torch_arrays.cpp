@@ -24,7 +24,11 @@ moer_dtype dtype_of(DLDataType type) {
   switch (type.code) {
     case kDLFloat: return bits == 32 ? MOER_F32 : bits == 16 ? MOER_F16 : 0;
     case kDLBfloat: return MOER_BF16;
-    case kDLInt: return bits == 32 ? MOER_I32 : bits == 64 ? MOER_I64 : 0;
+    case kDLInt: return bits == 32 ? MOER_I32 : bits == 64 ? MOER_I64 : bits == 8 ? kInt8 : 0;
+    case kDLUInt: return bits == 8 ? kUint8 : 0;
+    case kDLFloat8_e4m3fn: return MOER_F8_E4M3;
+    case kDLFloat8_e8m0fnu: return MOER_E8M0;
+    case kDLFloat4_e2m1fn: return type.lanes == 2 ? MOER_FP4X2 : 0;
     case kDLBool: return MOER_BOOL;
     default: return 0;
   }
@@ -156,8 +160,8 @@ class TorchArrays final : public Arrays {
     constexpr uintptr_t kLargestOffset = uintptr_t{1} << 40;
     const auto address = reinterpret_cast<uintptr_t>(layout.data);
     if (address == 0) return true;
-    return address < kLargestOffset &&
-           address == nb::cast<uintptr_t>(storage_offset_(tensor)) * kit::size_of(layout.dtype);
+    return address < kLargestOffset && address == nb::cast<uintptr_t>(storage_offset_(tensor)) *
+                                                      std::max(kit::size_of(layout.dtype), 1);
   }
 
   void check_device(nb::handle tensor, const char* name) const {
@@ -201,6 +205,7 @@ class TorchArrays final : public Arrays {
     for (const kit::DtypeRow& row : kit::kDtypes) {
       if (dtype.is(dtypes_.at(row.dtype))) layout.dtype = row.dtype;
     }
+    if (layout.dtype == 0) layout.dtype = torch_dtype(dtype);
     const auto shape = nb::borrow<nb::tuple>(tensor.attr(shape_));
     check_rank(name, shape.size());
     const auto strides = nb::borrow<nb::tuple>(stride_(tensor));

@@ -12,8 +12,7 @@ class TracedArrays final : public Arrays {
   [[nodiscard]] bool holds(nb::handle /*object*/) const override { return true; }
 
   [[nodiscard]] Layout layout(nb::handle array, const char* name) const override {
-    const std::string dtype = str_of(array.attr("dtype"));
-    Layout layout{.dtype = dtype_named(dtype.substr(dtype.find('.') + 1), &kit::DtypeRow::torch)};
+    Layout layout{.dtype = torch_dtype(array.attr("dtype"))};
     const auto shape = nb::cast<nb::tuple>(array.attr("shape"));
     check_rank(name, shape.size());
     for (const nb::handle size : shape) layout.shape.push_back(nb::cast<int64_t>(size));

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from moe_router import _native, _open
+from moe_router._torch import private
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Call:
     operation: str
     settings: str
     inputs: tuple[str, ...]
-    options: dict[str, int]
+    options: dict[str, Any]
     outputs: tuple[str, ...]
 
     def name_inputs(self, tensors: Sequence[Any]) -> dict[str, Any]:
@@ -45,17 +46,23 @@ def pack(
     operation: str,
     settings: str,
     inputs: dict[str, Any],
-    options: dict[str, int],
+    options: dict[str, Any],
     outputs: Sequence[str],
 ) -> tuple[Any, ...]:
     """The arguments of torch.ops.moe_router.call. The compiler traces this function."""
+    integers, others = {}, []
+    for name, value in options.items():
+        if isinstance(value, (int, torch.SymInt)):
+            integers[name] = value
+        else:
+            others.append(f"{name}={private.constant(value)}")
     return (
         operation,
         settings,
         ",".join(list(inputs)),
         list(inputs.values()),
-        ",".join(list(options)),
-        list(options.values()),
+        ",".join([*integers, *others]),
+        list(integers.values()),
         ",".join(outputs),
     )
 
@@ -71,7 +78,13 @@ def unpack(
 ) -> tuple[Call, list[Any]]:
     if settings.startswith("%"):  # as the lowering for cpp_wrapper leaves it
         settings = urllib.parse.unquote(settings)
-    named_options = dict(zip(_split(option_names), options, strict=True))
+    names = _split(option_names)
+    named_options: dict[str, Any] = dict(zip(names[: len(options)], options, strict=True))
+    for name, _, text in (other.partition("=") for other in names[len(options) :]):
+        try:
+            named_options[name] = float(text)
+        except ValueError:
+            named_options[name] = text
     call = Call(operation, settings, _split(input_names), named_options, _split(output_names))
     return call, inputs
 

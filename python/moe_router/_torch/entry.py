@@ -16,7 +16,7 @@ def call(
     operation: str,
     settings: str,
     inputs: dict[str, Any],
-    options: dict[str, int],
+    options: dict[str, Any],
     outputs: dict[str, Any],
 ) -> tuple[Any, ...]:
     """Takes and gives what _native.Router.call does."""

@@ -29,8 +29,8 @@ def run(call: Call, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         ]
         raise UnsupportedError(
             f"moe_router's {call.operation} has no gradient, but {', '.join(needing)} requires "
-            "one. For inference use torch.no_grad(). To train, run your own experts between permute "
-            "and combine, which have gradients"
+            "one. For inference use torch.no_grad(). To train, run your own experts between "
+            "permute and combine, which have gradients"
         )
     with private.allowing_single_level_functions():
         outputs = _Differentiated.apply(rule.extend(call), *inputs)  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 Saved graphs hold these schemas. They never change, because the operation, its tensors and its
 options all go by name. `settings` is a resolved config as JSON, and names are joined by commas.
+An option that is no integer comes last in `option_names`, as name=value.
 """
 
 import weakref

@@ -46,6 +46,16 @@ is_jit_tracing: Callable[[], bool] = torch._C._is_tracing if hasattr(torch.jit, 
 DefaultDeviceMode = _device.DeviceContext
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 
+
+def constant(value: Any) -> Any:
+    """The value of a float that the compiler may have made symbolic."""
+    if not isinstance(value, (float, torch.SymFloat)):
+        return value
+    from torch.fx.experimental import symbolic_shapes  # which imports SymPy
+
+    return symbolic_shapes.guard_scalar(value)
+
+
 # torch.func
 
 is_under_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
