@@ -14,7 +14,15 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import moe_router
 from moe_router import InvalidArgumentError
 from moe_router.transformers import patch, record, replay, unpatch
-from tiny_models import EXPERTS, GATES, generate, tiny_model, token_ids, torch_calls, with_lora
+from tiny_models import (
+    EXPERTS,
+    GATES,
+    generate,
+    tiny_model,
+    token_ids,
+    torch_calls,
+    with_lora,
+)
 
 pytestmark = pytest.mark.usefixtures("one_thread", "no_grad")
 
@@ -101,7 +109,7 @@ def test_one_log_line_names_what_was_taken_and_what_was_left(model, caplog):
         patched = patch(model)
     assert patched.taken == (GATES[0], GATES[3])
     assert "does not route as its config says" in patched.left[GATES[1]]
-    assert "already replaced" in patched.left[GATES[2]]
+    assert "has replaced" in patched.left[GATES[2]]
     (line,) = caplog.messages
     assert "took model.layers.{0,3}.mlp.gate" in line
     assert all(reason in line for reason in patched.left.values())
@@ -121,18 +129,21 @@ def test_a_router_that_weighs_otherwise_than_its_config_says_is_left():
         (lambda gate: delattr(gate, "top_k"), "AttributeError"),
     ],
 )
-def test_a_router_that_fails_on_trial_rows_is_left(model, spoil, error):
+def test_a_router_that_fails_on_trial_tokens_is_left(model, spoil, error):
     spoil(model.model.layers[1].mlp.gate)
     left = patch(model).left
     assert list(left) == [GATES[1]]
-    assert f"fails on trial rows ({error}" in left[GATES[1]]
+    assert f"fails on trial tokens ({error}" in left[GATES[1]]
 
 
-def test_a_router_whose_weights_are_elsewhere_is_taken_without_a_trial(model):
+def test_a_router_whose_weights_are_elsewhere_is_tried_all_the_same(model):
     offloaded, partitioned = (layer.mlp.gate for layer in model.model.layers[:2])
+    partitioned.weight.ds_shape = partitioned.weight.shape
     offloaded.to("meta")._hf_hook = SimpleNamespace(execution_device="cpu")  # as accelerate does
     partitioned.weight.data, partitioned.weight.ds_id = torch.empty(0), 0  # as ZeRO-3 does
     assert patch(model).taken == GATES
+    offloaded.top_k = partitioned.top_k = 1
+    assert patch(model).taken == GATES[2:]
 
 
 def test_a_class_from_a_models_own_code_is_left_whatever_its_name(model):
@@ -172,11 +183,10 @@ def test_patch_asks_a_backend_only_for_what_it_uses(model):
     def served(**settings):
         patch(model, **settings)
         router = model.get_submodule(GATES[0]).forward.__self__.router
-        return [router.serves(name) for name in ("forced_ids", "plan", "hidden_states")]
+        return [router.serves(name) for name in ("forced_ids", "hidden_states")]
 
-    assert served() == [True, True, False]
-    assert served(experts=False) == [True, False, False]
-    assert served(exact_gate=True) == [True, True, True]
+    assert served() == [True, False]
+    assert served(exact_gate=True) == [True, True]
 
 
 def test_a_backend_of_abi_1_0_selects_and_replays_and_the_rest_is_left(model, older):
@@ -208,22 +218,6 @@ def test_a_patched_model_follows_its_weights_and_can_be_copied(model, tmp_path):
     for each in (*copies, transformers.AutoModelForCausalLM.from_pretrained(tmp_path)):
         torch.testing.assert_close(each(token_ids()).logits, before)
     assert not any(map(calls_topk, copies))
-
-
-def test_a_model_and_its_patch_that_release_0_1_0_pickled_still_work(model):
-    """There the site itself stood in, and a Patch had three fields."""
-    patched = patch(model, experts=False)
-    wanted, sites = model(token_ids()).logits, patched._stand_ins
-    for site in sites:
-        site.module.forward = site
-    vars(patched).clear()
-    vars(patched).update(taken=GATES, left={}, _sites=sites)
-    model, patched = pickle.loads(pickle.dumps((model, patched)))
-    with record(model) as routes:
-        assert torch.equal(model(token_ids()).logits, wanted)
-    assert (tuple(routes.ids), patched.experts_left) == (GATES, {})
-    patched.undo()
-    assert calls_topk(model)
 
 
 def test_router_logits_are_still_reported(model):

@@ -15,6 +15,7 @@ from tiny_models import (
     EXPERTS,
     GATES,
     assert_same_gradients,
+    loss_of,
     take_gradients,
     tiny_model,
     token_ids,
@@ -134,12 +135,30 @@ def test_quantized_and_replaced_experts_stay(model):
         assert reason in patched.experts_left[name]
 
 
-def test_experts_that_compute_something_else_on_a_trial_row_stay(model):
+def test_experts_that_compute_something_else_on_a_trial_token_stay(model):
     model.set_experts_implementation("eager")
     model.get_submodule(NAMES[1])._apply_gate = lambda rows: rows.chunk(2, -1)[0]
     assert patch(model).experts_left == {
-        NAMES[1]: "on a trial row its own forward gives another result"
+        NAMES[1]: "on a trial token its own forward gives another result, or NaN"
     }
+
+
+def test_experts_that_give_nan_on_the_trial_token_stay(model):
+    model.get_submodule(NAMES[1]).down_proj.fill_(torch.nan)
+    assert list(patch(model).experts_left) == [NAMES[1]]
+
+
+@pytest.mark.parametrize("sizes", [{"intermediate_size": 10}, {"hidden_size": 30}])
+def test_rows_may_have_any_length_in_training_too(sizes):
+    model = tiny_model("minimax_m2", with_head=True, **sizes)
+
+    def gradients(implementation):
+        model.set_experts_implementation(implementation)
+        with torch.enable_grad():
+            loss_of(model).backward()
+        return take_gradients(model)
+
+    assert_same_gradients(gradients("moe_router"), gradients("eager"))
 
 
 def test_experts_that_widen_their_weights_stay_in_16_bits():

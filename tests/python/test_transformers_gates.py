@@ -77,7 +77,7 @@ def test_lora_that_is_added_to_a_gate_later_is_not_skipped():
     unpatched = with_lora(copy.deepcopy(model), target_modules=r".*router\.gate")
     patch(model, exact_gate=True)
     model = with_lora(model, target_modules=r".*router\.gate")
-    with pytest.warns(RuntimeWarning, match="replaced after patch"):
+    with pytest.warns(RuntimeWarning, match="changed after patch"):
         torch.testing.assert_close(model(token_ids()).logits, unpatched(token_ids()).logits)
 
 

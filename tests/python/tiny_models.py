@@ -223,7 +223,7 @@ def generate(model, tokens=6):
     )
 
 
-def torch_calls(model):
+def torch_calls(model, tokens=None):
     """The names of the torch functions that one pass calls."""
     called = set()
 
@@ -233,7 +233,7 @@ def torch_calls(model):
             return function(*args, **(kwargs or {}))
 
     with Spy():
-        model(token_ids())
+        model(token_ids() if tokens is None else tokens)
     return called
 
 

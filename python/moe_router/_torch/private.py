@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils import _device, _python_dispatch, _pytree
@@ -30,8 +31,9 @@ def raw_stream_getter(device_type: str) -> Callable[[int], int]:
     return getattr(torch._C, f"_{device_type}_getCurrentRawStream")  # type: ignore[no-any-return]
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or module._forward_hooks)
+def has_hooks(module: torch.nn.Module) -> bool:
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
 # Modes and tracing
@@ -43,6 +45,7 @@ is_function_mode_enabled: Callable[[], bool] = torch._C._is_torch_function_mode_
 count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 without_dispatch_modes: Callable[[], Any] = _python_dispatch._disable_current_modes
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing if hasattr(torch.jit, "trace") else bool
+FakeTensor = fake_tensor.FakeTensor
 DefaultDeviceMode = _device.DeviceContext
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 
@@ -62,6 +65,12 @@ is_under_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_act
 without_torch_func: Callable[[], Any] = torch._C._DisableFuncTorch
 SingleLevelFunction = _SingleLevelFunction
 allowing_single_level_functions: Callable[[], Any] = enable_single_level_autograd_function
+
+
+def is_traced() -> bool:
+    """Whether an eager call's tensors may have no values, or its branches be recorded."""
+    return count_dispatch_modes() > 0 or is_under_torch_func() or is_jit_tracing()
+
 
 # Autograd
 

@@ -1,83 +1,33 @@
-"""The experts implementation `moe_router`: plan, permute, the grouped products, combine."""
+"""The experts implementation `moe_router`, and how `patch` gives it to a module."""
 
 from __future__ import annotations
 
+import inspect
 import re
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from transformers.integrations import moe
 
-from moe_router import Plan, Router
-from moe_router.transformers._places import forward_class, is_library_class, is_plain
+from moe_router import Router, RouterError
+from moe_router.transformers._grouped import OPERATIONS, run_grouped, up_projection
+from moe_router.transformers._stock import forward_class, is_elsewhere, is_library_class, is_plain
+from moe_router.transformers._trial import Draws
 
 NAME = "moe_router"
-OPERATIONS = ("plan", "permute", "combine")
 # None is what a module built outside any model has, and means eager.
 _REPLACEABLE = (NAME, "auto", "eager", "batched_mm", "grouped_mm", None)
-_CPU_HAS_GROUPED_MM = torch.__version__ >= "2.11"  # for any alignment of the weights
-_COMPILES_GROUPED_MM = torch.__version__ >= "2.16"  # in any type, not only bf16
 _WIDENS_WHEN_EAGER = "OpenAIPrivacyFilterExperts"
 _ROUTED_EXPERTS = re.compile(r"(?<!Shared)Experts$")
+# The operations on experts ignore the routing settings.
+ANY_ROUTING = {"num_experts": 1, "top_k": 1, "scoring_func": "none", "renormalize": False}
 
 
-def run_experts(
-    router: Router, experts: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor
-) -> Tensor:
-    # Each product empties the caches, so all that can be looked up before the first one is.
-    up_name = up_projection(experts)
-    up, down = getattr(experts, up_name), experts.down_proj
-    if not experts.is_transposed:
-        up, down = up.mT, down.mT
-    multiply = torch._grouped_mm if _skips_wrapper(down) else moe._grouped_mm
-    activate = experts._apply_gate if experts.has_gate else experts.act_fn
-    bare = not (experts.has_bias or getattr(experts, "_is_expert_parallel", False))
-    normed = getattr(experts, "has_post_expert_norm", False)
-
-    plan = router.plan(ids, num_experts=experts.num_experts)
-    ends = plan.offsets[1:]
-    rows = router.permute(hidden_states, plan)
-    rows = multiply(rows if rows.dtype is up.dtype else rows.to(up.dtype), up, offs=ends)
-    rows = activate(rows if bare else _finish(experts, up_name, rows, plan))
-    rows = multiply(rows if rows.dtype is down.dtype else rows.to(down.dtype), down, offs=ends)
-    rows = rows if bare else _finish(experts, "down_proj", rows, plan)
-    if normed:
-        rows = experts._apply_post_expert_norm(rows, _row_experts(plan))
-    output: Tensor = router.combine(rows, weights, plan)
-    return output if output.dtype is hidden_states.dtype else output.to(hidden_states.dtype)
-
-
-def _skips_wrapper(down: Tensor) -> bool:
-    """transformers' wrapper knows where torch lacks the grouped product, but it slows decode.
-
-    Eagerly that is its checks. Compiled, it loops in Python for any type but bf16.
-    """
-    if not (_CPU_HAS_GROUPED_MM and down.is_cpu):
-        return False
-    if not is_compiling():
-        return True
-    # That loop takes rows of any length, and torch's product only multiples of 16 bytes.
-    aligned = all(size * down.element_size() % 16 == 0 for size in down.shape[1:])
-    return _COMPILES_GROUPED_MM and aligned and not torch.is_grad_enabled()
-
-
-def up_projection(experts: Any) -> str:
-    return "gate_up_proj" if experts.has_gate else "up_proj"
-
-
-def _finish(experts: Any, projection: str, rows: Tensor, plan: Plan) -> Tensor:
-    if experts.has_bias:
-        rows = rows + getattr(experts, f"{projection}_bias")[_row_experts(plan)]
-    if getattr(experts, "_is_expert_parallel", False):
-        # Other ranks' slots leave a tail of rows that the product writes in neither direction.
-        rows = rows.masked_fill(plan.block_experts[:, None] < 0, 0)
-    return rows
-
-
-def _row_experts(plan: Plan) -> Any:
-    return plan.block_experts.long().clamp(min=0)
+class ExpertsRouter(Router):
+    def __repr__(self) -> str:
+        backend = self.info["backend"]
+        return f"<Router: experts by {backend['name']} ({backend['isa']}) on {self.device}>"
 
 
 class _TakenConfig:
@@ -161,8 +111,36 @@ def objection(experts: Any) -> str | None:
     return None
 
 
-# For a model that names the implementation without `patch`. Dispatch ignores the routing settings.
-_ANY_ROUTING = {"num_experts": 1, "top_k": 1, "scoring_func": "none", "renormalize": False}
+@torch.no_grad()
+def try_experts(experts: Any, router: Router) -> str | None:
+    """One token and two experts, since a real layer's weights take a while to read."""
+    if any(map(is_elsewhere, experts.parameters())):
+        return None
+    weight = getattr(experts, up_projection(experts))
+    hidden = Draws(weight.device)(1, weight.shape[1 if experts.is_transposed else 2])
+    hidden, ids = (
+        hidden.to(weight.dtype),
+        torch.tensor([[len(weight) - 1, 0]], device=weight.device),
+    )
+    arguments = hidden, ids, hidden.new_tensor([[0.75, 0.25]])
+    try:
+        wanted = forward_class(experts).forward(experts, *arguments)  # type: ignore[attr-defined]
+    except Exception as error:
+        return f"its own forward fails on a trial token ({type(error).__name__}: {error})"
+    try:
+        found = run_grouped(router, experts, *arguments)
+    except RouterError:
+        raise
+    except (AttributeError, RuntimeError, TypeError) as error:
+        return f"it is not as this release of moe-router knows it ({error})"
+    is_alike = (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+    # Loose enough for 16 bits, and false of NaN.
+    if is_alike and (found.float() - wanted.float()).norm() <= 0.05 * wanted.float().norm():
+        return None
+    return "on a trial token its own forward gives another result, or NaN"
+
+
+# For a model that names the implementation without `patch`.
 _routers: dict[str, Router] = {}
 
 
@@ -170,19 +148,24 @@ _routers: dict[str, Router] = {}
 def _open_router(device: str) -> str:
     """Runs even while a model is being compiled, where no Router can be made."""
     if device not in _routers:
-        _routers[device] = Router(routing=_ANY_ROUTING, device=device, uses=list(OPERATIONS))
+        _routers[device] = ExpertsRouter(routing=ANY_ROUTING, device=device, uses=list(OPERATIONS))
     return device
 
 
 def _forward(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    if isinstance(config := self.config, _TakenConfig):
-        router = config.router
-    else:
-        device = _open_router(str(hidden_states.device))
-        router = _routers[device]
-    return run_experts(router, self, hidden_states, top_k_index, top_k_weights)
+    config, device = self.config, str(hidden_states.device)
+    is_taken = isinstance(config, _TakenConfig)
+    if hidden_states.dtype is torch.float64 or (is_taken and device != config.router.device):
+        eager = inspect.unwrap(forward_class(self).forward)  # type: ignore[attr-defined]
+        own = config.replaced if is_taken and config.replaced != NAME else "eager"
+        run = moe.ALL_EXPERTS_FUNCTIONS.get(own, eager)
+        return run(self, hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
+    if not is_taken:
+        device = _open_router(device)
+    router = config.router if is_taken else _routers[device]
+    return run_grouped(router, self, hidden_states, top_k_index, top_k_weights)
 
 
 moe.ExpertsInterface.register(NAME, _forward)

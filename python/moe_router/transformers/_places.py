@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 # What torch.compile, checkpoint_wrapper, FSDP, DDP and PEFT put into a module's path.
@@ -79,29 +79,3 @@ def stack_of(name: str) -> str:
 def layer_order(name: str) -> list[int | str]:
     """A sort key that puts layer 2 before layer 10."""
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
-
-
-def is_library_class(kind: type) -> bool:
-    """Code that ships with a model often reuses transformers' names for other behaviour."""
-    return kind.__module__.startswith("transformers.models.")
-
-
-def forward_class(module: nn.Module) -> type:
-    """The class whose forward the module runs. FSDP and parametrizations subclass it."""
-    return next(each for each in type(module).__mro__ if "forward" in vars(each))
-
-
-def is_elsewhere(weight: Tensor) -> bool:
-    """Whether it is offloaded, or sharded as a DTensor, by FSDP or by DeepSpeed's ZeRO-3."""
-    marks = ("device_mesh", "_fsdp_flattened", "ds_id")
-    return weight.is_meta or any(hasattr(weight, mark) for mark in marks)
-
-
-def is_plain(weight: object) -> bool:
-    """Whether it is an f32, bf16 or f16 tensor, and not a quantizer's stand-in for one."""
-    return (
-        isinstance(weight, Tensor)
-        and (type(weight) in (Tensor, nn.Parameter) or hasattr(weight, "device_mesh"))
-        and weight.is_floating_point()
-        and weight.element_size() in (2, 4)
-    )

@@ -10,30 +10,24 @@ import torch
 from torch import nn
 
 from moe_router import InvalidArgumentError, Router, RouterError, UnsupportedError
-from moe_router.transformers import _experts
+from moe_router.transformers import _experts, _grouped, _review
 from moe_router.transformers._configs import Configs
 from moe_router.transformers._kinds import KINDS, kind_name
-from moe_router.transformers._places import Place, find, forward_class, is_library_class, is_plain
+from moe_router.transformers._places import Place, find
 from moe_router.transformers._site import Site
-from moe_router.transformers._trial import try_experts, try_router
+from moe_router.transformers._stock import is_flattened
 
 # By module name: the router that serves it, or the reason why it was left.
 Outcomes = dict[str, Router | str]
+_Uses = tuple[str, ...]
 
 # Only for telling the user what was left.
 _LOOKS_LIKE_A_ROUTER = re.compile(r"(?<!Dbrx)Router$|Gating$|Mo[eE]Gate$")
-# A backend written for ABI 1.0 lacks these rules. Their routers are left, and the rest are served.
-_OPTIONAL_RULES = {
-    "bias_target": "logits",
-    "scoring_func": "sparsemixer",
-    "shared_weight_func": "joint",
-}
-_REPLAY_USES = ("forced_ids",)
 _GATE_USES = ("gate_logits", "gate_in_place")
 
 
 class _Leave(Exception):
-    """Says why a router stays as it is."""
+    """Says why a module stays as it is."""
 
 
 class Planner:
@@ -45,8 +39,7 @@ class Planner:
         self._settings = settings
         self._wants_experts = experts
         self._configs = Configs()
-        self._opened: dict[str, Router] = {}
-        self._block_routers: dict[nn.Module, Router] = {}
+        self._opened: dict[str, Router | UnsupportedError] = {}
 
     def plan(self, model: nn.Module, config: Any) -> None:
         for place in find(model, _may_be_a_router):
@@ -61,7 +54,10 @@ class Planner:
             except _Leave as reason:
                 self.routers[""] = str(reason)
         for place in find(model, _experts.is_experts):
-            self._plan_experts(place)
+            try:
+                self._take_experts(place)
+            except _Leave as reason:
+                self.experts[place.name] = str(reason)
 
     def _take_router(self, place: Place) -> None:
         if place.owner is None:
@@ -70,42 +66,49 @@ class Planner:
         known = kind_name(place.module)
         if known is None:
             raise _Leave(f"moe-router does not know the class {type(place.module).__qualname__}")
-        routing = dict(described["config"]["routing"])
-        if (attribute := KINDS[known].block_scale) is not None:
-            applied = _f32(getattr(place.around[0], attribute, 1.0))
+        kind, weights = KINDS[known], list(place.module.parameters())
+        if any(each.dtype is torch.float64 for each in weights):
+            raise _Leave("its weights are f64, and moe-router scores in f32")
+        routing = described["config"]["routing"] | kind.routing
+        if kind.block_scale is not None:
+            applied = _f32(getattr(place.around[0], kind.block_scale, 1.0))
             routing["routed_scaling_factor"] = _f32(routing["routed_scaling_factor"]) / applied
-        router = self._router(routing, _device(place.module), KINDS[known].uses)
+        wants_gate = bool(self._settings.get("exact_gate"))
+        optional = [("forced_ids",), *[_GATE_USES] * wants_gate, ("i64_ids",)]
+        router = self._router(Router, routing, _device(place.module), kind.uses, optional)
         site = Site(place.name, place.module, known, router)
-        if site.is_replaced:
-            raise _Leave(f"something else has already replaced its {site.kind.method}")
-        gate = _take_gate(site) if self._settings.get("exact_gate") else None
-        dtype = next(each.dtype for each in place.owner.parameters() if each.is_floating_point())
-        if objection := try_router(site, described["model"]["hidden_size"], dtype):
+        if any(map(is_flattened, weights)):  # its first call, which has their shapes, reviews it
+            site.objection = _review.foreign_code(site)
+        else:
+            site.review(described["model"]["hidden_size"])
+        if objection := site.objection or _review.skipped_hooks(site):
             raise _Leave(objection)
+        if wants_gate:
+            objection = _review.gate_objection(site)
+            if not (router.config.get("exact_gate") and router.serves(*_GATE_USES)):
+                objection = "its router does not compute exact logits from a weight in place"
+            site.exact_gate = objection is None
+            self.gates[place.name] = objection or router
         self.stand_ins.append(site)
-        self.routers[place.name] = self._block_routers[place.around[0]] = router
-        if gate is not None:
-            self.gates[place.name] = gate
+        self.routers[place.name] = router
 
-    def _plan_experts(self, place: Place) -> None:
-        """Experts go with the router of their block, and stay where that does."""
-        router = self._block_routers.get(place.around[0]) if place.around else None
-        wanted = self._wants_experts
-        if wanted is None:
-            on_cpu = router is not None and router.device == "cpu"
-            wanted = on_cpu and not _experts.has_fixed_implementation(place.module)
-        if not wanted:
+    def _take_experts(self, place: Place) -> None:
+        module = place.module
+        if self._wants_experts is False or next(module.parameters(), None) is None:
             return
-        if router is None:
-            self.experts[place.name] = "no router of its block was taken"
+        device = _device(module)
+        if not self._wants_experts and (
+            device != "cpu" or _experts.has_fixed_implementation(module)
+        ):
             return
-        objection = _experts.objection(place.module)
-        if objection is None and not router.serves(*_experts.OPERATIONS):
-            objection = "its router does not serve plan, permute and combine"
-        objection = objection or try_experts(place.module, router)
-        self.experts[place.name] = objection or router
-        if objection is None:
-            self.stand_ins.append(_experts.TakenExperts.plan(place.module, router))
+        if objection := _experts.objection(module):
+            raise _Leave(objection)
+        needed = _grouped.OPERATIONS
+        router = self._router(_experts.ExpertsRouter, _experts.ANY_ROUTING, device, needed, [])
+        if objection := _experts.try_experts(module, router):
+            raise _Leave(objection)
+        self.stand_ins.append(_experts.TakenExperts.plan(module, router))
+        self.experts[place.name] = router
 
     def _describe(self, config: Any, layer: int | None) -> dict[str, Any]:
         try:
@@ -113,53 +116,41 @@ class Planner:
         except RouterError as refusal:
             raise _Leave(refusal) from None
 
-    def _router(self, routing: dict[str, Any], device: str, uses: tuple[str, ...]) -> Router:
-        key = repr((routing, device, uses))
-        if key not in self._opened:
-            self._opened[key] = self._open(routing, device, uses)
-        return self._opened[key]
-
-    def _open(self, routing: dict[str, Any], device: str, needed: tuple[str, ...]) -> Router:
+    def _router(
+        self,
+        make: type[Router],
+        routing: dict[str, Any],
+        device: str,
+        needed: _Uses,
+        optional: list[_Uses],
+    ) -> Router:
         """Asks only for what the model uses, and then without each part that a backend may lack."""
-        parts: list[tuple[str, ...]] = [_REPLAY_USES]
-        if self._wants_experts or (self._wants_experts is None and device == "cpu"):
-            parts.append(_experts.OPERATIONS)
-        if self._settings.get("exact_gate"):
-            parts.append(_GATE_USES)
-        for asked in itertools.product(*[(part, ()) for part in parts]):
-            uses = ["i64_ids", *needed, *itertools.chain(*asked)]
-            settings = {"uses": uses, **self._settings, "exact_gate": _GATE_USES in asked}
+        for asked in itertools.product(*[(part, ()) for part in optional]):
+            uses = [*needed, *itertools.chain(*asked)]
+            opened = self._open(make, routing, device, uses, _GATE_USES in asked)
+            if isinstance(opened, Router):
+                if not opened.serves(*needed):
+                    raise _Leave(f"`uses` leaves out one of {', '.join(needed)}")
+                return opened
+        # A backend that lacks only this module's rule or operations serves the other modules.
+        least = self._open(Router, _experts.ANY_ROUTING, device, [], False)
+        raise _Leave(opened) if isinstance(least, Router) else least
+
+    def _open(
+        self, make: type[Router], routing: dict[str, Any], device: str, uses: list[str], exact: bool
+    ) -> Router | UnsupportedError:
+        key = repr((make, routing, device, uses))
+        if key not in self._opened:
+            settings = {"uses": uses, **self._settings, "exact_gate": exact}
             try:
-                return Router(routing=routing, device=device, **settings)
-            except UnsupportedError as error:
-                refusal = error
-        if any(routing[key] == value for key, value in _OPTIONAL_RULES.items()):
-            raise _Leave(refusal)
-        raise refusal
+                self._opened[key] = make(routing=routing, device=device, **settings)
+            except UnsupportedError as refusal:
+                self._opened[key] = refusal
+        return self._opened[key]
 
 
 def _may_be_a_router(module: nn.Module) -> bool:
     return bool(kind_name(module) or _LOOKS_LIKE_A_ROUTER.search(type(module).__name__))
-
-
-def _take_gate(site: Site) -> Router | str:
-    gate = site.kind.gate
-    if isinstance(gate, str):
-        return gate
-    holder = gate.holder(site.module)
-    if holder is not site.module:
-        # We read its weight and never call it, which would skip whatever else it does.
-        own = forward_class(holder)
-        if own is not nn.Linear and not is_library_class(own):
-            return f"it is a {own.__module__}.{own.__qualname__}, and not a plain Linear"
-        if "forward" in vars(holder) or holder._forward_pre_hooks or holder._forward_hooks:
-            return "it has hooks or a forward of its own"
-    if not is_plain(holder.weight):
-        return "its weight is quantized, or is not f32, bf16 or f16"
-    if not (site.router.config.get("exact_gate") and site.router.serves(*_GATE_USES)):
-        return "its router does not compute exact logits from a weight in place"
-    site.exact_gate = gate, holder
-    return site.router
 
 
 def _f32(value: float) -> float:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from functools import cached_property
+from math import inf, isfinite
+from operator import attrgetter
 from types import MethodType
 from typing import Any
 
@@ -12,39 +13,164 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from moe_router import Router, UnsupportedError
-from moe_router.transformers._calls import Calls, Gate, Kind
+from moe_router._torch import private
+from moe_router.transformers import _calls, _review
+from moe_router.transformers._calls import UnservedError
 from moe_router.transformers._kinds import KINDS
 from moe_router.transformers._picker import Picker
+from moe_router.transformers._trial import try_router
+
+_REPLICATE = "_replicate_for_data_parallel"
 
 
-class Site(Picker, Calls):
+class Site(Picker):
     """Shadows the method in the module's own __dict__.
 
     The module keeps its class, parameters, buffers and hooks, and a copy of it gets a copy of this.
+    Each call compares what the class's method depends on with what it was at the last review.
     """
 
-    # Defaults, which a model pickled by 0.1.0 also gets.
-    exact_gate: tuple[Gate, Any] | None = None
-    """With the module that holds its weight, if we compute the logits too."""
+    exact_gate: object = None
+    """True if we compute the logits too."""
+    objection: str | None = None
+    """Why the class's own method runs, as of the last review."""
+    _watched: tuple[str, ...] = ("__class__.forward",)
+    _read = attrgetter(*_watched)
+    _seen: tuple[Any, ...] | None = None
 
     def __init__(self, name: str, module: nn.Module, kind_name: str, router: Router) -> None:
         self.name = name
         self.module: Any = module
         self.kind_name = kind_name
-        self.kind = KINDS[kind_name]
         self.router = router
-        self._slot = _slot(module, self.kind)
+        self._derive()
+        # accelerate's wrapper, which moves inputs and weights, calls the method under this name.
+        wrapped = self.kind.method == "forward" and "_old_forward" in vars(module)
+        self._slot = "_old_forward" if wrapped else self.kind.method
         self._shadowed = vars(module).get(self._slot)
 
+    def _derive(self) -> None:
+        self.kind = KINDS[self.kind_name]
+        if not self.kind.routing.items() <= self.router.routing.items():
+            self.router = Router(self.router.config, routing=self.kind.routing)
+        routing = self.router.routing
+        self.top_k: int = routing["top_k"]
+        self.ids_dtype = torch.int64 if self.router.serves("i64_ids") else torch.int32
+        self.device = torch.device(self.router.device)
+        self._on_cpu = self.device.type == "cpu"
+        self._num_logits = routing["num_experts"] + routing["num_fused_shared_experts"]
+        self._saturates = routing["scoring_func"] == "sigmoid"
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "kind": None, "tape": None}
+        seen = None if self.objection else self._seen  # another's code may not pickle
+        return {**vars(self), "kind": None, "tape": None, "_seen": seen}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, kind=KINDS[state["kind_name"]])
+        vars(self).update(state)
+        self._derive()
+        if "_seen" not in state:  # pickled by 0.1.0 or 0.2.0
+            vars(self.module)[_REPLICATE] = self.replicate
 
-    @cached_property
-    def top_k(self) -> int:
-        return int(self.router.routing["top_k"])
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        given: Any = args[0] if args else kwargs.get("hidden_states", kwargs.get("router_logits"))
+        if is_compiling():
+            objection = self.objection if self._is_unchanged() else "it has changed"
+        else:
+            try:
+                is_unchanged = self._read(self.module) == self._seen
+            except AttributeError:
+                is_unchanged = self._is_unchanged()
+            if not is_unchanged:
+                with private.without_dispatch_modes(), private.without_torch_func():
+                    self.review(given.shape[-1])
+            objection = self.objection
+        if given.dtype is torch.float64 or given.device != self.device:
+            objection = f"its input is {given.dtype} on {given.device}"
+        elif objection is None and self.kind.skips:
+            objection = _review.skipped_hooks(self)
+        if objection is None:
+            try:
+                return self.kind.call(self, *args, **kwargs)
+            except UnservedError as unserved:
+                objection = unserved.args[0]
+        self._give_way(objection)
+        return self.original(*args, **kwargs)
+
+    # What stands in for the method in the models that releases 0.1.0 and 0.2.0 pickled.
+    __call__ = usual = hashed = dbrx = gemma = inkling = jetmoe = forward
+    laguna = llama4 = muse_spark = phi = zaya = forward
+
+    def project(self, rows: Tensor) -> tuple[Tensor, torch.dtype]:
+        """The gate's product, and the type that the class's own product has."""
+        if self.exact_gate:
+            gate: Any = self.kind.gate
+            if (objection := _review.gate_objection(self)) is None:
+                holder = gate.holder(self.module)
+                weight, bias = holder.weight, holder.bias if gate.has_bias else None
+                self._check_outputs(len(weight))
+                logits = self.router.logits(rows, gate_weight=weight, gate_bias=bias)
+                return logits, gate.dtype or weight.dtype
+            _warn(f"torch computes the gate of {self.name}, which changed after patch: {objection}")
+        logits = self.kind.project(self.module, rows)
+        return logits, logits.dtype
+
+    def select(
+        self, logits: Tensor, bias: Tensor | None = None, **tensors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`pick`, but with NaN as torch has it, where the contract gives finite weights."""
+        if logits.shape[-1] != self._num_logits:
+            self._check_outputs(logits.shape[-1])
+        if self._on_cpu and _is_known_finite(logits, bias):
+            return self.pick(logits, correction_bias=bias, **tensors)
+        if bias is not None:
+            bias = bias.detach().nan_to_num(inf, inf, -inf)  # torch.topk puts NaN first
+        weights, ids = self.pick(logits, correction_bias=bias, **tensors)
+        scored = logits.detach()
+        if "token_ids" in tensors:
+            scored = scored.gather(1, ids.clamp(min=0))
+        highest = scored.amax(-1, keepdim=True)
+        return weights.add(highest.tanh() if self._saturates else highest, alpha=0), ids
+
+    def _check_outputs(self, count: int) -> None:
+        if count != self._num_logits:
+            raise UnservedError(f"its gate has {count} outputs, wanted {self._num_logits}")
+
+    def review(self, hidden_size: int) -> None:
+        """Decides whether we may stand in for the module as it is now."""
+        self.objection = _review.foreign_code(self) or try_router(self, hidden_size)
+        # Never a lone path, for which attrgetter gives no tuple.
+        self._watched = (*_review.watched_paths(self), "__class__.forward")
+        self._read = attrgetter(*self._watched)
+        self._seen = tuple(_review.follow(self.module, path) for path in self._watched)
+
+    def _is_unchanged(self) -> bool:
+        """The compiler turns these comparisons into guards."""
+        return self._seen is not None and all(
+            _review.follow(self.module, path) == self._seen[at]
+            for at, path in enumerate(self._watched)
+        )
+
+    def _give_way(self, reason: str) -> None:
+        if self.tape is not None:
+            raise UnsupportedError(
+                f"the routes of {self.name} can't be recorded or replayed, since it runs "
+                f"transformers' own code: {reason}"
+            )
+        _warn(f"{self.name} runs transformers' own code: {reason}")
+
+    def refuse_a_random_rule(self) -> None:
+        if self.kind.call is _calls.phi and self.module.training:
+            raise UnsupportedError(
+                f"{self.name} draws its experts at random in training mode, by its own code, so "
+                "its routes can't be recorded or replayed there: call eval() on it or on the model"
+            )
+
+    def replicate(self) -> nn.Module:
+        """nn.DataParallel copies the module's __dict__, and with it our tie to the original."""
+        self._give_way("nn.DataParallel has made replicas of it")
+        replica: nn.Module = getattr(type(self.module), _REPLICATE)(self.module)
+        self._remove_from(replica)
+        return replica
 
     @property
     def is_replaced(self) -> bool:
@@ -55,44 +181,18 @@ class Site(Picker, Calls):
     def original(self) -> Any:
         return getattr(type(self.module), self.kind.method).__get__(self.module)
 
-    @property
-    def stand_in(self) -> Any:
-        """A bound method: the compiler guards on any other callable's identity, layer by layer."""
-        return getattr(self, self.kind.call)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """In a model that 0.1.0 pickled, the site itself stands in."""
-        return self.stand_in(*args, **kwargs)
-
-    def refuse_a_random_rule(self) -> None:
-        if self.kind.call == "phi" and self.module.training:
-            raise UnsupportedError(
-                f"{self.name} draws its experts at random in training mode, by its own code, so "
-                "its routes can't be recorded or replayed there: call eval() on it or on the model"
-            )
-
-    def project(self, rows: Tensor) -> tuple[Tensor, torch.dtype]:
-        """The gate's product, and the type that the class's own product has."""
-        if self.exact_gate is not None:
-            gate, holder = self.exact_gate
-            if gate.holder(self.module) is holder:
-                weight, bias = holder.weight, holder.bias if gate.has_bias else None
-                logits = self.router.logits(rows, gate_weight=weight, gate_bias=bias)
-                return logits, gate.dtype or weight.dtype
-            if not is_compiling():
-                message = f"the gate of {self.name} was replaced after patch: it is not exact now"
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
-        logits = self.kind.project(self.module, rows)
-        return logits, logits.dtype
-
     def install(self) -> None:
-        vars(self.module)[self._slot] = self.stand_in
+        # A bound method: the compiler guards on any other callable's identity, layer by layer.
+        vars(self.module).update({self._slot: self.forward, _REPLICATE: self.replicate})
 
     def remove(self) -> None:
-        attributes = vars(self.module)
+        self._remove_from(self.module)
+
+    def _remove_from(self, module: nn.Module) -> None:
+        attributes = vars(module)
         # accelerate may have moved the stand-in behind its wrapper since.
         for slot in [name for name, value in attributes.items() if _site_of(value) is self]:
-            if self._shadowed is None and slot == self.kind.method:
+            if slot == _REPLICATE or (self._shadowed is None and slot == self.kind.method):
                 del attributes[slot]
             else:
                 attributes[slot] = self._shadowed or self.original
@@ -100,7 +200,7 @@ class Site(Picker, Calls):
 
 def sites_of(model: nn.Module) -> list[Site]:
     values = (value for module in model.modules() for value in vars(module).values())
-    return [site for site in map(_site_of, values) if site is not None]
+    return [site for site in dict.fromkeys(map(_site_of, values)) if site is not None]
 
 
 def is_patched(router: nn.Module) -> bool:
@@ -112,7 +212,14 @@ def _site_of(attribute: object) -> Site | None:
     return owner if isinstance(owner, Site) else None
 
 
-def _slot(module: nn.Module, kind: Kind) -> str:
-    # accelerate's wrapper, which moves inputs and weights, calls the method under this name.
-    wrapped = kind.method == "forward" and "_old_forward" in vars(module)
-    return "_old_forward" if wrapped else kind.method
+def _is_known_finite(logits: Tensor, bias: Tensor | None) -> bool:
+    """Reads the values where nothing traces the call, which is cheaper than spreading NaN."""
+    if is_compiling() or logits.requires_grad or private.is_traced():
+        return False
+    total = sum(logits.tolist()[0]) if len(logits) == 1 else logits.sum().item()
+    return isfinite(total if bias is None else total + bias.sum().item())
+
+
+def _warn(message: str) -> None:
+    if not is_compiling():
+        warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -1,136 +1,134 @@
-"""Runs a module beside its stand-in on a few rows, before `patch` takes it.
+"""Runs a router's class beside our stand-in, on made-up weights and tokens.
 
 Classes change between releases of transformers, and a module's attributes can be changed without
-its config. Each function here gives the reason to leave the module alone, if there is one.
+its config. The real weights would hide that where they are tiny or 16 bits wide, and can't be read
+where they are sharded or offloaded.
 """
 
 from __future__ import annotations
 
+import copy
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from moe_router import Router, RouterError
-from moe_router.transformers._experts import run_experts, up_projection
-from moe_router.transformers._places import forward_class, is_elsewhere
-from moe_router.transformers._site import Site
+from moe_router import InvalidArgumentError, RouterError
+from moe_router._torch import private
+from moe_router.transformers import _calls, _stock
 
-_ROUTER_ROWS = 16
+if TYPE_CHECKING:
+    from moe_router.transformers._site import Site
 
-
-def try_router(site: Site, hidden_size: int, dtype: torch.dtype) -> str | None:
-    if _is_away(site.module):
-        return None
-    training, site.module.training = site.module.training, False  # Phi's training rule is random
-    try:
-        return _compare(
-            site.stand_in,
-            site.original,
-            list(_router_arguments(site, hidden_size, dtype)),
-            _routes_agree,
-            f"its own {site.kind.method}",
-            "on trial rows it does not route as its config says",
-        )
-    finally:
-        site.module.training = training
+_TOKENS = 128
+_NEAR_TIES = 1  # the tokens for which two keys may be within rounding of each other
 
 
-def try_experts(experts: Any, router: Router) -> str | None:
-    """One token and two experts, since a real layer's weights take a while to read."""
-    if _is_away(experts):
-        return None
-    weight = getattr(experts, up_projection(experts))
-    hidden = _Draws(weight.device, weight.dtype)(1, weight.shape[1 if experts.is_transposed else 2])
-    ids = torch.tensor([[len(weight) - 1, 0]], device=weight.device)
-    return _compare(
-        lambda *arguments: run_experts(router, experts, *arguments),
-        forward_class(experts).forward.__get__(experts),  # type: ignore[attr-defined]
-        [hidden, ids, hidden.new_tensor([[0.75, 0.25]])],
-        _outputs_agree,
-        "its own forward",
-        "on a trial row its own forward gives another result",
-    )
+class Draws:
+    """Normal f32 numbers that leave torch's own generator alone."""
 
+    def __init__(self, device: torch.device) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+        self.device = device
 
-def _is_away(module: nn.Module) -> bool:
-    """Whether it only runs inside its model, which gathers its weights."""
-    return any(map(is_elsewhere, (*module.parameters(), *module.buffers())))
+    def __call__(self, *shape: int) -> Tensor:
+        drawn = torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+        return drawn.to(self.device)
 
 
 @torch.no_grad()
-def _compare(
-    ours: Callable[..., Any],
-    theirs: Callable[..., Any],
-    arguments: list[Any],
-    agree: Callable[[Any, Any], bool],
-    their_name: str,
-    difference: str,
-) -> str | None:
-    try:
-        wanted = theirs(*arguments)
-    except Exception as error:
-        return f"{their_name} fails on trial rows ({type(error).__name__}: {error})"
-    try:
-        return None if agree(ours(*arguments), wanted) else difference
-    except RouterError:
-        raise
-    except (AttributeError, RuntimeError, TypeError) as error:
-        return f"it is not as this release of moe-router knows it ({error})"
+def try_router(site: Site, hidden_size: int) -> str | None:
+    """The reason to leave the module alone, if there is one."""
+    draw, trial = Draws(site.device), copy.copy(site)
+    read = {*_stock.names_read(site.module, site.kind.method), "parametrizations"}
+    trial.module, trial.exact_gate = _twin(site.module, draw, read), None
+    arguments = list(_arguments(trial, hidden_size, draw))
+    with private.without_autocast():
+        try:
+            wanted = trial.original(*arguments)
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"
+            return f"its own {site.kind.method} fails on trial tokens ({reason})"
+        try:
+            differing = _count_differing(site, site.kind.call(trial, *arguments), wanted)
+        except (InvalidArgumentError, _calls.UnservedError) as error:
+            return f"it is not built as its config says ({error})"
+        except RouterError:
+            raise
+        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+            return f"it is not as this release of moe-router knows it ({error})"
+    if differing > _NEAR_TIES:
+        return f"on {differing} of {_TOKENS} trial tokens it does not route as its config says"
+    return None
 
 
-class _Draws:
-    """Normal numbers that leave torch's own generator alone."""
+def _twin(module: nn.Module, draw: Draws, children: set[str] | None = None) -> nn.Module:
+    """The same class and settings in eval mode, with made-up tensors and no hooks."""
+    twin: nn.Module = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    vars(twin).pop("forward", None)
+    nn.Module.__init__(twin)
+    twin.training = False
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        twin._buffers[name] = None if tensor is None else _made_up(name, tensor, draw)
+    for name, child in module._modules.items():
+        if child is None or (children is not None and name not in children):
+            continue
+        if hasattr(child, "in_features"):  # perhaps quantized or wrapped, which both sides call
+            linear: Any = child
+            has_bias = getattr(linear, "bias", None) is not None
+            child = nn.Linear(linear.in_features, linear.out_features, has_bias, device="meta")
+        twin._modules[name] = _twin(child, draw)
+    return twin
 
-    def __init__(self, device: torch.device | str, dtype: torch.dtype) -> None:
-        self._generator = torch.Generator().manual_seed(0)
-        self._device, self._dtype = device, dtype
 
-    def __call__(self, *shape: int) -> Tensor:
-        drawn = torch.randn(shape, generator=self._generator, device="cpu")
-        return drawn.to(self._device, self._dtype)
+def _made_up(name: str, tensor: Tensor, draw: Draws) -> Tensor:
+    shape = getattr(tensor, "ds_shape", tensor.shape)  # ZeRO-3 keeps the real one there
+    if name == "tid2eid":
+        return torch.arange(shape[1], device=draw.device).repeat(_TOKENS, 1)
+    if "bias" in name:
+        return 0.1 * draw(*shape)
+    return 1.5 * shape[-1] ** -0.5 * draw(*shape) if len(shape) > 1 else 1 + 0.1 * draw(*shape)
 
 
-def _router_arguments(site: Site, hidden_size: int, dtype: torch.dtype) -> Iterator[Tensor | None]:
-    routing, device = site.router.routing, site.router.device
-    draw = _Draws(device, dtype)
+def _arguments(site: Site, hidden_size: int, draw: Draws) -> Iterator[Tensor | None]:
+    routing = site.router.routing
     for name in inspect.signature(site.original).parameters:
         if name == "hidden_states":
-            rows = draw(_ROUTER_ROWS, hidden_size)
+            rows = draw(_TOKENS, hidden_size)
             yield rows[None] if site.kind.batched else rows
         elif name == "router_logits":
-            yield draw(_ROUTER_ROWS, routing["num_experts"])
+            yield draw(_TOKENS, routing["num_experts"])
         elif name == "input_ids":
-            yield torch.zeros(_ROUTER_ROWS, dtype=torch.int64, device=device)
+            yield torch.arange(_TOKENS, device=site.device)
         elif name.endswith("bias") and routing["use_correction_bias"]:
-            yield draw(routing["num_experts"]).float()
+            yield 0.1 * draw(routing["num_experts"])
         else:
             yield None
 
 
-def _routes_agree(ours: tuple[Any, ...], theirs: object) -> bool:
-    if not isinstance(theirs, tuple) or len(ours) != len(theirs):
-        return False
-    return all(map(_alike, ours, theirs))
+def _count_differing(site: Site, ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> int:
+    """The tokens with other ids, or with any number that is off or NaN."""
+    same = torch.ones(_TOKENS, dtype=torch.bool, device=site.device)
+    for found, wanted in zip(_by_token(site, ours), _by_token(site, theirs), strict=True):
+        if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+            return _TOKENS
+        rtol = 1e-4 if found.is_floating_point() else 0
+        same &= found.isclose(wanted, rtol=rtol, atol=1e-7).reshape(_TOKENS, -1).all(1)
+    return int((~same).sum())
 
 
-def _alike(ours: object, theirs: object) -> bool:
-    if not isinstance(ours, Tensor) or not isinstance(theirs, Tensor):
-        return type(ours) is type(theirs)
-    if ours.shape != theirs.shape or ours.is_floating_point() != theirs.is_floating_point():
-        return False
-    if not ours.is_floating_point():
-        return True
-    # Loose, and on most rows only: a class that scores in 16 bits rounds some rows to other picks.
-    ours, theirs = ours.float().sort().values, theirs.float().sort().values
-    close = torch.isclose(ours, theirs, rtol=0.05, atol=1e-4, equal_nan=True)
-    return bool(close.all(-1).float().mean() >= 0.5)
-
-
-def _outputs_agree(ours: Tensor, theirs: Tensor) -> bool:
-    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-        return False
-    # Loose enough for 16 bits, and true of NaN, which weights that are yet to be loaded may give.
-    return not (ours.float() - theirs.float()).norm() > 0.05 * theirs.float().norm()
+def _by_token(site: Site, results: tuple[Any, ...]) -> list[Tensor]:
+    """With each token's slots in the order of their ids, since the order is no part of a rule."""
+    if site.kind.call is _calls.jetmoe:
+        _, tokens, weights, sizes, logits = results
+        ids = torch.repeat_interleave(tokens.new_tensor(sizes))
+        return [logits, torch.zeros_like(logits).index_put((tokens, ids), weights)]
+    ordered = list(results)
+    for at, result in enumerate(results):
+        if not result.is_floating_point():
+            ordered[at], order = result.sort(stable=True)
+            ordered[at - 1] = results[at - 1].gather(1, order)
+    return ordered
