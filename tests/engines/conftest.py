@@ -44,7 +44,7 @@ def our_calls(monkeypatch):
 def exact_gate_config(tmp_path_factory):
     """The adapters do the most with this config."""
     path = tmp_path_factory.mktemp("config") / "router.yaml"
-    path.write_text("exact_gate: true\n")
+    path.write_text("exact_gate: true\nalways_route: false\n")
     return path
 
 

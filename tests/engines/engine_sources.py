@@ -17,6 +17,8 @@ CONFIG_PACKAGES = {"vllm": "vllm.transformers_utils.configs", "sglang": "sglang.
 EXPERT_LAYERS = {"FusedMoE", "FusedMoEFactory", "get_moe_impl_class", "TopK", "fused_experts"}
 KERNEL_FOLDERS = {"specialized_decode", "ops", "kernels"}
 EXPERT_COUNT = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts")
+# Not fused_topk_bias, which the adapter replaces for every caller.
+TOP_K = re.compile(r"torch\.topk|(fused_|biased_)?grouped_topk|fused_topk|(ops\.)?topk_s\w+")
 
 
 @functools.cache
@@ -41,6 +43,14 @@ def calls(tree, names):
     """The calls in a syntax tree of any function or class with one of these names."""
     found = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
     return [call for call in found if getattr(call.func, "id", None) in names]
+
+
+def top_k_callers(tree):
+    """The classes and functions of a module that pick experts without a router."""
+    for definition in tree.body:
+        called = (node.func for node in ast.walk(definition) if isinstance(node, ast.Call))
+        if any(TOP_K.fullmatch(ast.unparse(function)) for function in called):
+            yield getattr(definition, "name", "")
 
 
 def _statements(node):

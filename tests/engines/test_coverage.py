@@ -13,7 +13,7 @@ from moe_router import Router, RouterError
 from moe_router._engines import formulas
 
 ENGINE = os.environ["ENGINE"]  # from scripts/test-engines; SGLang's environment holds vLLM too
-MOST_FILES_LEFT = {"vllm": 9, "sglang": 7}
+MOST_FILES_LEFT = {"vllm": 10, "sglang": 7}
 # A draft model is served with its target's config, and a backend with any.
 NO_MODEL = re.compile(r"MTP|NextN|Eagle|DSpark|DFlash|DFly|^Transformers|_dspark")
 # These share code with an MoE model, and have no experts or take any model as their text_config.
@@ -23,6 +23,8 @@ WITHOUT_OWN_EXPERTS = (
     *("InternVL", "MiniCPMOcr", "MiniCPMV", "NemotronH_", "OmniEVIE", "PaddleOCR"),
     *("PanguEmbedded", "Pixtral", "Qwen3_5For"),
 )
+# These call a top-k on behalf of a function that we know.
+NO_ROUTERS = {"gemma4_routing_function_torch", "gemma4_routing_function_topk_softmax"}
 
 
 def has_row(config):
@@ -71,16 +73,21 @@ def test_every_moe_architecture_has_a_row():
     assert missing == []
 
 
-def plain_blocks():
+def taken_blocks():
+    if ENGINE == "sglang":
+        return set()
     from moe_router._engines import vllm_functions  # which imports vLLM
 
-    return vllm_functions.PLAIN_BLOCKS.keys()
+    return {*vllm_functions.PLAIN_BLOCKS, *vllm_functions.GROUPED_BLOCKS}
 
 
 def routes_by_itself(tree):
     """Whether a model file passes a function that we don't know, or builds no usual router."""
     names = {getattr(node, "name", None) for node in ast.walk(tree)}
-    if ENGINE == "vllm" and names & plain_blocks():
+    known_callers = {name.partition(".")[0] for name in formulas._KNOWN} | NO_ROUTERS
+    if set(engine_sources.top_k_callers(tree)) - known_callers - taken_blocks():
+        return True
+    if names & taken_blocks():
         return False
     layers = engine_sources.calls(
         tree, {"TopK"} if ENGINE == "sglang" else engine_sources.EXPERT_LAYERS

@@ -10,7 +10,7 @@ from engine_support import compiled_graphs, exact_logits, since
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang_support import TINY, build_model, tiny_qwen
 
-from moe_router._engines import gates, sglang_gates, sglang_hooks, sglang_release
+from moe_router._engines import gates, sglang_gates, sglang_hooks
 
 pytestmark = pytest.mark.usefixtures("sglang_worker")
 
@@ -116,5 +116,5 @@ def test_a_block_that_may_take_megagate_is_named(asked, monkeypatch):
     from sglang.srt.models.deepseek_v2 import DeepseekV2MoE
 
     monkeypatch.setenv("SGLANG_OPT_DEEPGEMM_MEGA_GATE", str(int(asked)))
-    assert sglang_release.uses_mega_gate(DeepseekV2MoE.__new__(DeepseekV2MoE)) == asked
-    assert not sglang_release.uses_mega_gate(Block(torch.nn.Linear(4, 8)))
+    assert bool(sglang_hooks._own_routing(DeepseekV2MoE.__new__(DeepseekV2MoE))) == asked
+    assert not sglang_hooks._own_routing(Block(torch.nn.Linear(4, 8)))

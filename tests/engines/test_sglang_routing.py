@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 import logging
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from engine_support import (
     bias,
     compiled_graphs,
     every,
+    run_isolated,
     run_python,
     token_table,
 )
@@ -31,8 +34,10 @@ from sglang_support import (
     tiny_qwen,
 )
 
-from moe_router import Router
-from moe_router._engines import hooking, sglang_release
+from moe_router import Router, UnsupportedError
+from moe_router._engines import formulas, hooking, sglang_hooks, sglang_release, sglang_select
+from moe_router._engines.routers import Routers
+from moe_router._engines.sglang_layers import Site
 from moe_router._engines.sglang_rules import TopKLayer
 
 pytestmark = pytest.mark.usefixtures("sglang_worker")
@@ -260,12 +265,78 @@ def test_every_router_is_made_when_a_model_without_a_bias_is_built(tmp_path, cap
         model.model.layers[1].mlp.topk(*batch(experts=20))
     (line,) = [message for message in caplog.messages if message.startswith("moe-router")]
     assert "took model.layers.{0,1}.mlp.topk for <Router: 3 of 20 experts" in line
-    assert "took moe_align_block_size for <plan, cpu_" in line
+    assert "moe_align_block_size" not in line
+
+
+@pytest.fixture
+def bypassed_model(tmp_path, monkeypatch):
+    """As on a GPU whose expert kernel routes, with routers that a CPU can open."""
+    model = build_model(tiny_qwen(28), tmp_path)
+    routers = Routers({}, logging.getLogger("moe_router.sglang"))
+    decide = routers.decide
+    routers.decide = lambda layer: decide(layer._replace(device="cpu"))
+    monkeypatch.setattr(sglang_hooks, "_routers", routers)
+    monkeypatch.setattr(
+        sglang_release.context, "get_device", lambda: SimpleNamespace(device="cuda")
+    )
+    for layer in model.model.layers:
+        layer.mlp.topk.topk_config.output_format = topk.TopKOutputFormat.BYPASSED
+    return model
+
+
+def test_a_bypassed_layer_has_its_router_for_the_batches_that_sglang_routes(
+    bypassed_model, monkeypatch, our_calls
+):
+    parts, routers = sglang_hooks._take_model(bypassed_model), sglang_hooks._routers
+    assert parts["model.layers.0.mlp.topk"].startswith("its expert kernel routes by itself")
+    made = list(routers._decided.values())
+    select = partial(sglang_select.select_experts, routers, inspect.unwrap(topk.select_experts))
+    monkeypatch.setattr(topk, "select_experts", select)
+    config = bypassed_model.model.layers[0].mlp.topk.topk_config
+    topk.BypassedTopKOutput(*batch(experts=28), config).to_standard(0)
+    assert list(routers._decided.values()) == made and our_calls[0] in made
+
+
+def test_always_route_refuses_a_bypassed_layer_and_names_a_kernel(bypassed_model):
+    sglang_hooks._routers.always_route = True
+    with pytest.raises(UnsupportedError, match=r"layers\.0\.mlp.*flashinfer_trtllm_routed"):
+        sglang_hooks._take_model(bypassed_model)
+
+
+@pytest.mark.parametrize("own_function", [False, True])
+def test_an_offloaded_bias_is_copied_to_the_logits_device(own_function, monkeypatch):
+    router = SimpleNamespace(route=lambda logits, correction_bias: correction_bias)
+    logits, config = batch()[1].to("meta"), make_config(biased=True)
+    formula = formulas.Formula({}, correction_bias=(config, "correction_bias"))
+    site = Site(router, TopKLayer("meta", EXPERTS, TOP_K), formula if own_function else None)
+    monkeypatch.setattr(sglang_select, "_site", lambda *_: site)
+
+    def sglangs(hidden, logits, config):
+        return config.custom_routing_function(hidden, logits)
+
+    assert sglang_select.select_experts(None, sglangs, logits, logits, config).is_meta
 
 
 LOAD = "from sglang.srt.plugins import load_plugins; load_plugins()"
 
 
+@pytest.mark.slow
+def test_the_ray_engine_is_refused_since_its_actors_load_no_plugin(minimax_m2):
+    script = f"""
+import sys
+from unittest import mock
+from sglang.srt.entrypoints import engine
+for name in ("ray", "ray.util", "ray.util.placement_group", "ray.util.scheduling_strategies"):
+    sys.modules[name] = mock.MagicMock()
+{LOAD}
+from sglang.srt.ray.engine import RayEngine
+RayEngine(model_path={str(minimax_m2)!r}, device="cpu", attention_backend="torch_native")
+"""
+    result = run_isolated("-c", script, MOE_ROUTER_CONFIG="auto")
+    assert result.returncode != 0 and "Start SGLang without --use-ray" in result.stdout
+
+
+@pytest.mark.slow
 def test_a_missing_way_in_stops_sglang():
     script = f"from {topk.__package__} import topk; del topk.TopKConfig\n{LOAD}; print('SERVING')"
     result = run_python("-c", script, MOE_ROUTER_CONFIG="auto")
@@ -284,6 +355,7 @@ topk.select_experts(torch.zeros(1, 4), torch.randn(1, 8), topk.TopKConfig(2))
 """
 
 
+@pytest.mark.slow
 def test_other_missing_names_turn_off_only_their_features():
     result = run_python("-c", WITHOUT_NAMES, MOE_ROUTER_CONFIG="auto")
     assert result.returncode == 0, result.stdout

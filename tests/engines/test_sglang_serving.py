@@ -36,6 +36,7 @@ def test_it_generates_the_same_tokens_with_the_adapter(serve, exact_gate_config)
     assert "took model.layers.{0,1}.block_sparse_moe.gate for <exact gate" in line
 
 
+@pytest.mark.slow
 def test_a_backend_that_refuses_in_the_worker_stops_it_at_start_up(serve, tmp_path):
     config = tmp_path / "router.yaml"
     config.write_text("backend: cpu_generic\nbackend_options: {max_isa: abacus}\n")

@@ -7,6 +7,8 @@ from engine_support import EXPERT_KERNEL, expert_case, expert_products
 from vllm.model_executor.layers.fused_moe.fused_moe import invoke_fused_moe_triton_kernel
 from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
 
+from moe_router._engines import vllm_hooks
+
 pytestmark = pytest.mark.usefixtures("vllm_config")
 
 EXPERT_MAP = torch.tensor([2, -1, 0, -1, 3, 1], dtype=torch.int32)
@@ -49,3 +51,11 @@ def test_every_length_that_vllm_allocates_is_filled(pad, tokens, experts, block)
     slots, blocks, padded = moe_align_block_size(ids, block, experts, pad_sorted_ids=pad)
     assert slots[slots != ids.numel()].sort().values.tolist() == list(range(ids.numel()))
     assert (blocks >= 0).sum() * block == padded
+
+
+def test_the_plan_is_logged_once_when_vllm_first_asks_for_it(caplog, monkeypatch):
+    monkeypatch.setattr(vllm_hooks._routers, "_said", set())
+    for _ in range(2):
+        moe_align_block_size(torch.zeros(3, 2, dtype=torch.int32), 4, 4)
+    (record,) = set(caplog.records)
+    assert "took moe_align_block_size for <plan, cpu_" in record.getMessage()

@@ -1,5 +1,6 @@
 """vLLM's own routers, with the adapter and without."""
 
+import logging
 import pickle
 
 import pytest
@@ -16,6 +17,7 @@ from engine_support import (
     every,
     release,
     run_python,
+    since,
     token_table,
 )
 from vllm.forward_context import set_forward_context
@@ -24,7 +26,9 @@ from vllm.model_executor.layers.fused_moe.router import router_factory as router
 from vllm.model_executor.model_loader import utils as loading
 from vllm_support import compare, loading_log, make, native, ours, taken
 
+from moe_router import UnsupportedError
 from moe_router._engines import hooking, vllm_hooks, vllm_routers
+from moe_router._engines.routers import Routers
 
 pytestmark = pytest.mark.usefixtures("vllm_config")
 
@@ -151,14 +155,71 @@ def minimax_m2_model(vllm_config):
     return loading.initialize_model(vllm_config)
 
 
-def test_a_layer_whose_expert_kernel_routes_is_given_back(minimax_m2_model):
-    runner = minimax_m2_model.model.layers[0].block_sparse_moe.experts
+@pytest.fixture
+def new_model(vllm_config, monkeypatch):
+    def build():
+        monkeypatch.setattr(vllm_config.compilation_config, "static_forward_context", {})
+        return loading.initialize_model(vllm_config)
+
+    return build
+
+
+def test_a_layer_whose_expert_kernel_routes_is_logged_and_keeps_our_router(new_model):
+    model = new_model()
+    runner = model.model.layers[0].block_sparse_moe.experts
     runner.routed_experts.quant_method.experts_cls = CPUExpertsInt4
-    first, second = dict(vllm_hooks._review(minimax_m2_model)).values()
-    assert (
-        first == "its expert kernel routes by itself" and type(runner.router) is routers.CPURouter
-    )
-    assert second.routing["num_experts"] == 16
+    first, second = dict(vllm_hooks._review(model)).values()
+    assert first.startswith("its expert kernel routes by itself")
+    assert isinstance(runner.router, vllm_routers.Taken) and second.routing["num_experts"] == 16
+
+
+@since("vllm", 0, 36)
+def test_a_padded_batch_of_such_a_layer_comes_to_us_with_data_parallelism(
+    new_model, vllm_config, our_calls, monkeypatch
+):
+    model = new_model()
+    runner = model.model.layers[0].block_sparse_moe.experts
+    experts = runner.routed_experts
+    experts.quant_method.experts_cls = CPUExpertsInt4
+    dict(vllm_hooks._review(model))
+    monkeypatch.setattr(runner.moe_config.moe_parallel_config, "dp_size", 2)
+    monkeypatch.setattr(type(experts), "supports_precomputed_routing", True)
+    experts.forward_monolithic_routed = lambda hidden, weights, ids: ids
+    padding = torch.arange(TOKENS) >= 30
+    with set_forward_context(None, vllm_config, is_padding=padding):
+        ids = runner._apply_quant_method(*batch(experts=16), None)[1]
+    assert our_calls == [runner.router._moe_router] and torch.equal(ids[:, 0] < 0, padding)
+
+
+@since("vllm", 0, 36)
+@pytest.mark.parametrize("always", [False, True])
+def test_always_route_makes_vllm_choose_a_kernel_that_calls_us(always, new_model, monkeypatch):
+    monkeypatch.setattr(vllm_hooks._routers, "always_route", always)
+    runner = new_model().model.layers[0].block_sparse_moe.experts
+    assert runner.moe_config.require_decomposed_backend == always
+
+
+def test_always_route_refuses_a_layer_that_would_still_bypass_us(
+    new_model, vllm_config, monkeypatch
+):
+    monkeypatch.setattr(vllm_hooks._routers, "always_route", True)
+    model = new_model()
+    runner = model.model.layers[1].block_sparse_moe.experts
+    runner.routed_experts.quant_method.experts_cls = CPUExpertsInt4
+    with pytest.raises(UnsupportedError, match=r"layers\.1\..*routes by itself.*--moe-backend"):
+        vllm_hooks._finish_loading(lambda _: None, model)
+
+
+@pytest.mark.parametrize(
+    ("config", "always"),
+    [
+        ({}, False),
+        ({"exact_gate": True}, True),
+        ({"exact_gate": True, "always_route": False}, False),
+    ],
+)
+def test_exact_gate_implies_always_route(config, always):
+    assert Routers(config, logging.getLogger()).always_route == always
 
 
 def test_loading_logs_once_what_was_taken_and_left(vllm_config, caplog):
@@ -172,9 +233,9 @@ def test_loading_logs_once_what_was_taken_and_left(vllm_config, caplog):
         "took {0,1}.router for <Router: 6 of 64 experts by softmax",
         "left {2}.router: the model has its own routing function, print",
         "left {3}.router: num_experts is",
-        "took moe_align_block_size for <plan, cpu_",
     ):
         assert part in line
+    assert "moe_align_block_size" not in line
     assert [isinstance(each, vllm_routers.Taken) for each in layers] == [True, True, False, False]
 
 
@@ -203,6 +264,7 @@ def test_a_taken_router_pickles():
     compare(pickle.loads(pickle.dumps(ours())), native())
 
 
+@pytest.mark.slow
 def test_a_missing_way_in_stops_vllm():
     script = (
         f"import {routers.__name__} as factory; del factory.create_fused_moe_router\n"
@@ -223,6 +285,7 @@ print("ROUTED BY", factory.create_fused_moe_router(2, 8)._moe_router)
 """
 
 
+@pytest.mark.slow
 def test_other_missing_names_turn_off_only_their_features():
     result = run_python("-c", WITHOUT_NAMES, MOE_ROUTER_CONFIG="auto")
     assert "ROUTED BY <Router: 2 of 8" in result.stdout

@@ -26,6 +26,7 @@ from vllm.model_executor.layers.fused_moe.router import (
     aiter_shared_routed_fused_moe_router,
     dsv4_topk,
     fused_topk_bias_router,
+    grouped_topk_router,
     zero_expert_router,
 )
 from vllm.model_executor.layers.fused_moe.router import router_factory as routers
@@ -124,6 +125,37 @@ def test_a_block_without_a_router_is_taken_before_it_compiles(
     assert_same_routes(routes, native(renormalize=renormalize).select_experts(*batch()))
 
 
+@pytest.mark.parametrize(
+    ("block", "scoring_func", "groups", "kept"),
+    [("KimiMoE", "sigmoid", 1, 1), ("KimiMoE", "softmax", 8, 3), ("Glm5NextMoE", "sigmoid", 1, 1)],
+)
+def test_megamoes_grouped_top_k_is_taken(block, scoring_func, groups, kept, vllm_config, caplog):
+    flags = {
+        "renormalize": True,
+        "e_score_correction_bias": bias(),
+        "num_expert_group": groups,
+        "topk_group": kept,
+        "scoring_func": scoring_func,
+        "routed_scaling_factor": 2.5,
+    }
+    mlp = type(block, (torch.nn.Module,), {})()  # the real ones are built only on a GPU
+    vars(mlp).update(
+        flags,
+        use_mega_moe=True,
+        moe_renormalize=True,
+        mega_renormalize=True,
+        moe_router_activation_func=scoring_func,
+        gate=SimpleNamespace(e_score_correction_bias=bias()),
+        experts=SimpleNamespace(top_k=TOP_K),
+    )
+    line = loading_log(torch.nn.ModuleDict({block: mlp}), vllm_config, caplog)
+    assert f"took {block} for <Router: 6 of 64 experts by {scoring_func}" in line
+    assert_same_routes(
+        grouped_topk_router.fused_grouped_topk(*batch(), TOP_K, **flags),  # vLLM's needs CUDA
+        grouped_topk_router.grouped_topk(*batch(), TOP_K, **flags),
+    )
+
+
 def test_phi_shares_a_weight_among_close_logits():
     function = model("phimoe").phimoe_routing_function
     router = ours(custom_routing_function=function, top_k=2, renormalize=False)
@@ -204,7 +236,8 @@ def dsv4_kernel():
 
 
 @pytest.mark.parametrize("hashed", [False, True])
-def test_image_rows_pick_with_their_own_bias(hashed, dsv4_kernel, our_calls):
+@pytest.mark.parametrize("shards", [1, 2])
+def test_image_rows_pick_with_their_own_bias(hashed, shards, dsv4_kernel, our_calls):
     table, tokens = token_table()[0], torch.arange(TOKENS)
     hidden, logits = batch()
     weights, ids = dsv4_kernel(
@@ -223,6 +256,7 @@ def test_image_rows_pick_with_their_own_bias(hashed, dsv4_kernel, our_calls):
         "hash_indices_table": table if hashed else None,
     }
     router = taken(routers.FusedTopKBiasRouter, **flags)
+    tokens = torch.cat([tokens, tokens.flip(0)][:shards])  # a draft layer passes every shard's ids
     assert_same_routes(router.select_experts(hidden, logits, input_ids=tokens), (weights, ids))
     for_mega_moe = fused_topk_bias_router.fused_topk_bias(
         hidden, logits, topk=TOP_K, renormalize=True, input_tokens=tokens, **flags

@@ -35,7 +35,10 @@ def find_planner(
             f"wanted at most {_MOST_EXPERTS} in blocks of at most {_LARGEST_BLOCK}"
         )
         return None
-    return routers.find(AlignLayer(ids.device.type, aiter), NAME)
+    planner = routers.decide(AlignLayer(ids.device.type, aiter))
+    # Logged only now, since many expert kernels never call it.
+    routers.once(NAME, lambda: routers.report("a call", [(NAME, planner)]))
+    return None if isinstance(planner, str) else planner
 
 
 def as_slots(ids: torch.Tensor) -> torch.Tensor:

@@ -52,7 +52,7 @@ class Formula:
         self, router: Router, hidden_states: torch.Tensor, gating: torch.Tensor, **inputs: Any
     ) -> Any:
         for name, (owner, attribute) in self.tensors.items():
-            inputs[name] = getattr(owner, attribute)
+            inputs[name] = beside(gating, getattr(owner, attribute))
         return router.route(gating, **inputs)
 
     def trial_inputs(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -148,6 +148,11 @@ class InklingGate(Formula):
 
     def original(self, function: Any, top_k: int, renormalize: bool) -> Callable[..., Any]:
         return lambda _, gating: type(self.gate).select_experts(self.gate, gating)
+
+
+def beside(logits: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """An offloaded parameter stays in host memory, wherever a layer holds it outside a module."""
+    return tensor if tensor.device == logits.device else tensor.to(logits.device, non_blocking=True)
 
 
 def _sigmoid(renormalize: bool, **more: Any) -> dict[str, Any]:

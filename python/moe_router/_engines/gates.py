@@ -43,8 +43,8 @@ def decide_gate(routers: Routers, device: str, gate: Any) -> Router | str:
     return routers.decide(GateLayer(device, weight.shape[0]))
 
 
-def warn_if_bypassed(routers: Routers, block: Any, *, known: bool = False) -> None:
-    if known or _reads_weight(block.__class__):
+def warn_if_bypassed(routers: Routers, block: Any) -> None:
+    if _reads_weight(block.__class__):
         routers.warn(
             f"cannot make every gate product of {type(block).__name__} exact: on some paths it "
             "multiplies by the gate's weight without calling the gate"

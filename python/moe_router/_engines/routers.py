@@ -13,6 +13,8 @@ from moe_router._errors import InvalidArgumentError, UnsupportedError
 from moe_router._router import Router
 
 AITER = "AITER's kernels pad, scale and share by rules of their own"
+BYPASSED = "its expert kernel routes by itself, so we get only batches that the engine routes first"
+INLINE_TOP_K = "it calls torch.topk in the middle of its forward"
 
 
 class Rule(NamedTuple):
@@ -60,6 +62,7 @@ def plain_settings(num_experts: int, top_k: int = 1) -> dict[str, Any]:
 class Routers:
     def __init__(self, config: dict[str, Any], logger: logging.Logger) -> None:
         self.exact_gate = bool(config.get("exact_gate"))
+        self.always_route = bool(config.get("always_route", self.exact_gate))
         self._config = config
         self._logger = logger
         self._decided: dict[Layer, Router | str] = {}
@@ -82,9 +85,20 @@ class Routers:
     def report(self, model: str, layers: Iterable[tuple[str, Router | str]]) -> None:
         """Logs a model's layers, once even if it is loaded again."""
         decided = dict(layers)
-        self._once(
+        self.once(
             (model, *decided.items()), lambda: _layer_log.log_layers(self._logger, model, decided)
         )
+
+    def check_all_routed(self, layers: dict[str, Router | str], remedy: str) -> None:
+        """Under `always_route`, stops at a layer that the engine would route."""
+        for name, reason in layers.items() if self.always_route else ():
+            if isinstance(reason, str):
+                key = "always_route" if "always_route" in self._config else "exact_gate"
+                raise UnsupportedError(
+                    f"{VARIABLE} sets {key}, but the engine would route {name}: {reason}. "
+                    f"{remedy if reason == BYPASSED else ''}To serve with such layers, set "
+                    "`always_route: false`"
+                )
 
     def report_call_left(self, reason: str) -> None:
         self.warn(f"left a call: {reason}")
@@ -95,9 +109,9 @@ class Routers:
 
     def warn(self, text: str) -> None:
         if not torch.compiler.is_compiling():
-            self._once(text, lambda: self._logger.warning("moe-router %s", text))
+            self.once(text, lambda: self._logger.warning("moe-router %s", text))
 
-    def _once(self, key: object, say: Callable[[], None]) -> None:
+    def once(self, key: object, say: Callable[[], None]) -> None:
         if key not in self._said:
             self._said.add(key)
             say()

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from moe_router._engines import gates, trial
-from moe_router._engines import sglang_release as release
 from moe_router._engines.routers import Routers
 from moe_router._router import Router
 
@@ -32,7 +31,7 @@ def take(
         if found:
             for name, gate in found.items():
                 block = model.get_submodule(name.rpartition(".")[0])
-                gates.warn_if_bypassed(routers, block, known=release.uses_mega_gate(block))
+                gates.warn_if_bypassed(routers, block)
                 yield name, _take(routers, gate, device, narrow)
             return
     yield f"{block_name}'s gate", "it is no linear layer with a row for each expert"

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from moe_router import Plan
+from moe_router import Plan, _imports
 from moe_router._engines import (
     align,
     formulas,
@@ -21,25 +21,30 @@ from moe_router._engines import (
 )
 from moe_router._engines import sglang_release as release
 from moe_router._engines.hooking import features_off, hook, unknown_flags
-from moe_router._engines.routers import Routers
+from moe_router._engines.routers import BYPASSED, INLINE_TOP_K, Routers
 from moe_router._engines.sglang_layers import CallKind
 from moe_router._router import Router
 
 # Modules that route without select_experts.
-_OWN_KERNELS = {
+OWN_ROUTING = {
     "Inkling2Gate": "its kernel also sums the gate's partial products",
     "InklingGate": "its kernel also scales and packs the weights, and at decode computes the gate",
+    "MoESwiGLUFFN": INLINE_TOP_K,
+    "MoESwiGLUFFNFP8": INLINE_TOP_K,
     "MuseSpark1xRouter": "its kernel also multiplies the logits, and packs the routes",
     "TransformersFusedMoE": "transformers' own module routes",
     "ZayaRouter": "it picks inside its gate, a small network",
 }
+_REMEDY = (
+    "Name a kernel that calls the router: `--moe-runner-backend flashinfer_trtllm_routed`, "
+    "`triton` or `marlin`. "
+)
 
 _routers: Routers
-_aligns = False
 
 
 def install(config: dict[str, Any]) -> None:
-    global _routers, _aligns
+    global _routers
     _routers = Routers(config, logging.getLogger("moe_router.sglang"))
     hook(
         f"{release.MOE}.topk:select_experts",
@@ -70,12 +75,13 @@ def install(config: dict[str, Any]) -> None:
         ("tid2eid", "num_fused_shared_experts", "routed_scaling_factor", "scoring_func"),
         feature="the hash layers' kernel",
     )
-    _aligns = hook(
+    hook(
         f"{release.MOE}.moe_runner.triton_utils.{align.NAME}:{align.NAME}",
         _align,
         ("topk_ids", "block_size", "num_experts"),
         feature=align.NAME,
     )
+    _imports.import_after("sglang.srt.ray.engine", f"{__package__}.sglang_ray")
     _routers.report_features_off(features_off)
 
 
@@ -88,43 +94,59 @@ def _initialize_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -
 
 def _take_model(model: Any) -> dict[str, Router | str]:
     device = release.context.get_device().device
-    parts: dict[str, Router | str] = {}
+    layers: dict[str, Router | str] = {}
+    other_parts: dict[str, Router | str] = {}
     for name, module in model.named_modules():
+        block_name = name.rpartition(".")[0]
         if release.HashTopK is not None and isinstance(module, release.HashTopK):
-            parts[name] = _routers.decide(sglang_hash.read_layer(module, device))
-            parts |= _take_gates(model, name, module.num_experts, device, narrow=False)
+            layers[name] = _routers.decide(sglang_hash.read_layer(module, device))
+            experts, narrow = module.num_experts, False
         elif isinstance(module, release.TopK):
-            parts |= _take_layer(model, name, module, device)
-        elif type(module).__name__ in _OWN_KERNELS:
-            parts[name] = _OWN_KERNELS[type(module).__name__]
-    if parts and _aligns:
-        parts[align.NAME] = _routers.decide(align.AlignLayer(device, release.AITER))
-    return parts
+            config, block = module.topk_config, model.get_submodule(block_name)
+            experts = _count_experts(config, block)
+            if experts is None:  # so its first call creates its routers
+                continue
+            fp4 = getattr(module, "is_fp4_experts", False)
+            narrow = device == "cuda" and release.kernel_routes(config, fp4_experts=fp4)
+            layers |= _take_layer(name, config, block, CallKind(device, experts), other_parts)
+            if narrow and not isinstance(layers[name], str):
+                layers[name] = BYPASSED
+            if isinstance(sglang_layers.recognise(config), formulas.WithGate):
+                continue
+        else:
+            if reason := _own_routing(module):
+                layers[name] = reason
+            continue
+        if _routers.exact_gate:
+            other_parts |= sglang_gates.take(
+                _routers, model, block_name, experts, device, narrow=narrow
+            )
+    _routers.check_all_routed(layers, _REMEDY)
+    if layers:
+        _routers.decide(align.AlignLayer(device, release.AITER))
+    return layers | other_parts
+
+
+def _own_routing(module: Any) -> str | None:
+    if type(module).__module__.endswith(".mixtral_quant") and hasattr(module, "top_k"):
+        return INLINE_TOP_K  # its class has the name of the usual Mixtral's
+    if release.uses_mega_gate(module):
+        return "SGLANG_OPT_DEEPGEMM_MEGA_GATE gives some batches to a kernel that gates and routes"
+    return OWN_ROUTING.get(type(module).__name__)
 
 
 def _take_layer(
-    model: Any, name: str, topk: Any, device: str
+    name: str, config: Any, block: Any, plain: CallKind, other_parts: dict[str, Router | str]
 ) -> Iterator[tuple[str, Router | str]]:
-    """Creates every router that the layer's calls will ask for."""
-    config, block = topk.topk_config, model.get_submodule(name.rpartition(".")[0])
-    settings = release.context.get_exec().moe
-    experts = _count_experts(config, block, settings.ep_num_redundant_experts)
-    if experts is None:  # so its first call creates them
-        return
-    fp4 = getattr(topk, "is_fp4_experts", False)
-    bypassed = device == "cuda" and release.kernel_routes(config, fp4_experts=fp4)
-    if not isinstance(sglang_layers.recognise(config), formulas.WithGate):
-        yield from _take_gates(model, name, experts, device, narrow=bypassed)
-    if bypassed:
-        yield name, "its expert kernel routes by itself"
-        return
+    """Creates every router that the layer's calls will ask for, those after a bypass included."""
     if getattr(block, "use_block_routing", False):
         yield name, "it picks for a block of tokens at once, under a capacity"
         return
+    settings = release.context.get_exec().moe
     placed = settings.ep_dispatch_algorithm in sglang_select.PLACEMENTS
-    physical = experts + settings.ep_num_redundant_experts if placed else 0
+    physical = plain.num_experts + settings.ep_num_redundant_experts if placed else 0
     for label, bias_by in _kinds_of_bias(block):
-        kind = CallKind(device, experts, bias_by, physical)
+        kind = plain._replace(bias_by=bias_by, physical_experts=physical)
         layer, _ = sglang_layers.read_layer(_routers, config, kind)
         decided = _routers.decide(layer)
         yield name + label, decided
@@ -134,7 +156,7 @@ def _take_layer(
         for each in {kind, kind._replace(physical_experts=0)}:
             whole = sglang_layers.finishing(layer, config, each)
             if whole is not None and isinstance(lacking := _routers.decide(whole), str):
-                yield release.FINISHING, lacking
+                other_parts[release.FINISHING] = lacking
 
 
 def _kinds_of_bias(block: Any) -> Iterator[tuple[str, str]]:
@@ -145,21 +167,14 @@ def _kinds_of_bias(block: Any) -> Iterator[tuple[str, str]]:
         yield " with images", "image"
 
 
-def _count_experts(config: Any, block: Any, replicas: int) -> int | None:
+def _count_experts(config: Any, block: Any) -> int | None:
     if config.correction_bias is not None:
         return int(config.correction_bias.shape[-1])
     for experts in block.modules():
         if isinstance(experts, release.FusedMoE):
+            replicas = release.context.get_exec().moe.ep_num_redundant_experts
             return int(experts.num_global_routed_experts - replicas)
     return sglang_gates.count_rows(block)  # AFMoE and DBRX hold their experts in other ways
-
-
-def _take_gates(
-    model: Any, topk_name: str, experts: int, device: str, *, narrow: bool
-) -> Iterator[tuple[str, Router | str]]:
-    if _routers.exact_gate:
-        block_name = topk_name.rpartition(".")[0]
-        yield from sglang_gates.take(_routers, model, block_name, experts, device, narrow=narrow)
 
 
 def _align(

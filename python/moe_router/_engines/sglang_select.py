@@ -14,6 +14,7 @@ import torch
 
 from moe_router._engines import sglang_release as release
 from moe_router._engines import tables
+from moe_router._engines.formulas import beside
 from moe_router._engines.routers import Routers
 from moe_router._engines.sglang_layers import CallKind, Site, count_experts, find_site
 
@@ -52,7 +53,8 @@ def select_experts(
         rows = torch.arange(len(bias), device=bias.device)
         inputs = {"correction_bias": bias, "bias_index": rows}
     elif site.formula is None and (usual := config.correction_bias) is not None:
-        inputs = {"correction_bias": usual if usual.dim() == 1 else usual.flatten()}  # ERNIE's row
+        usual = usual if usual.dim() == 1 else usual.flatten()  # ERNIE's is one row
+        inputs = {"correction_bias": beside(router_logits, usual)}
     return _select(site, original, _Call(hidden_states, router_logits, config, inputs, others))
 
 

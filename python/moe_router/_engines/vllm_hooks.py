@@ -20,7 +20,7 @@ from moe_router._engines.hooking import (
     require,
     unknown_flags,
 )
-from moe_router._engines.routers import AITER, Routers
+from moe_router._engines.routers import AITER, BYPASSED, INLINE_TOP_K, Routers
 from moe_router._router import Router
 
 _FLAGS = (
@@ -47,12 +47,20 @@ _FLAGS = (
 )
 _NEW_FLAGS = new_parameters(require(release.FACTORY), _FLAGS)
 
+# Modules that route with neither a router nor one of vLLM's top-k functions.
+OWN_ROUTING = {
+    "K2HorizonMoVAAttention": "it calls torch.topk for its value experts",
+    "MoESwiGLUFFN": INLINE_TOP_K,
+    "MoESwiGLUFFNFP8": INLINE_TOP_K,
+    "Moondream3TextMoE": INLINE_TOP_K,
+}
+_REMEDY = "Name a kernel that calls the router, such as `--moe-backend triton`. "
+
 _routers: Routers
-_aligns = False
 
 
 def install(config: dict[str, Any]) -> None:
-    global _routers, _aligns
+    global _routers
     # vLLM gives a handler only to loggers under its own name.
     _routers = Routers(config, logging.getLogger("vllm.moe_router"))
     hook(release.FACTORY, _create_router)
@@ -61,7 +69,7 @@ def install(config: dict[str, Any]) -> None:
         _finish_loading,
         feature="the list of each model's layers",
     )
-    _aligns = hook(
+    hook(
         f"vllm._custom_ops:{align.NAME}",
         _align,
         ("topk_ids", "sorted_token_ids", "experts_ids", "num_tokens_post_pad", "expert_map"),
@@ -102,9 +110,9 @@ def _create_router(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 def _finish_loading(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(model, *args, **kwargs)
     parts = dict(_review(model))
-    if parts and _aligns:
-        layer = align.AlignLayer(release.platform.device_type, release.uses_aiter())
-        parts[align.NAME] = _routers.decide(layer)
+    _routers.check_all_routed(parts, _REMEDY)
+    if parts:
+        _routers.decide(align.AlignLayer(release.platform.device_type, release.uses_aiter()))
     if _routers.exact_gate:
         parts |= vllm_gates.review(_routers, model)
     _routers.report(type(model).__name__, parts.items())
@@ -115,19 +123,25 @@ def _review(model: Any) -> Iterator[tuple[str, Router | str]]:
     """Only now are the expert kernels chosen, and models have finished changing their routers."""
     owners = {}
     for name, module in model.named_modules():
-        if type(module).__name__ in vllm_functions.PLAIN_BLOCKS:
+        kind = type(module).__name__
+        if kind in vllm_functions.PLAIN_BLOCKS:
             yield name, vllm_functions.take_plain_block(_routers, module)
+        elif kind in vllm_functions.GROUPED_BLOCKS and getattr(module, "use_mega_moe", False):
+            yield name, vllm_functions.take_grouped_block(_routers, module)
+        elif kind in OWN_ROUTING:
+            yield name, OWN_ROUTING[kind]
         for attribute, router in release.routers_in(module).items():
             # A model may hold its router too. The runner comes later, and knows the kernel.
             owners[router] = f"{name}.{attribute}".lstrip("."), module
     for router, (name, owner) in owners.items():
         runs = release.is_runner(owner)
-        if runs and owner.is_monolithic:
-            yield name, vllm_routers.leave(router, "its expert kernel routes by itself")
-        elif runs and release.uses_aiter() and owner.moe_config.use_ep:
+        if runs and release.uses_aiter() and owner.moe_config.use_ep:
             yield name, vllm_routers.leave(router, AITER)
         elif hasattr(router, "_moe_built"):
-            yield name, vllm_routers.take(_routers, router, router._moe_built)
+            decided = vllm_routers.take(_routers, router, router._moe_built)
+            # The router stays ours: with data parallelism, padded batches do call it.
+            bypassed = runs and owner.is_monolithic and not isinstance(decided, str)
+            yield name, BYPASSED if bypassed else decided
         else:
             yield name, getattr(router, "_moe_left", "the model builds its own router")
 

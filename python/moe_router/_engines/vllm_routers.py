@@ -48,6 +48,7 @@ class Taken:
         if layer.hashed or layer.image_bias:
             inputs |= token_inputs(
                 layer,
+                router_logits,
                 input_ids,
                 self.e_score_correction_bias,
                 self._hash_indices_table,
@@ -79,9 +80,17 @@ def output_form(
 
 
 def token_inputs(
-    layer: RouterLayer, tokens: Any, bias: Any, table: Any, image_bias: Any, first_image: int
+    layer: RouterLayer,
+    logits: torch.Tensor,
+    tokens: Any,
+    bias: Any,
+    table: Any,
+    image_bias: Any,
+    first_image: int,
 ) -> dict[str, Any]:
     """DeepSeek-V4's inputs that depend on the token."""
+    # Its draft layer shards the states and not the ids, of which vLLM's kernels read the first.
+    tokens = tokens[: logits.shape[0]]
     if not layer.hashed:
         # Row 0 is the text's, which every index out of range takes too.
         rows = torch.stack([bias, *[image_bias] * _IMAGE_TOKENS])
@@ -95,7 +104,12 @@ def token_inputs(
 
 def _subclass(native: type) -> type:
     # Python swaps an object's class only for one whose first base has the same layout.
-    members = {"__module__": __name__, "_compute_routing": Taken._compute_routing}
+    members = {
+        "__module__": __name__,
+        "_compute_routing": Taken._compute_routing,
+        # From 0.36 this makes vLLM choose an expert kernel that calls the router.
+        "supports_monolithic_kernels": property(lambda router: not router._moe_always_routes),
+    }
     ours: type = type(native)(native.__name__, (native, Taken), members)
     globals()[native.__name__] = ours  # vLLM pickles the classes that compiled graphs check for
     return ours
@@ -123,7 +137,7 @@ def take(routers: Routers, router: Any, built: Built) -> Router | str:
     if isinstance(decided, str):
         return leave(router, decided)
     router._moe_router, router._moe_layer, router._moe_formula = decided, layer, formula
-    router._moe_padding = padding
+    router._moe_padding, router._moe_always_routes = padding, routers.always_route
     if isinstance(formula, formulas.InklingGate):
         formula.gate.select_experts = functools.partial(formula.select_experts, decided)
     else:
