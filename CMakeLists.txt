@@ -11,8 +11,8 @@ if(SKBUILD)
   include(python/cmake/RequireHeaders.cmake)
 endif()
 include(cmake/Settings.cmake)
-include(cmake/Fmt.cmake)
 include(cmake/Plugins.cmake)
+find_package(fmt REQUIRED) # header-only, so that there is no shared library to ship
 
 set(folders plugin_api host kernels/cpu kernels/gpu plugins)
 if(MOER_BUILD_COMMAND OR MOER_BUILD_TESTS OR MOER_BUILD_BENCHMARKS)

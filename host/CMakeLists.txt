@@ -1,11 +1,17 @@
 find_package(Boost 1.74 REQUIRED CONFIG)
+find_package(nlohmann_json REQUIRED)
 find_package(Threads REQUIRED)
 
 # The checks on a call's types and shapes. The Python binding runs them too, for a tracer.
 add_library(moer_checks INTERFACE)
 target_include_directories(moer_checks INTERFACE checks/include)
 
-add_subdirectory(text)
+# Reading files, quoting and JSON. The tools link it too, and include nothing else from src/.
+add_library(moer_text STATIC src/text/text.cpp)
+target_include_directories(moer_text PUBLIC src)
+target_link_libraries(moer_text PUBLIC moe_router::plugin_api fmt::fmt-header-only
+                      nlohmann_json::nlohmann_json)
+
 add_subdirectory(src/config)
 add_subdirectory(src/model)
 
@@ -21,7 +27,7 @@ target_include_directories(moer_host PRIVATE src PUBLIC
 target_compile_definitions(moer_host PRIVATE BOOST_DLL_USE_STD_FS MOER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(moer_host PUBLIC moe_router::plugin_api PRIVATE
   moer_checks moer_host_config moer_host_model moer_text
-  Boost::headers moer_fmt Threads::Threads ${CMAKE_DL_LIBS})
+  Boost::headers fmt::fmt-header-only Threads::Threads ${CMAKE_DL_LIBS})
 
 # nodelete: the pool's threads run this library's code, so dlclose must leave it mapped.
 set(map ${CMAKE_CURRENT_SOURCE_DIR}/host.map)

@@ -65,5 +65,5 @@ TEST_CASE("a released backend is refused each later use, at create or in a call"
 
 TEST_CASE("a later backend in the list serves what a released one can't") {
   const Router router = router_on("[rebuilt, cpu_generic]", "uses: [plan]");
-  check_holds(router.describe(), {R"("name": "cpu_generic")", "does not serve plan"});
+  check_holds(router.describe(), {R"("name":"cpu_generic")", "does not serve plan"});
 }

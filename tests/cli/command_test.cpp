@@ -205,7 +205,7 @@ TEST_CASE("route overwrites no config, plugin or library that it reads, under an
 TEST_CASE("route writes into a pipe rather than replace it") {
   const Finished done =
       in_shell(R"("$0" route "$1" --random 2 --output /dev/stdout | cat)", {mixtral()});
-  check_holds(done.out, R"("ids": {"dtype": "I32", "shape": [2, 2])");
+  check_holds(done.out, R"("ids":{"dtype":"I32","shape":[2,2])");
 }
 
 TEST_CASE("--output - writes the file to standard output, after what is there") {

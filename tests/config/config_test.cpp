@@ -121,8 +121,7 @@ TEST_CASE("later sources override only the keys that they name, and null takes a
   config.set("threads", "null");
   CHECK(config.routing().top_k == 4);
   CHECK(config.routing().padding_id == 0);
-  check_holds(config.describe(),
-              R"("plugin_dirs": [], "backend_options": {"b": "true", "c": "no"})");
+  check_holds(config.describe(), R"("plugin_dirs":[],"backend_options":{"b":"true","c":"no"})");
   CHECK(config.set("routing.padding_id", "null").routing().padding_id == -1);
 }
 
@@ -165,9 +164,9 @@ TEST_CASE("a description reads back to the same bits, with floats in their short
       with("  routed_scaling_factor: 2.827\ndevice: cuda:1\nthreads: 3\n"
            "backend: [mine, \"/a \\\"b\\\"\\e/c.so\"]\nuses: [token_ids, gate_bias, logits_out]\n"
            "plugin_dirs: /p\nbackend_options: {x: on, y: 'null'}"));
-  check_holds(config.describe(), R"("routed_scaling_factor": 2.827,)");
+  check_holds(config.describe(), R"("routed_scaling_factor":2.827,)");
   check_holds(config.describe(),
-              R"(["hidden_states", "token_ids", "token_to_experts", "logits_out"])");
+              R"(["hidden_states","token_ids","token_to_experts","logits_out"])");
   CHECK(Config().parse(readable_part(config)).describe() == config.describe());
 
   std::mt19937 random(1);
@@ -185,9 +184,8 @@ TEST_CASE("relative paths start at the file that holds them") {
   folder.write("etc/m/config.json", kMixtral + std::string("}"));
   Config config(folder.write("etc/a.yaml", "plugin_dirs: [./p]\nbackend: b/c.so\nmodel: m"));
   const std::string etc = folder.path() / "etc";
-  check_holds(
-      config.add_plugin_dir("/added").describe(),
-      R"("backend": [")" + etc + R"(/b/c.so"], "plugin_dirs": [")" + etc + R"(/p", "/added"])");
+  check_holds(config.add_plugin_dir("/added").describe(),
+              R"("backend":[")" + etc + R"(/b/c.so"],"plugin_dirs":[")" + etc + R"(/p","/added"])");
   CHECK(config.routing().num_experts == 8);
 }
 
@@ -236,7 +234,7 @@ TEST_CASE("a shipped config is found by its name, unless a file has that name") 
 TEST_CASE("exact_gate is a boolean that a description holds only when it is true") {
   Config config;
   CHECK(config.describe().find("exact_gate") == std::string::npos);
-  check_holds(config.parse("exact_gate: yes").describe(), R"("exact_gate": true)");
+  check_holds(config.parse("exact_gate: yes").describe(), R"("exact_gate":true)");
   for (const char* off : {"false", "0", "null"}) {
     config.set("exact_gate", "true").set("exact_gate", off);
     CHECK(config.describe().find("exact_gate") == std::string::npos);

@@ -46,7 +46,7 @@ void check_caught(const Finished& finished, const std::string& words) {
 void check_bit_identical(const std::string& backend) {
   const Finished finished = conformance(backend, {"--cases", "200", "--seed", "100001", "--json"});
   CHECK(finished.exit_code == 0);
-  CHECK(says(finished, R"({"right": true, "bit_identical": true, "ran": 200, "refused": 0,)"));
+  CHECK(says(finished, R"({"right":true,"bit_identical":true,"ran":200,"refused":0,)"));
 }
 
 }  // namespace

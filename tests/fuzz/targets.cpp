@@ -56,8 +56,8 @@ void fuzz_model(std::string_view bytes) {
       continue;
     }
     check_reads_back(description);
-    require(description.starts_with(R"({"config": {"backend": "auto", "plugin_dirs": [], )"
-                                    R"("backend_options": {}, "routing")"),
+    require(description.starts_with(R"({"config":{"backend":"auto","plugin_dirs":[],)"
+                                    R"("backend_options":{},"routing")"),
             "a model set more than the routing", description);
   }
 }

@@ -36,7 +36,7 @@ void check_maps_no_gpu_library(const Config& config) {
   CHECK(Batch(router, kManyTokens).route().back() != Batch::kUnwritten);
   const Gate gate = make_gate(router);
   CHECK(Batch(router, 64, &gate).route().back() != Batch::kUnwritten);
-  check_holds(config.list_backends(false), {R"("name": "cuda")", R"("name": "xpu")"});
+  check_holds(config.list_backends(false), {R"("name":"cuda")", R"("name":"xpu")"});
   const std::string maps = read_file("/proc/self/maps");
   CHECK(maps.find("libmoe_router_cpu_") != std::string::npos);
   for (const char* library : {"libmoe_router_cuda", "libmoe_router_xpu", "libcuda", "libcublas",
@@ -126,7 +126,7 @@ TEST_CASE("tables shorter and longer than this release's both load and route") {
 
 TEST_CASE("a list is tried in order, and what was passed over is told without control codes") {
   const Router router = create("backend: [absent, cannot_run, plain, cpu_generic]");
-  check_holds(router.describe(), {R"("name": "plain")", fake("absent"), "warp drive"});
+  check_holds(router.describe(), {R"("name":"plain")", fake("absent"), "warp drive"});
   try {
     create("backend: [other_abi, cannot_run]");
     FAIL("nothing was refused");
@@ -139,11 +139,11 @@ TEST_CASE("a list is tried in order, and what was passed over is told without co
 TEST_CASE("auto on a CPU prefers cpu_amx, and says why it passed it over") {
   TempDir folder;
   const auto check_generic = [&](const std::string& yaml, const std::string& why) {
-    check_holds(create(yaml, folder.path()).describe(), {R"("name": "cpu_generic")", why});
+    check_holds(create(yaml, folder.path()).describe(), {R"("name":"cpu_generic")", why});
   };
   SUBCASE("that works") {
     install(folder, "plain", "cpu_amx");
-    check_holds(create("", folder.path()).describe(), {R"("isa": "fake")"});
+    check_holds(create("", folder.path()).describe(), {R"("isa":"fake")"});
     check_generic("uses: [packed]", "does not serve packed");
     check_generic("backend_options: {max_isa: scalar}", "the only option is flavour");
     check_not_created("backend_options: {colour: red}", MOER_INVALID_ARGUMENT,
@@ -167,13 +167,13 @@ TEST_CASE("auto on another device opens only the files named for it") {
   install(folder, "plain", "acme_a");
   const std::string path = install(folder, "acme", "acme_b");
   check_holds(create("device: acme:1", folder.path()).describe(),
-              {R"("device": "acme:1")", path, "is for device cpu, but device is acme"});
+              {R"("device":"acme:1")", path, "is for device cpu, but device is acme"});
 }
 
 TEST_CASE("a named backend brings its own device, unless the config states another") {
-  check_holds(create("backend: acme").describe(), {R"("device": "acme")"});
-  check_holds(create("backend: " + fake("acme")).describe(), {R"("device": "acme")"});
-  check_holds(create("backend: [acme_absent, acme]").describe(), {R"("device": "acme")"});
+  check_holds(create("backend: acme").describe(), {R"("device":"acme")"});
+  check_holds(create("backend: " + fake("acme")).describe(), {R"("device":"acme")"});
+  check_holds(create("backend: [acme_absent, acme]").describe(), {R"("device":"acme")"});
   check_not_created("{device: cpu, backend: [acme, plain]}", MOER_INVALID_ARGUMENT,
                     {fake("acme"), "is for device acme, but device is cpu"});
 }
@@ -230,7 +230,7 @@ TEST_CASE("probing the list says which plugins can run, and why the others canno
   // It opens the real GPU plugins too, which the other tests must not find mapped.
   const std::string list =
       in_child([&] { return Config().add_plugin_dir(folder.path()).list_backends(true); });
-  check_holds(list, {good + R"(", "available": true, "device": "cpu", "serves": ["padding_mask"])",
-                     R"("available": false, "device": "cpu", "reason": "this CPU has no)",
-                     R"("name": "cpu_generic")"});
+  check_holds(list, {good + R"(","available":true,"device":"cpu","serves":["padding_mask"])",
+                     R"("available":false,"device":"cpu","reason":"this CPU has no)",
+                     R"("name":"cpu_generic")"});
 }

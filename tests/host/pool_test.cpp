@@ -133,7 +133,7 @@ TEST_CASE("a process that is held to one core defaults to one thread") {
                 pin_this_thread();
                 return std::string(router_with().describe());
               }),
-              {R"("threads": 1,)"});
+              {R"("threads":1,)"});
 }
 
 TEST_CASE("routing goes on when the system refuses a thread") {

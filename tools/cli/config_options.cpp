@@ -11,7 +11,7 @@ namespace {
 // A path may hold characters that mean something in YAML, and names may come as a list.
 std::string backend_as_yaml(const std::string& backend) {
   if (backend.starts_with('[')) return backend;
-  if (backend.find('/') != std::string::npos) return json_text(backend);
+  if (backend.find('/') != std::string::npos) return json_for_yaml(backend);
   return backend.find(',') == std::string::npos ? backend : "[" + backend + "]";
 }
 

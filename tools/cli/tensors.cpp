@@ -86,8 +86,8 @@ StoredTensors open_inputs(const std::string& path) {
   const checkpoint::SafetensorsFile file(path);
   for (const auto& [name, entry] : file.entries()) {
     if (std::ranges::find(known, name) == known.end()) {
-      checkpoint::refuse_file(path, fmt::format("unknown tensor {}; the nearest known name is {}",
-                                                in_quotes(name), nearest(name, known)));
+      refuse_at(path, fmt::format("unknown tensor {}; the nearest known name is {}",
+                                  in_quotes(name), nearest(name, known)));
     }
   }
   StoredTensors inputs;

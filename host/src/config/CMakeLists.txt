@@ -14,8 +14,8 @@ foreach(file ${shipped})
 endforeach()
 configure_file(shipped.cpp.in shipped.cpp @ONLY)
 
-add_library(moer_host_config OBJECT config.cpp json_events.cpp routing_table.cpp scalars.cpp
-            settings.cpp unknown_key.cpp uses.cpp yaml.cpp yaml_text.cpp
+add_library(moer_host_config OBJECT config.cpp routing_table.cpp scalars.cpp
+            settings.cpp unknown_key.cpp uses.cpp yaml.cpp
             ${CMAKE_CURRENT_BINARY_DIR}/shipped.cpp)
 target_include_directories(moer_host_config PUBLIC ../../include PRIVATE ..)
 target_link_libraries(moer_host_config PUBLIC moer_checks moer_text yaml-cpp::yaml-cpp)

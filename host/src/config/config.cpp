@@ -18,7 +18,8 @@ namespace fs = std::filesystem;
 
 std::optional<Model> model_of(const moer_config& config) {
   if (!config.model) {
-    if (config.layer) refuse(config.layer_where, "layer needs a model, and the config names none");
+    if (config.layer)
+      refuse_at(config.layer_where, "layer needs a model, and the config names none");
     return std::nullopt;
   }
   const auto& [origin, json] = *config.model;
@@ -28,7 +29,7 @@ std::optional<Model> model_of(const moer_config& config) {
 moer_routing routing_of(const moer_config& config, const std::optional<Model>& model) {
   const std::string origin = config.origin.empty() ? "config" : config.origin;
   if (!model && config.routing.empty()) {
-    refuse(origin, "no routing settings: wanted a `routing:` block or a `model:`");
+    refuse_at(origin, "no routing settings: wanted a `routing:` block or a `model:`");
   }
   StatedRouting stated = config.routing;
   if (!model) return complete(stated, origin);
@@ -55,14 +56,14 @@ std::string describe_config(const moer_config& config) {
   ResolvedConfig resolved = resolve(config, false);
   const std::optional<Model> model = model_of(config);
   if (model || !config.routing.empty()) add_routing(resolved, config, model);
-  return json_text(
+  return json_for_yaml(
       {{"config", config_json(resolved)}, {"model", model ? model->description : Json()}});
 }
 
 void apply_text(moer_config& config, std::string_view text, const Source& source) {
   const YamlNode document = parse_yaml(text, source.origin);
   if (document.absent())
-    refuse(source.origin.name, "the config is empty, wanted `key: value` lines");
+    refuse_at(source.origin.name, "the config is empty, wanted `key: value` lines");
   apply(config, document, source);
   if (config.origin.empty()) config.origin = source.origin.name;
 }
@@ -73,24 +74,25 @@ void load_shipped(moer_config& config, const std::string& name) {
     if (shipped.name == name) return apply_text(config, shipped.yaml, {{name}, {}});
     names.push_back(shipped.name);
   }
-  refuse(name,
-         "cannot read it: No such file or directory. The shipped configs are " + joined(names));
+  refuse_at(name,
+            "cannot read it: No such file or directory. The shipped configs are " + joined(names));
 }
 
 // A downloaded config.json may hold anything, and in a hub's cache its real name is a hash.
 // So the name alone decides what a file may do.
 void load(moer_config& config, const fs::path& path) {
   const std::string extension = lower_case(path.extension().string());
-  std::error_code unreadable;  // read_text says why
+  std::error_code unreadable;  // read_bytes says why
   if (extension == ".json" || fs::is_directory(path, unreadable)) {
     return set_model(config, path, "model");
   }
   const bool is_yaml = extension == ".yaml" || extension == ".yml";
-  if (!is_yaml && !path.has_parent_path() && !fs::exists(fs::symlink_status(path, unreadable))) {
+  if (!is_yaml && !path.has_parent_path() && !is_there(path)) {
     return load_shipped(config, path);
   }
-  std::string text = read_text(path, is_yaml ? kMaxYamlBytes : kMaxModelConfigBytes);
-  if (!is_yaml && trimmed(text).starts_with('{')) {
+  std::string text = read_bytes(path, is_yaml ? kMaxYamlBytes : kMaxModelConfigBytes);
+  const size_t first = text.find_first_not_of("\xEF\xBB\xBF \t\r\n");
+  if (!is_yaml && first != std::string::npos && text[first] == '{') {
     config.model = ModelSource{path, std::move(text)};
     return;
   }
@@ -163,7 +165,7 @@ moer_status moer_config_parse(moer_config* config, const char* yaml, uint64_t si
   return change(config, error, [&](moer_config& next) {
     const char* name = origin == nullptr ? "config" : origin;
     const Origin named{name};
-    apply_text(next, decode_text(bounded(yaml, size, kMaxYamlBytes, name), name), {named, {}});
+    apply_text(next, bounded(yaml, size, kMaxYamlBytes, name), {named, {}});
   });
 }
 
@@ -194,7 +196,7 @@ moer_status moer_config_add_plugin_dir(moer_config* config, const char* path, mo
   // Not through `change`, whose copy would make many calls quadratic.
   return kit::guarded(error, [&] {
     moer_config& changed = required(config, "config");
-    if (required(path, "path") == '\0') refuse("plugin folder", "the path is empty");
+    if (required(path, "path") == '\0') refuse_at("plugin folder", "the path is empty");
     changed.added_plugin_dirs.push_back(std::filesystem::absolute(path));
   });
 }
@@ -204,8 +206,8 @@ moer_status moer_config_routing(const moer_config* config, moer_routing* routing
   return kit::guarded(error, [&] {
     const uint64_t size = required(routing, "routing").struct_size;
     if (size <= sizeof(uint64_t) || size > kit::kMaxStructSize) {
-      refuse("moer_routing",
-             fmt::format("struct_size is {}, wanted {}", size, sizeof(moer_routing)));
+      refuse_at("moer_routing",
+                fmt::format("struct_size is {}, wanted {}", size, sizeof(moer_routing)));
     }
     kit::fill(*routing, resolve(required(config, "config")).routing);
   });

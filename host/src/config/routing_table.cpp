@@ -60,7 +60,7 @@ bool applies(const Setting& setting, moer_routing routing) {
 void check_rules(const moer_routing& routing, const StatedRouting& stated) {
   const auto need = [&](bool holds, std::string_view key, std::string_view value,
                         std::string_view what) {
-    if (!holds) refuse(stated.at(key).where, fmt::format("{} {} needs {}", key, value, what));
+    if (!holds) refuse_at(stated.at(key).where, fmt::format("{} {} needs {}", key, value, what));
   };
   if (routing.bias_target == MOER_BIAS_ON_LOGITS) {
     need(routing.use_correction_bias != 0, "bias_target", "logits", "use_correction_bias: true");
@@ -97,7 +97,7 @@ void check_counts(const moer_routing& routing, const StatedRouting& stated) {
   const auto fail = [&](std::initializer_list<std::string_view> keys, const std::string& reason) {
     const auto* key = std::find_if(keys.begin(), keys.end() - 1,
                                    [&](auto name) { return stated.contains(name); });
-    refuse(stated.at(*key).where, reason);
+    refuse_at(stated.at(*key).where, reason);
   };
   const int experts = routing.num_experts;
   const int groups = routing.num_expert_group;
@@ -140,7 +140,7 @@ std::vector<std::string_view> routing_keys() {
 void state(StatedRouting& stated, const YamlNode& entry, const std::string& where) {
   const auto* setting = std::find_if(kSettings.begin(), kSettings.end(),
                                      [&](const Setting& row) { return row.key == entry.key; });
-  if (setting == kSettings.end()) refuse(where, "unknown routing key " + in_quotes(entry.key));
+  if (setting == kSettings.end()) refuse_at(where, "unknown routing key " + in_quotes(entry.key));
   if (entry.kind == YamlNode::Kind::kNull) {
     stated.erase(setting->key);
     return;
@@ -149,8 +149,8 @@ void state(StatedRouting& stated, const YamlNode& entry, const std::string& wher
   const std::optional<double> value = parse(*setting, trimmed(entry.text));
   if (!value || !setting->allows(*value)) {
     const bool number = setting->type == Type::kInteger || setting->type == Type::kReal;
-    refuse(where, fmt::format("{} is {}, wanted {}{}", entry.key, describe(entry), wanted(*setting),
-                              number ? number_hint(entry.text) : ""));
+    refuse_at(where, fmt::format("{} is {}, wanted {}{}", entry.key, describe(entry),
+                                 wanted(*setting), number ? number_hint(entry.text) : ""));
   }
   stated[setting->key] = {*value, where};
 }
@@ -166,11 +166,11 @@ StatedRouting state_all(const moer_routing& routing, const std::string& where) {
     if (setting.allows(value) || (value == 0 && setting.rule == Default::kDerived)) {
       stated[setting.key] = {value, where};
     } else if (value != 0 || setting.rule == Default::kFixed) {
-      refuse(where,
-             fmt::format("{} is {}, wanted {}", setting.key,
-                         setting.type == Type::kReal ? fmt::to_string(routing.*setting.real)
-                                                     : std::to_string(routing.*setting.integer),
-                         wanted(setting)));
+      refuse_at(where,
+                fmt::format("{} is {}, wanted {}", setting.key,
+                            setting.type == Type::kReal ? fmt::to_string(routing.*setting.real)
+                                                        : std::to_string(routing.*setting.integer),
+                            wanted(setting)));
     }
   }
   return stated;
@@ -187,7 +187,7 @@ moer_routing complete(const StatedRouting& stated, const std::string& where) {
       missing.push_back(fmt::format("{} ({})", setting.key, wanted(setting)));
     }
   }
-  if (!missing.empty()) refuse(where, "routing is missing " + joined(missing));
+  if (!missing.empty()) refuse_at(where, "routing is missing " + joined(missing));
   if (routing.num_physical_experts == 0) routing.num_physical_experts = routing.num_experts;
   if (routing.scoring_func == MOER_SCORING_SPARSEMIXER && !stated.contains("jitter_epsilon")) {
     routing.jitter_epsilon = kPhiJitterEpsilon;

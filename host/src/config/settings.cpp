@@ -30,7 +30,7 @@ struct Entry {
   [[nodiscard]] bool is_null() const { return node.kind == Kind::kNull; }
 
   [[noreturn]] void wanted(std::string_view what) const {
-    refuse(where(), fmt::format("{} is {}, wanted {}", name, describe(node), what));
+    refuse_at(where(), fmt::format("{} is {}, wanted {}", name, describe(node), what));
   }
 
   [[nodiscard]] std::string text(std::string_view what) const {
@@ -58,9 +58,10 @@ struct Entry {
 
   [[nodiscard]] fs::path code_path() const {
     if (source.may_load_code) return path();
-    refuse(where(), fmt::format("{} names code to load, which only a file whose name ends in .yaml "
-                                "or .yml may do",
-                                name));
+    refuse_at(where(),
+              fmt::format("{} names code to load, which only a file whose name ends in .yaml "
+                          "or .yml may do",
+                          name));
   }
 
   // A list's items. One scalar is a list of one.
@@ -107,12 +108,12 @@ void read_device(moer_config& config, const Entry& entry) {
 void read_backend(moer_config& config, const Entry& entry) {
   constexpr std::string_view kWanted = "auto, a name, a path, or a list of names and paths";
   const std::vector<Entry> items = entry.items();
-  if (items.empty() && !entry.is_null()) refuse(entry.where(), "backend names none; write auto");
+  if (items.empty() && !entry.is_null()) refuse_at(entry.where(), "backend names none; write auto");
   config.plain.backends.clear();
   for (const Entry& item : items) {
     const std::string text = item.text(kWanted);
     if (lower_case(text) == "auto") {
-      if (items.size() > 1) refuse(item.where(), "backend lists auto, which must stand alone");
+      if (items.size() > 1) refuse_at(item.where(), "backend lists auto, which must stand alone");
     } else if (text.find('/') != std::string::npos || text.ends_with(".so")) {
       config.plain.backends.push_back(item.code_path());
     } else {
@@ -140,7 +141,7 @@ void read_backend_options(moer_config& config, const Entry& entry) {
       config.backend_options.erase(node.key);
       continue;
     }
-    if (!is_name(node.key)) refuse(option.where(), in_quotes(node.key) + " is no option's name");
+    if (!is_name(node.key)) refuse_at(option.where(), in_quotes(node.key) + " is no option's name");
     if (node.kind != Kind::kScalar) option.wanted("one word, number or boolean");
     const std::optional<bool> flag = node.quoted ? std::nullopt : parse_boolean(node.text);
     config.backend_options[node.key] = flag ? fmt::format("{}", *flag) : node.text;
@@ -283,7 +284,7 @@ void apply(moer_config& config, const YamlNode& document, const Source& source) 
 void apply_one(moer_config& config, std::string_view key, std::string_view value) {
   const Source source{{"setting " + in_quotes(fmt::format("{}={}", key, value)), false}, {}};
   check_size(key.size() + value.size(), kMaxYamlBytes, source.origin.name);
-  YamlNode node = parse_yaml(decode_text(value, source.origin.name), source.origin);
+  YamlNode node = parse_yaml(value, source.origin);
   const size_t dot = key.find('.');
   if (dot != std::string_view::npos) node = map_of(key.substr(dot + 1), std::move(node));
   apply(config, map_of(key.substr(0, dot), std::move(node)), source);
@@ -292,7 +293,7 @@ void apply_one(moer_config& config, std::string_view key, std::string_view value
 void set_model(moer_config& config, const fs::path& path, const std::string& where) {
   std::error_code failure;
   if (!fs::exists(fs::status(path, failure))) {
-    refuse(where, fmt::format("cannot read {}: {}", path.string(), failure.message()));
+    refuse_at(where, fmt::format("cannot read {}: {}", path.string(), failure.message()));
   }
   config.model = ModelSource{fs::absolute(path), std::nullopt};
 }

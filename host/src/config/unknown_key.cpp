@@ -82,7 +82,7 @@ std::string cure(const YamlNode& entry, std::span<const std::string_view> known)
 
 void refuse_unknown_key(const YamlNode& entry, std::span<const std::string_view> known,
                         const std::string& where) {
-  refuse(where, fmt::format("unknown key {}; {}", in_quotes(entry.key), cure(entry, known)));
+  refuse_at(where, fmt::format("unknown key {}; {}", in_quotes(entry.key), cure(entry, known)));
 }
 
 }  // namespace moe_router::config

@@ -11,15 +11,16 @@ namespace moe_router {
 moer_uses config::parse_use(std::string_view name, const std::string& where) {
   if (const moer_uses bit = kit::use_named(name); bit != 0) return bit;
   if (name == "logits") {
-    refuse(where,
-           "uses lists logits, which a call may always pass: leave it out, or write logits_out to "
-           "receive the gate's logits");
+    refuse_at(
+        where,
+        "uses lists logits, which a call may always pass: leave it out, or write logits_out to "
+        "receive the gate's logits");
   }
   if (name == "correction_bias") {
-    refuse(where, "uses lists correction_bias, which routing.use_correction_bias decides");
+    refuse_at(where, "uses lists correction_bias, which routing.use_correction_bias decides");
   }
-  refuse(where, fmt::format("uses lists {}, wanted any of {}", in_quotes(name),
-                            joined(kit::names_of_uses(kit::kKnown.uses))));
+  refuse_at(where, fmt::format("uses lists {}, wanted any of {}", in_quotes(name),
+                               joined(kit::names_of_uses(kit::kKnown.uses))));
 }
 
 void config::check_uses(moer_uses uses, const moer_routing& routing) {

@@ -7,10 +7,8 @@
 
 #include <map>
 #include <sstream>
+#include <utility>
 
-#include "config/json_events.hpp"
-#include "config/yaml_text.hpp"
-#include "moe_router/kit/error.hpp"
 #include "text/text.hpp"
 
 namespace moe_router::config {
@@ -21,7 +19,7 @@ using Kind = YamlNode::Kind;
 // Counts as it builds, so a document is refused as soon as it passes a limit.
 class TreeBuilder final : public YAML::EventHandler {
  public:
-  TreeBuilder(std::string_view text, const Origin& origin) : text_(text), origin_(origin) {}
+  explicit TreeBuilder(const Origin& origin) : origin_(origin) {}
 
   YamlNode take_root() { return std::move(root_); }
 
@@ -34,12 +32,12 @@ class TreeBuilder final : public YAML::EventHandler {
   void OnDocumentEnd() override {}
 
   void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override {
-    YamlNode node = make(spells_null(mark) ? Kind::kNull : Kind::kEmpty, mark);
-    close(std::move(node), anchor);
+    close(make(is_left_empty(mark) ? Kind::kEmpty : Kind::kNull, mark), anchor);
   }
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& value) override {
     YamlNode node = make(Kind::kScalar, mark, tag);
+    last_column_ = mark.column;
     node.text = value;
     node.quoted = tag == "!" || tag.ends_with(":str");
     if (value.find('\0') != std::string::npos) {
@@ -56,12 +54,12 @@ class TreeBuilder final : public YAML::EventHandler {
     attach(std::move(copy));
   }
   void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
-                       YAML::EmitterStyle::value /*style*/) override {
-    open(make(Kind::kList, mark, tag), anchor);
+                       YAML::EmitterStyle::value style) override {
+    open(make(Kind::kList, mark, tag), anchor, style);
   }
   void OnMapStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
-                  YAML::EmitterStyle::value /*style*/) override {
-    open(make(Kind::kMap, mark, tag), anchor);
+                  YAML::EmitterStyle::value style) override {
+    open(make(Kind::kMap, mark, tag), anchor, style);
   }
   void OnSequenceEnd() override { close_collection(); }
   void OnMapEnd() override { close_collection(); }
@@ -70,16 +68,18 @@ class TreeBuilder final : public YAML::EventHandler {
   struct Collection {
     YamlNode node;
     YAML::anchor_t anchor;
+    bool is_block_map;
   };
   using KeyLines = std::map<std::string, int>;
 
   [[noreturn]] void fail(int line, std::string_view reason) const {
-    refuse(origin_.at(line), reason);
+    refuse_at(origin_.at(line), reason);
   }
 
-  [[nodiscard]] bool spells_null(const YAML::Mark& mark) const {
-    const std::string word = lower_case(text_.substr(std::min<size_t>(mark.pos, text_.size()), 4));
-    return word == "null" || word.starts_with('~');
+  // Where a key has no value, the mark is that of the next key or of the end, so it is not
+  // indented.
+  [[nodiscard]] bool is_left_empty(const YAML::Mark& mark) const {
+    return !open_.empty() && open_.back().is_block_map && mark.column <= last_column_;
   }
 
   [[nodiscard]] YamlNode make(Kind kind, const YAML::Mark& mark,
@@ -113,9 +113,10 @@ class TreeBuilder final : public YAML::EventHandler {
     for (const YamlNode& child : tree.children) count(child, depth + 1, line);
   }
 
-  void open(YamlNode node, YAML::anchor_t anchor) {
+  void open(YamlNode node, YAML::anchor_t anchor, YAML::EmitterStyle::value style) {
     check_depth(open_.size() + 1, node.line);
-    open_.push_back({std::move(node), anchor});
+    const bool block_map = node.kind == Kind::kMap && style == YAML::EmitterStyle::Block;
+    open_.push_back({std::move(node), anchor, block_map});
   }
 
   void close_collection() {
@@ -182,7 +183,6 @@ class TreeBuilder final : public YAML::EventHandler {
     }
   }
 
-  std::string_view text_;
   const Origin& origin_;
   YamlNode root_;
   std::vector<Collection> open_;
@@ -190,7 +190,30 @@ class TreeBuilder final : public YAML::EventHandler {
   size_t nodes_ = 0;
   size_t bytes_ = 0;
   int last_document_ = -1;
+  int last_column_ = 0;  // of the last scalar, such as a key
 };
+
+// yaml-cpp reads a tab-indented key as one of the outer map, or blames another line.
+void refuse_tab_indents(std::string_view bytes, const Origin& origin) {
+  int line = 1;
+  bool in_indent = true;
+  bool has_tab = false;
+  bool is_first = true;
+  for (const unsigned char byte : bytes) {
+    if (byte == 0 || byte > '~' || byte == ' ' || byte == '\r') continue;  // as in UTF-16, or a BOM
+    if (byte == '\n') {
+      ++line;
+      in_indent = true;
+      has_tab = false;
+    } else if (byte == '\t') {
+      has_tab = true;
+    } else if (std::exchange(is_first, false) && byte == '{') {
+      return;  // between braces indentation means nothing, and editors indent JSON with tabs
+    } else if (std::exchange(in_indent, false) && has_tab && byte != '#') {
+      refuse_at(origin.at(line), "the line is indented with a tab; YAML wants spaces");
+    }
+  }
+}
 
 }  // namespace
 
@@ -198,14 +221,15 @@ std::string Origin::at(int line) const {
   return has_lines ? fmt::format("{}:{}", name, line) : name;
 }
 
-void refuse(std::string_view where, std::string_view reason) {
-  throw Error(MOER_INVALID_ARGUMENT, printable(fmt::format("{}: {}", where, reason)));
-}
-
-YamlNode parse_yaml(std::string_view text, const Origin& origin) {
-  const std::string yaml = prepare_yaml(text, origin);
-  TreeBuilder builder(yaml, origin);
-  if (send_json_events(yaml, builder)) return builder.take_root();
+YamlNode parse_yaml(std::string_view bytes, const Origin& origin) {
+  std::string yaml(bytes);
+  // yaml-cpp 0.7 would carry a comment on past a lone CR. In UTF-16 that byte can be half a letter.
+  const size_t narrow = yaml.find('\0') == std::string::npos ? yaml.size() : 0;
+  for (size_t at = 0; at < narrow; ++at) {
+    if (yaml[at] == '\r' && yaml[at + 1] != '\n') yaml[at] = '\n';
+  }
+  refuse_tab_indents(yaml, origin);
+  TreeBuilder builder(origin);
   std::istringstream stream(yaml);
   try {
     YAML::Parser parser(stream);
@@ -213,10 +237,10 @@ YamlNode parse_yaml(std::string_view text, const Origin& origin) {
     }
   } catch (const YAML::Exception& failure) {
     const bool colon = failure.msg == YAML::ErrorMsg::MAP_VALUE;
-    refuse_syntax(yaml, origin, std::max(failure.mark.line, 0) + 1,
-                  colon ? "a ':' out of place; check the indentation, and that a space follows "
-                          "the ':' on the line above"
-                        : failure.msg.substr(0, 200));
+    refuse_at(origin.at(std::max(failure.mark.line, 0) + 1),
+              "not valid YAML: " + (colon ? "a ':' out of place; check the indentation, and that a "
+                                            "plain space follows the ':' on the line above"
+                                          : failure.msg.substr(0, 200)));
   }
   return builder.take_root();
 }

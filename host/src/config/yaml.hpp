@@ -35,11 +35,9 @@ struct Origin {
   [[nodiscard]] std::string at(int line) const;
 };
 
-// Throws an Error that reads "where: reason".
-[[noreturn]] void refuse(std::string_view where, std::string_view reason);
-
-// Parses the one document in decoded text. A map's keys are scalars, and none is repeated.
-YamlNode parse_yaml(std::string_view text, const Origin& origin);
+// Parses the one document in UTF-8, UTF-16 or UTF-32. A map's keys are scalars, and none is
+// repeated.
+YamlNode parse_yaml(std::string_view bytes, const Origin& origin);
 
 // What a message says was found: the scalar in quotes, or "a list".
 std::string describe(const YamlNode& node);

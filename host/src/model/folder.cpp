@@ -4,7 +4,6 @@
 
 #include <set>
 
-#include "moe_router/kit/error.hpp"
 #include "text/text.hpp"
 
 namespace moe_router::model {
@@ -14,19 +13,9 @@ namespace fs = std::filesystem;
 
 constexpr size_t kMaxRefBytes = 1024;
 
-// A broken link counts, so that the error names it.
-bool is_there(const fs::path& path) {
-  std::error_code absent;
-  return exists(symlink_status(path, absent));
-}
-
 fs::path config_in(const fs::path& folder) {
   const bool mistral = !is_there(folder / "config.json") && is_there(folder / "params.json");
   return folder / (mistral ? "params.json" : "config.json");
-}
-
-[[noreturn]] void refuse(const fs::path& path, std::string_view reason) {
-  throw Error(MOER_INVALID_ARGUMENT, printable(fmt::format("{}: {}", path.string(), reason)));
 }
 
 // The revision that `main` names, as the hub's client would take, or else the only one.
@@ -39,20 +28,20 @@ ConfigFiles config_in_cache(const fs::path& cache) {
   }
   const std::string found = revisions.empty() ? "none" : joined(revisions);
   if (const fs::path ref = cache / "refs/main"; is_there(ref)) {
-    const std::string revision(trimmed(read_text(ref, kMaxRefBytes)));
+    const std::string revision(trimmed(read_bytes(ref, kMaxRefBytes)));
     if (revisions.contains(revision)) return {config_in(snapshots / revision), ref};
-    refuse(ref, fmt::format("names the revision {}, and the snapshots here are: {}",
-                            in_quotes(revision), found));
+    refuse_at(ref, fmt::format("names the revision {}, and the snapshots here are: {}",
+                               in_quotes(revision), found));
   }
   if (revisions.size() == 1) return {config_in(snapshots / *revisions.begin())};
-  refuse(snapshots, "no refs/main says which to read, so give the folder of one of: " + found);
+  refuse_at(snapshots, "no refs/main says which to read, so give the folder of one of: " + found);
 }
 
 }  // namespace
 
 ConfigFiles find_config(const fs::path& file_or_folder) {
   const fs::path path = absolute(file_or_folder);
-  std::error_code unknown;  // read_text says what is wrong with the path
+  std::error_code unknown;  // read_bytes says what is wrong with the path
   if (!is_directory(path, unknown)) return {path};
   if (is_there(config_in(path))) return {config_in(path)};
   if (is_directory(path / "snapshots", unknown)) return config_in_cache(path);

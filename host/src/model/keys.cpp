@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "moe_router/kit/error.hpp"
+#include "text/json.hpp"
 #include "text/text.hpp"
 
 namespace moe_router::model {
@@ -46,20 +47,13 @@ std::string strict_json(std::string_view text, const std::string& origin) {
     }
     if (first == '}' || first == ']') --depth;
     if ((first == '{' || first == '[') && ++depth > kMaxDepth) {
-      throw Error(MOER_INVALID_ARGUMENT,
-                  fmt::format("{}: nested more than {} deep", origin, kMaxDepth));
+      refuse_at(origin, fmt::format("nested more than {} deep", kMaxDepth));
     }
     const size_t end = first == '"' ? end_of_string(text, at) : at + 1;
     strict.append(text.substr(at, end - at));
     at = end;
   }
   return strict;
-}
-
-// The library's message, without its exception id and without the input that it echoes.
-std::string parser_complaint(std::string_view what) {
-  what.remove_prefix(what.find("] ") + 2);
-  return printable(what.substr(0, std::min<size_t>(what.find("; last read"), 200)));
 }
 
 const json* member(const json* object, std::string_view dotted) {
@@ -124,13 +118,9 @@ Keys Keys::parse(std::string_view text, const std::string& origin) {
   try {
     root = std::make_shared<const json>(json::parse(strict_json(text, origin)));
   } catch (const json::exception& error) {
-    throw Error(MOER_INVALID_ARGUMENT,
-                fmt::format("{}: not valid JSON: {}", origin, parser_complaint(error.what())));
+    refuse_at(origin, json_complaint(error));
   }
-  if (!root->is_object()) {
-    throw Error(MOER_INVALID_ARGUMENT,
-                fmt::format("{}: holds {}, wanted a JSON object", origin, show(*root)));
-  }
+  if (!root->is_object()) refuse_at(origin, "holds " + show(*root) + ", wanted a JSON object");
   return {root, origin, ""};
 }
 

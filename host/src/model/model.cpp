@@ -64,12 +64,12 @@ Model from_text(std::string_view text, const std::string& origin, std::optional<
 
 Model parse_model(std::string_view json, const std::string& origin, std::optional<int64_t> layer) {
   check_size(json.size(), kMaxModelConfigBytes, origin);
-  return from_text(decode_text(json, origin), origin, layer, "");
+  return from_text(json, printable(origin), layer, "");
 }
 
 Model read_model(const std::filesystem::path& file_or_folder, std::optional<int64_t> layer) {
   const ConfigFiles files = find_config(file_or_folder);
-  Model model = from_text(read_text(files.config, kMaxModelConfigBytes),
+  Model model = from_text(read_bytes(files.config, kMaxModelConfigBytes),
                           printable(files.config.string()), layer, files.config.parent_path());
   model.description["files"].push_back(files.config);
   if (!files.ref.empty()) model.description["files"].push_back(files.ref);

@@ -7,7 +7,7 @@
 #include <cerrno>
 #include <system_error>
 
-#include "checkpoint/header.hpp"
+#include "text/text.hpp"
 
 namespace moe_router::checkpoint {
 
@@ -30,7 +30,7 @@ File::~File() { close(descriptor_); }
 uint64_t File::size() const {
   struct stat status {};
   if (fstat(descriptor_, &status) != 0) fail();
-  if (!S_ISREG(status.st_mode)) refuse_file(name_, "is a folder, pipe or device, wanted a file");
+  if (!S_ISREG(status.st_mode)) refuse_at(name_, "is a folder, pipe or device, wanted a file");
   return status.st_size;
 }
 
@@ -38,7 +38,7 @@ void File::read(uint64_t offset, std::span<std::byte> bytes) const {
   while (!bytes.empty()) {
     const ssize_t done = TEMP_FAILURE_RETRY(pread(descriptor_, bytes.data(), bytes.size(), offset));
     if (done < 0) fail();
-    if (done == 0) refuse_file(name_, "the file was truncated while it was read");
+    if (done == 0) refuse_at(name_, "the file was truncated while it was read");
     bytes = bytes.subspan(done);
     offset += done;
   }
@@ -58,7 +58,7 @@ void File::flush_to_disk() const {
 
 void File::fail() const {
   const std::string cause = std::generic_category().message(errno);
-  refuse_file(name_, (for_writing_ ? "cannot write it: " : "cannot read it: ") + cause);
+  refuse_at(name_, (for_writing_ ? "cannot write it: " : "cannot read it: ") + cause);
 }
 
 }  // namespace moe_router::checkpoint

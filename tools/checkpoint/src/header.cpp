@@ -7,7 +7,6 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "moe_router/kit/error.hpp"
 #include "moe_router/kit/floats.hpp"
 #include "text/text.hpp"
 
@@ -83,7 +82,7 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
   bool binary(nlohmann::json::binary_t& /*value*/) override { return unexpected("binary data"); }
   bool parse_error(size_t position, const std::string& /*token*/,
                    const nlohmann::json::exception& /*failure*/) override {
-    refuse_file(origin_, fmt::format("the header is not valid JSON at its byte {}", position));
+    refuse_at(origin_, fmt::format("the header is not valid JSON at its byte {}", position));
   }
 
  private:
@@ -92,16 +91,16 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
   [[nodiscard]] bool in_metadata() const { return name_ == "__metadata__"; }
 
   [[noreturn]] void fail(std::string_view reason) const {
-    refuse_file(origin_, fmt::format("tensor {} {}", in_quotes(name_), reason));
+    refuse_at(origin_, fmt::format("tensor {} {}", in_quotes(name_), reason));
   }
 
   [[nodiscard]] bool unexpected(std::string_view found) const {
     if (skipping_) return true;
     if (depth_ == kOutside) {
-      refuse_file(origin_, fmt::format("the header is {}, wanted a JSON object", found));
+      refuse_at(origin_, fmt::format("the header is {}, wanted a JSON object", found));
     }
     if (in_metadata()) {
-      refuse_file(origin_, fmt::format("__metadata__ holds {}, wanted named strings", found));
+      refuse_at(origin_, fmt::format("__metadata__ holds {}, wanted named strings", found));
     }
     if (field_.empty()) fail(fmt::format("is {}, wanted dtype, shape and data_offsets", found));
     fail(fmt::format("has {} in {}, wanted {}", found, field_,
@@ -145,26 +144,22 @@ void check_layout(const TensorEntries& entries, uint64_t data_size, const std::s
   uint64_t filled = 0;
   for (const auto& [begin, end, name] : spans) {
     if (end > data_size) {
-      refuse_file(origin, fmt::format("the file is truncated: tensor {} ends at byte {} of {}",
-                                      in_quotes(name), end, data_size));
+      refuse_at(origin, fmt::format("the file is truncated: tensor {} ends at byte {} of {}",
+                                    in_quotes(name), end, data_size));
     }
     if (begin != filled) {
-      refuse_file(origin, fmt::format("tensor {} begins at byte {}, wanted {}: tensors may not "
-                                      "overlap or leave gaps",
-                                      in_quotes(name), begin, filled));
+      refuse_at(origin, fmt::format("tensor {} begins at byte {}, wanted {}: tensors may not "
+                                    "overlap or leave gaps",
+                                    in_quotes(name), begin, filled));
     }
     filled = end;
   }
   if (filled != data_size) {
-    refuse_file(origin, fmt::format("{} bytes follow the last tensor", data_size - filled));
+    refuse_at(origin, fmt::format("{} bytes follow the last tensor", data_size - filled));
   }
 }
 
 }  // namespace
-
-void refuse_file(const std::string& origin, std::string_view reason) {
-  throw Error(MOER_INVALID_ARGUMENT, fmt::format("{}: {}", printable(origin), reason));
-}
 
 TensorEntries parse_header(std::string_view json, uint64_t data_size, const std::string& origin) {
   HeaderReader reader(origin);

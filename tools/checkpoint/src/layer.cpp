@@ -7,8 +7,9 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/safetensors.hpp"
+#include "moe_router/kit/dtypes.hpp"
 #include "moe_router/kit/error.hpp"
-#include "moe_router/kit/floats.hpp"
+#include "moe_router/kit/view.hpp"
 #include "text/text.hpp"
 
 namespace moe_router::checkpoint {
@@ -80,14 +81,10 @@ Tensor transposed(const Tensor& tensor) {
 
 // In f32, so that the product loses next to nothing.
 Tensor scaled(const Tensor& tensor, float factor) {
-  const size_t size = kit::size_of(tensor.dtype);
   Tensor result = zeros(MOER_F32, tensor.shape);
-  for (size_t at = 0; at < tensor.bytes.size() / size; ++at) {
-    uint32_t bits = 0;
-    std::memcpy(&bits, &tensor.bytes[at * size], size);
-    const float value = factor * (tensor.dtype == MOER_F32    ? kit::float_of(bits)
-                                  : tensor.dtype == MOER_BF16 ? kit::from_bf16(bits)
-                                                              : kit::from_f16(bits));
+  const kit::View from{const_cast<std::byte*>(tensor.bytes.data()), 1, tensor.dtype};
+  for (size_t at = 0; at < result.bytes.size() / sizeof(float); ++at) {
+    const float value = factor * from.number(static_cast<int64_t>(at));
     std::memcpy(&result.bytes[at * sizeof(value)], &value, sizeof(value));
   }
   return result;
@@ -101,9 +98,7 @@ float scale_gate(std::string_view described_config, StoredTensors& tensors) {
   if (factor == 1 || !tensors.contains(kGate)) return 1;
   for (auto& [role, tensor] : tensors) {
     // Any other type is left for the host to refuse.
-    const bool is_float =
-        tensor.dtype == MOER_F32 || tensor.dtype == MOER_BF16 || tensor.dtype == MOER_F16;
-    if (!is_float || (role != kGate && role != "gate_bias")) continue;
+    if (!kit::holds(kit::kFloat, tensor.dtype) || (role != kGate && role != "gate_bias")) continue;
     tensor.dtype = MOER_F32;
     tensor.read = [read = tensor.read, factor] { return scaled(read(), factor); };
   }
@@ -165,14 +160,13 @@ std::string Layer::find(const TensorFiles& files, const std::string& role) const
   if (role == kGate) refuse_quantizer_tensors(files, endings);
   const auto names = names_ending(files, endings);
   if (names.empty()) {
-    refuse_file(folder_->path(),
-                fmt::format("holds no {} for layer {}: no tensor's name ends in {}", role, number_,
-                            joined(endings, " or ")));
+    refuse_at(folder_->path(), fmt::format("holds no {} for layer {}: no tensor's name ends in {}",
+                                           role, number_, joined(endings, " or ")));
   }
   if (names.size() > 1) {
-    refuse_file(folder_->path(),
-                fmt::format("both {} and {} could be the {} of layer {}", in_quotes(names[0]),
-                            in_quotes(names[1]), role, number_));
+    refuse_at(folder_->path(),
+              fmt::format("both {} and {} could be the {} of layer {}", in_quotes(names[0]),
+                          in_quotes(names[1]), role, number_));
   }
   return names.front();
 }
@@ -182,21 +176,20 @@ StoredTensor Layer::open_one(const TensorFiles& files, const std::string& role) 
   const std::filesystem::path& path = files.at(name);
   const SafetensorsFile file(path);
   if (!file.entries().contains(name)) {
-    refuse_file(path, fmt::format("holds no {}, though the index says so", in_quotes(name)));
+    refuse_at(path, fmt::format("holds no {}, though the index says so", in_quotes(name)));
   }
   const TensorEntry& entry = file.entries().at(name);
   const auto check_shape = [&](const Shape& wanted) {
     if (entry.shape == wanted) return;
-    refuse_file(path, fmt::format("{} has shape {}, and the config wants {}", in_quotes(name),
-                                  shape_text(entry.shape), shape_text(wanted)));
+    refuse_at(path, fmt::format("{} has shape {}, and the config wants {}", in_quotes(name),
+                                shape_text(entry.shape), shape_text(wanted)));
   };
   const auto is_stored_as = [&](const char* form) {
     return has(form) && !names_ending({{name, path}}, endings_.at(form)).empty();
   };
 
   if (role == kGate) {
-    if (entry.dtype != "F32" && entry.dtype != "BF16" && entry.dtype != "F16" &&
-        entry.dtype != "F64") {
+    if (!kit::holds(kit::kFloat, dtype_named(entry.dtype).value_or(0)) && entry.dtype != "F64") {
       refuse_quantized(path,
                        fmt::format("{} has type {}", in_quotes(name), in_quotes(entry.dtype)));
     }

@@ -3,9 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
+#include <optional>
 
 #include "checkpoint/safetensors.hpp"
+#include "text/json.hpp"
 #include "text/text.hpp"
 
 namespace moe_router::checkpoint {
@@ -39,85 +40,39 @@ struct Index {
   std::set<std::string> shards;
 };
 
-// Keeps only the wanted entries of "weight_map", since a whole index is large.
-class IndexReader final : public json::json_sax_t {
- public:
-  IndexReader(fs::path folder, fs::path index, const Parts& parts)
-      : folder_(std::move(folder)), index_(std::move(index)), parts_(parts) {}
-
-  Index read() && {
-    json::sax_parse(read_text(index_, kMaxIndexBytes), this);
-    if (!saw_map_) refuse_file(index_, "has no weight_map");
-    return std::move(found_);
-  }
-
-  bool key(std::string& name) override {
-    key_ = name;
-    return true;
-  }
-  bool start_object(size_t /*size*/) override {
-    if (depth_ == 1 && key_ == "weight_map") {
-      in_map_ = saw_map_ = true;
-      ++depth_;
-      return true;
+// A whole index is large, so the parser keeps none of it.
+Index read_index(const fs::path& folder, const fs::path& path, const Parts& parts) {
+  using Event = json::parse_event_t;
+  std::optional<Index> index;
+  std::string section;
+  std::string name;
+  const auto visit = [&](int depth, Event event, const json& parsed) {
+    if (depth > kMaxIndexDepth)
+      refuse_at(path, fmt::format("nested more than {} deep", kMaxIndexDepth));
+    if (event == Event::key) {
+      parsed.get_to(depth == 1 ? section : name);
+    } else if (section == "weight_map" && depth == 1 && event == Event::object_start) {
+      index.emplace();
+    } else if (section == "weight_map" && depth == 2 && index) {
+      if (!parsed.is_string()) refuse_at(path, "gives no file name for " + in_quotes(name));
+      const auto& file = parsed.get_ref<const std::string&>();
+      index->shards.insert(file);
+      if (!holds_any(name, parts)) return false;
+      if (!stays_inside(file)) {
+        refuse_at(path, fmt::format("puts {} in {}, wanted the name of a file in its own folder",
+                                    in_quotes(name), in_quotes(file)));
+      }
+      index->wanted[name] = folder / file;
     }
-    return start_array(0);
+    return event == Event::object_start;
+  };
+  try {
+    std::ignore = json::parse(read_bytes(path, kMaxIndexBytes), visit);
+  } catch (const json::exception& failure) {
+    refuse_at(path, json_complaint(failure));
   }
-  bool start_array(size_t /*size*/) override {
-    if (++depth_ > kMaxIndexDepth) {
-      refuse_file(index_, fmt::format("nested more than {} deep", kMaxIndexDepth));
-    }
-    return other_value();
-  }
-  bool end_object() override {
-    in_map_ = false;
-    return end_array();
-  }
-  bool end_array() override {
-    --depth_;
-    return true;
-  }
-  bool string(std::string& file) override {
-    if (!in_map_) return true;
-    found_.shards.insert(file);
-    if (!holds_any(key_, parts_)) return true;
-    if (!stays_inside(file)) {
-      refuse_file(index_, fmt::format("puts {} in {}, wanted the name of a file in its own folder",
-                                      in_quotes(key_), in_quotes(file)));
-    }
-    found_.wanted[key_] = folder_ / file;
-    return true;
-  }
-  bool null() override { return other_value(); }
-  bool boolean(bool) override { return other_value(); }
-  bool number_integer(int64_t) override { return other_value(); }
-  bool number_unsigned(uint64_t) override { return other_value(); }
-  bool number_float(double, const std::string&) override { return other_value(); }
-  bool binary(json::binary_t&) override { return other_value(); }
-  bool parse_error(size_t position, const std::string&, const json::exception&) override {
-    refuse_file(index_, fmt::format("not valid JSON at byte {}", position));
-  }
-
- private:
-  [[nodiscard]] bool other_value() const {
-    if (in_map_) refuse_file(index_, "gives no file name for " + in_quotes(key_));
-    return true;
-  }
-
-  fs::path folder_;
-  fs::path index_;
-  const Parts& parts_;
-  std::string key_;
-  int depth_ = 0;
-  bool in_map_ = false;
-  bool saw_map_ = false;
-  Index found_;
-};
-
-// A broken link counts, so that the error names it.
-bool is_there(const fs::path& path) {
-  std::error_code absent;
-  return fs::exists(fs::symlink_status(path, absent));
+  if (!index) refuse_at(path, "has no weight_map");
+  return *std::move(index);
 }
 
 }  // namespace
@@ -157,7 +112,7 @@ bool ModelFolder::has_weights() const {
 std::set<fs::path> ModelFolder::files() const {
   if (!is_there(index_)) return unindexed_;
   std::set<fs::path> files{index_};
-  for (const std::string& shard : IndexReader(folder_, index_, {}).read().shards) {
+  for (const std::string& shard : read_index(folder_, index_, {}).shards) {
     files.insert(folder_ / shard);
   }
   return files;
@@ -165,23 +120,23 @@ std::set<fs::path> ModelFolder::files() const {
 
 TensorFiles ModelFolder::find_tensors(const Parts& parts) const {
   if (!has_weights() && !named_.empty()) {
-    refuse_file(folder_, fmt::format("the config's transformers_weights is {}, wanted a *{} or *{} "
-                                     "file that is in this folder",
-                                     in_quotes(named_), kSingleFile, kIndex));
+    refuse_at(folder_, fmt::format("the config's transformers_weights is {}, wanted a *{} or *{} "
+                                   "file that is in this folder",
+                                   in_quotes(named_), kSingleFile, kIndex));
   }
   if (!has_weights()) {
-    refuse_file(folder_, fmt::format("holds neither model{} nor model{}, nor Mistral's "
-                                     "consolidated ones; weights in other formats are not read",
-                                     kSingleFile, kIndex));
+    refuse_at(folder_, fmt::format("holds neither model{} nor model{}, nor Mistral's "
+                                   "consolidated ones; weights in other formats are not read",
+                                   kSingleFile, kIndex));
   }
-  if (!index_.empty()) return IndexReader(folder_, index_, parts).read().wanted;
+  if (!index_.empty()) return read_index(folder_, index_, parts).wanted;
   TensorFiles found;
   for (const fs::path& path : unindexed_) {
     const SafetensorsFile file(path);
     for (const auto& [name, entry] : file.entries()) {
       if (!holds_any(name, parts) || found.emplace(name, path).second) continue;
-      refuse_file(path, fmt::format("holds {}, as {} does, and no index says which counts",
-                                    in_quotes(name), in_quotes(found[name].filename().string())));
+      refuse_at(path, fmt::format("holds {}, as {} does, and no index says which counts",
+                                  in_quotes(name), in_quotes(found[name].filename().string())));
     }
   }
   return found;

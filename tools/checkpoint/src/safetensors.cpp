@@ -38,25 +38,23 @@ uint64_t read_header_size(const File& file, uint64_t file_size) {
   const std::string start = read_string(file, 0, std::min<uint64_t>(file_size, 32));
   for (const auto& [magic, format] : kOtherFormats) {
     if (start.starts_with(magic)) {
-      refuse_file(file.name(), fmt::format("is {}, wanted a safetensors file", format));
+      refuse_at(file.name(), fmt::format("is {}, wanted a safetensors file", format));
     }
   }
   const size_t opening = start.find_first_not_of(" \t\r\n", kPrefixSize);
   if (start.size() <= kPrefixSize || (opening != std::string::npos && start[opening] != '{')) {
-    refuse_file(file.name(), start.empty() ? "is empty, wanted a safetensors file"
-                                           : "is not a safetensors file");
+    refuse_at(file.name(),
+              start.empty() ? "is empty, wanted a safetensors file" : "is not a safetensors file");
   }
   uint64_t size = 0;
   std::memcpy(&size, start.data(), kPrefixSize);
   if (size > kMaxHeaderBytes) {
-    refuse_file(file.name(),
-                fmt::format("the header is too large: {} bytes, and the limit is {} MB", size,
-                            kMaxHeaderBytes / 1'000'000));
+    refuse_at(file.name(), fmt::format("the header is too large: {} bytes, and the limit is {} MB",
+                                       size, kMaxHeaderBytes / 1'000'000));
   }
   if (size > file_size - kPrefixSize) {
-    refuse_file(file.name(),
-                fmt::format("the file is truncated: its header of {} bytes is cut at {}", size,
-                            file_size - kPrefixSize));
+    refuse_at(file.name(), fmt::format("the file is truncated: its header of {} bytes is cut at {}",
+                                       size, file_size - kPrefixSize));
   }
   return size;
 }
@@ -84,14 +82,14 @@ SafetensorsFile::SafetensorsFile(const fs::path& path)
 
 StoredTensor SafetensorsFile::tensor(const std::string& name) const {
   const auto found = entries_.find(name);
-  if (found == entries_.end()) refuse_file(file_->name(), "holds no tensor " + in_quotes(name));
+  if (found == entries_.end()) refuse_at(file_->name(), "holds no tensor " + in_quotes(name));
   const TensorEntry& entry = found->second;
   const std::optional<moer_dtype> dtype = dtype_named(entry.dtype);
   if (!dtype) {
-    refuse_file(file_->name(),
-                fmt::format("tensor {} has type {}, wanted F32, BF16 or F16 for floats, I32 or I64 "
-                            "for indices, and BOOL for a mask",
-                            in_quotes(name), in_quotes(entry.dtype)));
+    refuse_at(file_->name(),
+              fmt::format("tensor {} has type {}, wanted F32, BF16 or F16 for floats, I32 or I64 "
+                          "for indices, and BOOL for a mask",
+                          in_quotes(name), in_quotes(entry.dtype)));
   }
   return {*dtype, entry.shape,
           [file = file_, type = *dtype, shape = entry.shape, offset = data_offset_ + entry.begin] {
@@ -145,7 +143,7 @@ void write_safetensors(const fs::path& path, const Tensors& tensors,
   write_safetensors_to(file, tensors);
   file.flush_to_disk();
   fs::rename(partial, target, failure);
-  if (failure) refuse_file(path, "cannot write it: " + failure.message());
+  if (failure) refuse_at(path, "cannot write it: " + failure.message());
 }
 
 }  // namespace moe_router::checkpoint

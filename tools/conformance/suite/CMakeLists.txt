@@ -3,5 +3,5 @@ find_package(nlohmann_json REQUIRED)
 
 add_library(moer_conformance STATIC child.cpp host_target.cpp refusals.cpp suite.cpp trial.cpp)
 target_link_libraries(moer_conformance PUBLIC moer_harness moe_router::host
-  PRIVATE moer_fmt nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+  PRIVATE fmt::fmt-header-only nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 target_compile_options(moer_conformance PRIVATE $<$<CONFIG:Release>:-O1>)

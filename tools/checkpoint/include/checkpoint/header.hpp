@@ -20,7 +20,4 @@ using TensorEntries = std::map<std::string, TensorEntry>;
 // Checks that the tensors fill `data_size` bytes exactly. Throws an Error that names `origin`.
 TensorEntries parse_header(std::string_view json, uint64_t data_size, const std::string& origin);
 
-// Throws an Error that reads "origin: reason".
-[[noreturn]] void refuse_file(const std::string& origin, std::string_view reason);
-
 }  // namespace moe_router::checkpoint

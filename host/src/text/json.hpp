@@ -12,8 +12,12 @@ namespace moe_router {
 using Json = nlohmann::basic_json<nlohmann::ordered_map, std::vector, std::string, bool, int64_t,
                                   uint64_t, float>;
 
-// One line, such as {"a": 1, "b": [2, 3]}, that is as safe for a terminal as `printable`. A byte
-// that is not UTF-8 becomes U+FFFD.
+// One line of ASCII, so it is safe for a terminal. A byte that is not UTF-8 becomes U+FFFD.
 std::string json_text(const Json& json);
+// The same in UTF-8, since yaml-cpp can't read the surrogate pairs in JSON's escapes.
+std::string json_for_yaml(const Json& json);
+
+// The parser's message, without its exception id and without the input that it echoes.
+std::string json_complaint(const Json::exception& failure);
 
 }  // namespace moe_router

@@ -12,24 +12,23 @@ namespace moe_router {
 // Quantized models list their layers in config.json, which takes some to a few hundred KiB.
 constexpr size_t kMaxModelConfigBytes = size_t{16} << 20;
 
-// UTF-8 with "\n" line ends, from UTF-8, UTF-16 or UTF-32, with any line ends and with or without a
-// BOM. Control characters other than tab are an Error that gives `origin` and the line.
-std::string decode_text(std::string_view bytes, const std::string& origin);
+// Throws an Error that reads "where: reason", and is printable.
+[[noreturn]] void refuse_at(const std::string& where, std::string_view reason);
 
 // Throws an Error that names `origin` if `size` is past `max_bytes`.
 void check_size(size_t size, size_t max_bytes, const std::string& origin);
 
-// decode_text of a file. It never reads more than one block past `max_bytes`.
-std::string read_text(const std::filesystem::path& path, size_t max_bytes);
+// A broken link counts, so that whoever opens it reports it.
+bool is_there(const std::filesystem::path& path);
+
+// It never reads more than one block past `max_bytes`.
+std::string read_bytes(const std::filesystem::path& path, size_t max_bytes);
 
 // Safe for a terminal: control and invisible characters, and bytes that are not UTF-8, are escaped.
 std::string printable(std::string_view text);
 
 // printable in quotes, cut to a length that suits a message.
 std::string in_quotes(std::string_view text);
-
-// json_text of one string.
-std::string json_string(std::string_view text);
 
 // The known name that takes the fewest edits to reach. `known` must not be empty.
 std::string_view nearest(std::string_view name, std::span<const std::string_view> known);
