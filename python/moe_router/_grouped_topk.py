@@ -37,7 +37,7 @@ def grouped_topk(
     """
     rule = (num_expert_group, topk_group, topk, renormalize, routed_scaling_factor, scoring_func)
     if not _torch.is_compiling() and _is_plain(scores):
-        outputs = route(scores, bias, is_padding, rule, _try_call)
+        outputs: tuple[Array, Array] | None = route(scores, bias, is_padding, rule, _try_call)
         if outputs is not None:
             return outputs
     import torch
@@ -69,8 +69,10 @@ def route(scores: Any, bias: Any, is_padding: Any, rule: _Rule, call: Any) -> An
     return _weigh_negative_scores(scores, weights, ids, *rule[3:5]), ids
 
 
-def _try_call(operation: str, settings: str, *named: Any) -> Any:
-    return _open.router_of_graphs(settings, None).try_call(operation, *named, None)
+def _try_call(operation: str, settings: str, inputs: Any, options: Any, outputs: Any) -> Any:
+    return _open.router_of_graphs(settings, None).try_call(
+        operation, inputs, options, outputs, None
+    )
 
 
 def _is_plain(scores: Any) -> bool:

@@ -9,9 +9,7 @@ import weakref
 from typing import Any
 
 from moe_router import _config, _native
-from moe_router._errors import InvalidArgumentError, UnsupportedError
-
-_TORCH_GPUS = ("cuda", "xpu")
+from moe_router._errors import InvalidArgumentError, UnavailableError
 
 _routers: weakref.WeakValueDictionary[tuple[object, ...], _native.Router] = (
     weakref.WeakValueDictionary()
@@ -37,14 +35,16 @@ def open_router(settings: str, index: int | None = None) -> _native.Router:
     if router is not None:
         return router
     config = _config.add_plugin_folders(parse(settings))
-    if arrays is not None:
+    on_device = None if isinstance(arrays, str) else arrays
+    if on_device is not None:
         config.parse(json.dumps({"device": device}), "device")
-    find_arrays = functools.partial(_find_arrays, device, arrays)
-    router = _native.Router(config, find_arrays, arrays)
+    router = _native.Router(config, functools.partial(_find_arrays, device, on_device), on_device)
     chosen = json.loads(router.describe())["device"]
     if "device" not in resolved and chosen != device:
         # The backend's name implied a device, so it must be opened again with torch's stream.
         return open_router(settings_of({**resolved, "device": chosen}), index)
+    if on_device is None and not router.has_host_memory():
+        raise UnavailableError(f"Python can't reach the memory of {chosen}: {arrays}")
     if chosen == "cpu":
         router.borrow_threads(resolved.get("threads", sys.maxsize))
     return _routers.setdefault(key, router)
@@ -61,33 +61,29 @@ def find_open(settings: str) -> _native.Router | None:
     return next((router for key, router in list(_routers.items()) if key[0] == settings), None)
 
 
-def _find_device(device: str, index: int | None) -> tuple[str, _native.Arrays | None]:
+def _find_device(device: str, index: int | None) -> tuple[str, _native.Arrays | str]:
+    """The device with its index, and torch's tensors on it or the reason why there are none."""
     kind, _, number = device.partition(":")
-    if kind not in _TORCH_GPUS or not (
-        sys.modules.get("torch") or importlib.util.find_spec("torch")
-    ):
-        return device, None
+    if kind == "cpu":
+        return device, "a backend for the CPU must set MOER_INFO_HOST_MEMORY"
+    if not (sys.modules.get("torch") or importlib.util.find_spec("torch")):
+        return device, "that takes torch, which is not installed"
     from moe_router._torch import arrays
 
-    gpu = arrays.find_gpu(kind, int(number) if number else index)
-    # Where torch lacks the device, the backend gives the reason.
-    return (device, None) if gpu is None else (str(gpu), arrays.on_gpu(gpu))
+    found = arrays.find_device(kind, int(number) if number else index)
+    return (device, found) if isinstance(found, str) else (str(found), arrays.on_device(found))
 
 
 def _find_arrays(
-    device: str, on_device: _native.Arrays | None, array: object, name: str, host_memory: bool
+    device: str, on_device: _native.Arrays | None, array: object, name: str
 ) -> _native.Arrays:
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch is not None and isinstance(array, torch.Tensor):
         from moe_router._torch import arrays
 
-        if on_device is not None:
-            return on_device
-        if host_memory:
-            return arrays.on_cpu()
-        raise UnsupportedError(f"the router is on {device}, for which torch gives us no stream")
+        return arrays.on_cpu() if on_device is None else on_device
     if numpy is not None and isinstance(array, numpy.ndarray):
-        if host_memory:
+        if on_device is None:
             return _native.numpy_arrays()
         raise InvalidArgumentError(f"{name} is a NumPy array, wanted a torch tensor on {device}")
     raise TypeError(

@@ -96,8 +96,7 @@ const Arrays& ArrayRouter::arrays_of(nb::handle array, const char* name) {
   for (const auto& known : libraries_) {
     if (known->holds(array)) return *known;
   }
-  const bool host_memory = (router_.backend_info().flags & MOER_INFO_HOST_MEMORY) != 0;
-  const nb::object found = parking_at_exit([&] { return find_arrays_(array, name, host_memory); });
+  const nb::object found = parking_at_exit([&] { return find_arrays_(array, name); });
   return *libraries_.emplace_back(nb::cast<std::shared_ptr<Arrays>>(found));
 }
 

@@ -13,7 +13,7 @@ class Call;
 // Every call needs the GIL, which also guards the members.
 class ArrayRouter {
  public:
-  // find_arrays(array, name, host_memory) gives the Arrays of a library that the router has not met
+  // find_arrays(array, name) gives the Arrays of a library that the router has not met
   // yet. `device` lends its stream to the creation, and may be NULL.
   ArrayRouter(const Config& config, nb::callable find_arrays, const Arrays* device);
 
@@ -34,6 +34,9 @@ class ArrayRouter {
   // For a router whose device is the CPU: calls then borrow up to this many of a library's threads.
   void borrow_threads(int64_t limit) { thread_limit_ = limit; }
 
+  [[nodiscard]] bool has_host_memory() const {
+    return (router_.backend_info().flags & MOER_INFO_HOST_MEMORY) != 0;
+  }
   [[nodiscard]] const Router& router() const { return router_; }
 
  private:

@@ -51,6 +51,7 @@ void bind_router(nb::module_& module) {
       .def_rw("requires_grad", &GateCopy::requires_grad);
   nb::class_<ArrayRouter>(module, "Router", nb::is_weak_referenceable())
       .def(nb::init<const Config&, nb::callable, const Arrays*>(), nb::arg(), nb::arg(), any)
+      .def("has_host_memory", &ArrayRouter::has_host_memory)
       .def("serves", &ArrayRouter::serves)
       .def("borrow_threads", &ArrayRouter::borrow_threads)
       .def("describe", [](const ArrayRouter& self) { return self.router().describe(); })

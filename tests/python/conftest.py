@@ -1,4 +1,4 @@
-from pathlib import Path
+import platform
 
 import ml_dtypes
 import pytest
@@ -36,18 +36,29 @@ def array(request, monkeypatch):
     return as_numpy if request.param == "numpy" else lambda tensor: tensor
 
 
+ISAS = {"x86_64": ["sse4", "avx2", "avx512", "avx512_bf16"], "aarch64": ["neon"]}
+
+
+@pytest.fixture(params=["scalar", *ISAS.get(platform.machine(), [])])
+def isa_router(request):
+    """cpu_generic, held to each instruction set in turn."""
+    from support import SMALL
+
+    router = Router(
+        routing=SMALL, backend="cpu_generic", backend_options={"max_isa": request.param}
+    )
+    if router.info["backend"]["isa"] != request.param:
+        pytest.skip(f"this CPU has no {request.param}")
+    return router
+
+
 @pytest.fixture(scope="session")
 def older(tmp_path_factory):
     """The settings of a router whose backend serves only what ABI 1.0 had."""
-    from support import ROOT, SMALL, run  # which imports torch
+    from support import SMALL, build_wrapper  # which imports torch
 
     folder = tmp_path_factory.mktemp("older")
-    inner = Router(routing=SMALL, backend="cpu_generic").info["backend"]["path"]
-    source, include = Path(__file__).with_name("older_plugin.c"), ROOT / "plugin_api" / "include"
-    library = folder / "libmoe_router_older.so"
-    run(
-        "cc", "-shared", "-fPIC", f'-DINNER="{inner}"', "-I", include, source, "-o", library, "-ldl"
-    )
+    build_wrapper("older_plugin.c", folder / "libmoe_router_older.so")
     return {"routing": SMALL, "backend": "older", "plugin_dirs": [folder]}
 
 

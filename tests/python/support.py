@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from moe_router import Router
+
 ROOT = Path(__file__).parents[2]
 MODELS = ROOT / "configs" / "models"
 DEEPSEEK = MODELS / "deepseek-v3.yaml"
@@ -41,6 +43,14 @@ def run(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def build_wrapper(source, library):
+    """A plugin in this folder that wraps cpu_generic."""
+    inner = Router(routing=SMALL, backend="cpu_generic").info["backend"]["path"]
+    options = "-shared", "-fPIC", f'-DINNER="{inner}"', "-I", ROOT / "plugin_api" / "include"
+    run("cc", *options, Path(__file__).with_name(source), "-o", library, "-ldl")
+    return library
 
 
 def run_python(source, *arguments, **options):

@@ -19,6 +19,7 @@ increment_version: Callable[..., None] = torch._C._increment_version
 # Inductor's allocator, which skips the argument parser and the dispatcher.
 empty_strided_cpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
 grouped_mm: Any = getattr(torch, "_grouped_mm", None)
+private_use_name: Callable[[], str] = torch._C._get_privateuse1_backend_name
 tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 
 
