@@ -151,7 +151,7 @@ TEST_CASE("a form that is ambiguous or broken gets a message that names the caus
       {edited("  top_k", "  \u200Btop_k"), "'\\u200btop_k'; it holds an invisible character"},
       {edited("top_k: 8", "top_k:8"), ":4: not valid YAML: a ':' out of place"},
       {edited("top_k: 8", "top_k:\u00A08"), "a plain space follows"},
-      {"```yaml\n" + plain + "```", "not valid YAML"},
+      {"```yaml\n" + plain + "```", "a Markdown fence"},
       {edited("top_k", "num_experts_per_tok"), "here that setting is routing.top_k"},
       {edited("num_experts", "n_routed_experts"), "here that setting is routing.num_experts"},
       {edited("renormalize", "norm_topk_prob"), "here that setting is routing.renormalize"},
@@ -168,7 +168,7 @@ TEST_CASE("a form that is ambiguous or broken gets a message that names the caus
 
 TEST_CASE("control characters from a file come back escaped") {
   check_refused({
-      {"threads: 1\n\x1b[2J: 1", "router.yaml:2: unknown key '\\x1b[2J'"},
+      {"threads: 1\n\x1b[2J: 1", "router.yaml:2: '\\x1b[2J' holds a NUL or another control"},
       {R"("\e[2J\n": 1)", R"('\x1b[2J\n')"},
       {"\xC2\x9B: 1", "'\\x9b'"},
       {"\x9B: 1", "'\\x9b'"},

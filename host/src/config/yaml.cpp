@@ -5,6 +5,7 @@
 #include <yaml-cpp/exceptions.h>
 #include <yaml-cpp/parser.h>
 
+#include <algorithm>
 #include <map>
 #include <sstream>
 #include <utility>
@@ -40,8 +41,11 @@ class TreeBuilder final : public YAML::EventHandler {
     last_column_ = mark.column;
     node.text = value;
     node.quoted = tag == "!" || tag.ends_with(":str");
-    if (value.find('\0') != std::string::npos) {
-      fail(node.line, describe(node) + " holds a NUL character");
+    const auto is_stray = [&](unsigned char byte) {
+      return byte == 0 || (!node.quoted && byte < ' ' && byte != '\t' && byte != '\n');
+    };
+    if (std::ranges::any_of(value, is_stray)) {
+      fail(node.line, describe(node) + " holds a NUL or another control character");
     }
     close(std::move(node), anchor);
   }
@@ -215,6 +219,17 @@ void refuse_tab_indents(std::string_view bytes, const Origin& origin) {
   }
 }
 
+std::string in_plain_words(const std::string& message) {
+  if (message == YAML::ErrorMsg::MAP_VALUE) {
+    return "a ':' out of place; check the indentation, and that a plain space follows the ':' on "
+           "the line above";
+  }
+  if (message == YAML::ErrorMsg::UNKNOWN_TOKEN) {
+    return "a character that can't start a value, such as @ or the ` of a Markdown fence";
+  }
+  return message.substr(0, 200);
+}
+
 }  // namespace
 
 std::string Origin::at(int line) const {
@@ -236,11 +251,8 @@ YamlNode parse_yaml(std::string_view bytes, const Origin& origin) {
     while (parser.HandleNextDocument(builder)) {
     }
   } catch (const YAML::Exception& failure) {
-    const bool colon = failure.msg == YAML::ErrorMsg::MAP_VALUE;
     refuse_at(origin.at(std::max(failure.mark.line, 0) + 1),
-              "not valid YAML: " + (colon ? "a ':' out of place; check the indentation, and that a "
-                                            "plain space follows the ':' on the line above"
-                                          : failure.msg.substr(0, 200)));
+              "not valid YAML: " + in_plain_words(failure.msg));
   }
   return builder.take_root();
 }

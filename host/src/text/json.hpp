@@ -17,7 +17,7 @@ std::string json_text(const Json& json);
 // The same in UTF-8, since yaml-cpp can't read the surrogate pairs in JSON's escapes.
 std::string json_for_yaml(const Json& json);
 
-// The parser's message, without its exception id and without the input that it echoes.
+// The parser's message, without its exception id, and cut short where it echoes much input.
 std::string json_complaint(const Json::exception& failure);
 
 }  // namespace moe_router

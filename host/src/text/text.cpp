@@ -45,10 +45,9 @@ std::string json_text(const Json& json) { return dump(json, true); }
 std::string json_for_yaml(const Json& json) { return dump(json, false); }
 
 std::string json_complaint(const Json::exception& failure) {
-  std::string_view what = failure.what();
-  what.remove_prefix(what.find("] ") + 2);
-  what = what.substr(0, std::min<size_t>(what.find("; last read"), 200));
-  return fmt::format("not valid JSON in UTF-8: {}", what);
+  const std::string_view what = failure.what();
+  return fmt::format("not valid JSON in UTF-8: {}",
+                     what.substr(what.find("] ") + 2, 3 * kShownBytes));
 }
 
 void refuse_at(const std::string& where, std::string_view reason) {
