@@ -1,6 +1,6 @@
 find_package(nlohmann_json REQUIRED)
 
-moer_add_test(command SOURCES cases_test.cpp command_test.cpp
+moer_add_test(command SOURCES cases_test.cpp command_test.cpp load_test.cpp
               LIBRARIES moer_checkpoint nlohmann_json::nlohmann_json
               DEPENDS moer_cli moe_router_cpu_generic moer_stand_in_plugin)
 target_compile_definitions(test_command PRIVATE MOER_HAS_XPU=$<TARGET_EXISTS:moe_router_xpu>)

@@ -10,6 +10,7 @@ add_executable(moer_cli
   dispatch.cpp
   info_commands.cpp
   layer_input.cpp
+  load_command.cpp
   main.cpp
   output.cpp
   paths_command.cpp

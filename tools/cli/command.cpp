@@ -68,4 +68,6 @@ void check_choice(const std::string& name, const std::string& value,
   }
 }
 
+void note(std::string_view text) { fmt::print(stderr, "moe-router: note: {}\n", printable(text)); }
+
 }  // namespace moe_router::cli

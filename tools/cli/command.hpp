@@ -46,6 +46,9 @@ int64_t to_integer(const std::string& name, const std::string& value, int64_t le
 void check_choice(const std::string& name, const std::string& value,
                   const std::vector<std::string>& choices);
 
+// Tells the user, on standard error.
+void note(std::string_view text);
+
 class Command {
  public:
   virtual ~Command() = default;
@@ -57,6 +60,7 @@ class Command {
 
 // main.cpp has the table that names them.
 std::unique_ptr<Command> route_command();
+std::unique_ptr<Command> load_command();
 std::unique_ptr<Command> info_command();
 std::unique_ptr<Command> backends_command();
 std::unique_ptr<Command> bench_command();

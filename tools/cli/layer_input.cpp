@@ -3,14 +3,13 @@
 #include <fmt/format.h>
 
 #include "checkpoint/layer.hpp"
+#include "command.hpp"
 #include "text/text.hpp"
 
 namespace moe_router::cli {
 namespace {
 
 using checkpoint::Layer;
-
-void note(const std::string& text) { fmt::print(stderr, "moe-router: note: {}\n", text); }
 
 [[noreturn]] void refuse(const Layer& layer, std::string_view reason) {
   throw Error(MOER_INVALID_ARGUMENT, fmt::format("layer {} {}", layer.number(), reason));

@@ -19,6 +19,7 @@ struct Subcommand {
 
 constexpr std::array kSubcommands{
     Subcommand{"route", route_command, "Route a safetensors file, or a random batch"},
+    Subcommand{"load", load_command, "Show which experts are hot or unused, from saved routes"},
     Subcommand{"info", info_command, "Show the resolved settings, and the chosen backend with why"},
     Subcommand{"backends", backends_command, "List the plugins that can be found"},
     Subcommand{"bench", bench_command, "Time the C API's route call, or the whole dispatch stage"},
@@ -59,6 +60,7 @@ void add_option(CLI::App& app, const Option& option) {
     added = app.add_option(option.name, CLI::callback_t(take_all), option.help);
     added->type_name(option.value_name)->required(option.required);
     if (option.repeats) added->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+    if (option.repeats && added->get_positional()) added->expected(-1)->allow_extra_args();
   }
   if (option.help.empty()) added->group("");
 }

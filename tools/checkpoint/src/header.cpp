@@ -18,7 +18,7 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
  public:
   explicit HeaderReader(const std::string& origin) : origin_(origin) {}
 
-  TensorEntries take_entries() { return std::move(entries_); }
+  Header take_header() { return std::move(header_); }
 
   bool start_object(size_t /*size*/) override {
     if (depth_ > kHeader && !skipping_) return unexpected("an object");
@@ -31,8 +31,10 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
     if (depth_ == kHeader) {
       name_ = key;
       field_.clear();
-      if (entries_.contains(key)) fail("is listed twice");
-    } else if (!in_metadata()) {
+      if (header_.entries.contains(key)) fail("is listed twice");
+    } else if (in_metadata()) {
+      metadata_key_ = key;
+    } else {
       field_ = key;
       skipping_ = key != "dtype" && key != "shape" && key != "data_offsets";
       if (!skipping_ && !fields_.insert(key).second) fail(fmt::format("has {} twice", key));
@@ -58,7 +60,7 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
     if (depth_ != kEntry || !(in_metadata() || field_ == "dtype")) {
       return unexpected(in_quotes(text));
     }
-    if (!in_metadata()) entry_.dtype = text;
+    (in_metadata() ? header_.metadata[metadata_key_] : entry_.dtype) = text;
     return true;
   }
   bool number_unsigned(uint64_t number) override {
@@ -120,16 +122,17 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
       fail(fmt::format("has {} bytes, which is not the size of {} {}", size, entry_.dtype,
                        shape_text(entry_.shape)));
     }
-    entries_.emplace(name_, std::exchange(entry_, {}));
+    header_.entries.emplace(name_, std::exchange(entry_, {}));
     fields_.clear();
     offsets_.clear();
   }
 
   const std::string& origin_;
-  TensorEntries entries_;
+  Header header_;
   int depth_ = kOutside;
   std::string name_;
   std::string field_;
+  std::string metadata_key_;
   bool skipping_ = false;  // in a field that we don't know, as the format's own reader allows
   std::set<std::string> fields_;
   TensorEntry entry_;
@@ -161,12 +164,12 @@ void check_layout(const TensorEntries& entries, uint64_t data_size, const std::s
 
 }  // namespace
 
-TensorEntries parse_header(std::string_view json, uint64_t data_size, const std::string& origin) {
+Header parse_header(std::string_view json, uint64_t data_size, const std::string& origin) {
   HeaderReader reader(origin);
   nlohmann::json::sax_parse(json.begin(), json.end(), &reader);
-  TensorEntries entries = reader.take_entries();
-  check_layout(entries, data_size, origin);
-  return entries;
+  Header header = reader.take_header();
+  check_layout(header.entries, data_size, origin);
+  return header;
 }
 
 }  // namespace moe_router::checkpoint

@@ -76,13 +76,13 @@ SafetensorsFile::SafetensorsFile(const fs::path& path)
   const uint64_t file_size = file_->size();
   const uint64_t header_size = read_header_size(*file_, file_size);
   data_offset_ = kPrefixSize + header_size;
-  entries_ = parse_header(read_string(*file_, kPrefixSize, header_size), file_size - data_offset_,
-                          file_->name());
+  header_ = parse_header(read_string(*file_, kPrefixSize, header_size), file_size - data_offset_,
+                         file_->name());
 }
 
 StoredTensor SafetensorsFile::tensor(const std::string& name) const {
-  const auto found = entries_.find(name);
-  if (found == entries_.end()) refuse_at(file_->name(), "holds no tensor " + in_quotes(name));
+  const auto found = entries().find(name);
+  if (found == entries().end()) refuse_at(file_->name(), "holds no tensor " + in_quotes(name));
   const TensorEntry& entry = found->second;
   const std::optional<moer_dtype> dtype = dtype_named(entry.dtype);
   if (!dtype) {

@@ -17,7 +17,12 @@ struct TensorEntry {
 
 using TensorEntries = std::map<std::string, TensorEntry>;
 
+struct Header {
+  TensorEntries entries;
+  std::map<std::string, std::string> metadata;
+};
+
 // Checks that the tensors fill `data_size` bytes exactly. Throws an Error that names `origin`.
-TensorEntries parse_header(std::string_view json, uint64_t data_size, const std::string& origin);
+Header parse_header(std::string_view json, uint64_t data_size, const std::string& origin);
 
 }  // namespace moe_router::checkpoint

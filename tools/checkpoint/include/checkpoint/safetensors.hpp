@@ -15,15 +15,21 @@ class SafetensorsFile {
  public:
   explicit SafetensorsFile(const std::filesystem::path& path);
 
-  [[nodiscard]] const TensorEntries& entries() const { return entries_; }
+  [[nodiscard]] const std::string& name() const { return file_->name(); }
+  [[nodiscard]] const TensorEntries& entries() const { return header_.entries; }
+  [[nodiscard]] const auto& metadata() const { return header_.metadata; }
   // Refuses a tensor that is absent, or whose type is no moer_dtype.
   [[nodiscard]] StoredTensor tensor(const std::string& name) const;
   [[nodiscard]] Tensor read(const std::string& name) const { return tensor(name).read(); }
+  // Of any type. `offset` counts bytes from the tensor's start.
+  void read_part(const TensorEntry& entry, uint64_t offset, std::span<std::byte> bytes) const {
+    file_->read(data_offset_ + entry.begin + offset, bytes);
+  }
 
  private:
   std::shared_ptr<const File> file_;  // its StoredTensors keep it open
   uint64_t data_offset_ = 0;
-  TensorEntries entries_;
+  Header header_;
 };
 
 // Replaces `path` in one step, so a failure leaves what was there. `announce` learns the name of
