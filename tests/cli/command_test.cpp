@@ -126,6 +126,21 @@ TEST_CASE("the load that route shows leaves out padding and shared experts") {
               "6 picks, 0.8 per expert; the most is 3 (expert 0), and 6 idle");
 }
 
+TEST_CASE("an input of several MiB is routed whole") {
+  const TempDir folder;
+  constexpr int64_t kTokens = 150'000;
+  checkpoint::Tensors inputs{{"logits", zeros(MOER_F32, {kTokens, 8})}};
+  std::vector<int32_t> wanted(kTokens);
+  for (int64_t token = 0; token < kTokens; ++token) {
+    wanted[token] = static_cast<int32_t>(token % 7);
+    inputs["logits"].bytes[(token * 8 + wanted[token]) * 4 + 3] = std::byte{0x40};  // 2.0
+  }
+  checkpoint::write_safetensors(folder.path() / "in", inputs);
+  answer({"route", mixtral(), folder.path() / "in", "--set", "routing.top_k=1", "-o",
+          folder.path() / "out"});
+  CHECK(elements<int32_t>(SafetensorsFile(folder.path() / "out").read("ids")) == wanted);
+}
+
 TEST_CASE("--random follows its seed, and the outputs have the types and shapes asked for") {
   const TempDir folder;
   const std::string out = folder.path() / "out";

@@ -17,7 +17,8 @@ add_executable(moer_cli
   random_input.cpp
   route_command.cpp
   show_routes.cpp
-  tensors.cpp)
+  tensors.cpp
+  token_input.cpp)
 set_target_properties(moer_cli PROPERTIES OUTPUT_NAME moe-router)
 target_link_libraries(moer_cli PRIVATE moe_router::host moer_checkpoint moer_checks moer_conformance CLI11::CLI11
                       nlohmann_json::nlohmann_json)

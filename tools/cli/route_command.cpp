@@ -11,6 +11,7 @@
 #include "suite/host_target.hpp"
 #include "text/text.hpp"
 #include "timing.hpp"
+#include "token_input.hpp"
 
 namespace moe_router::cli {
 namespace {
@@ -60,13 +61,13 @@ class Route final : public Command {
     checks::checked_plan_rows(slots, checks::plan_experts(routing, plan_.settings), plan_.settings);
   }
 
-  [[nodiscard]] Case gather_inputs(const Config& config) const {
+  [[nodiscard]] Case gather_inputs(const Config& config) {
     const moer_routing routing = config.routing();
     if (is_random()) {
       check_plan_size(routing, random_tokens_);
       return random_.make(config, random_tokens_);
     }
-    const StoredTensors inputs = with_layer_tensors(config, open_inputs(input_));
+    const StoredTensors inputs = with_layer_tensors(config, open_inputs(file_.emplace(input_)));
     check_plan_size(routing, check_inputs(routing, inputs));
     return case_of(routing, inputs);
   }
@@ -85,11 +86,14 @@ class Route final : public Command {
     output.protect_loaded_libraries();
     const conformance::Target target = conformance::host_target(router);
     const conformance::Call call(std::move(batch), target);
-    call.run();
+    moer_route_args args = call.args();
+    std::optional<TokenInput> tokens;
+    if (file_) tokens.emplace(router, *file_, args);
+    router.route(args);
     conformance::Outputs routes = call.outputs();
     conformance::Plan plan = plans_ ? plan_of(router, target, routes["ids"]) : conformance::Plan();
     if (output_.empty()) {
-      show(router, call, routes, plan);
+      show(router, call.test(), args, routes, plan);
     } else {
       Tensors tensors = for_file(std::move(routes));
       tensors.merge(for_file(std::move(plan)));
@@ -106,16 +110,16 @@ class Route final : public Command {
     return call.outputs();
   }
 
-  void show(const Router& router, const conformance::Call& call, const conformance::Outputs& routes,
-            const conformance::Plan& plan) const {
-    const int64_t tokens = call.test().tokens();
+  void show(const Router& router, const Case& batch, const moer_route_args& args,
+            const conformance::Outputs& routes, const conformance::Plan& plan) const {
+    const int64_t tokens = batch.tokens();
     print_heading(router);
     fmt::print("Input    {} {}token{}, {}\n", tokens, is_random() ? "random " : "",
-               tokens == 1 ? "" : "s", describe_rows(call.test()));
+               tokens == 1 ? "" : "s", describe_rows(batch));
     if (tokens == 0) return;
     show_routes(router.routing(), routes);
     if (plans_) show_plan(plan_.settings.block_size, plan);
-    const auto again = calls_on(router, [&] { router.route(call.args()); });
+    const auto again = calls_on(router, [&] { router.route(args); });
     const double microseconds = time_in_turns({again}, schedule_of(kTimingSeconds))[0].microseconds;
     fmt::print(
         "\nTime     {} ns per token, {} us per route call (the median of this batch, repeated)\n",
@@ -124,6 +128,7 @@ class Route final : public Command {
 
   ConfigOptions config_;
   std::string input_;
+  std::optional<checkpoint::SafetensorsFile> file_;
   std::string output_;
   OutputRequest request_;
   int64_t random_tokens_ = -1;

@@ -5,10 +5,10 @@
 #include <algorithm>
 
 #include "cases/typical.hpp"
-#include "checkpoint/safetensors.hpp"
 #include "checks/call.hpp"
 #include "moe_router/router.hpp"
 #include "text/text.hpp"
+#include "token_input.hpp"
 
 namespace moe_router::cli {
 namespace {
@@ -34,11 +34,13 @@ moer_tensor shaped_as(const std::string& name, moer_dtype dtype, const checkpoin
 
 conformance::Tensor read(const std::string& name, const checkpoint::StoredTensor& stored) {
   const moer_tensor form = shaped_as(name, stored.dtype, stored.shape);
-  auto tensor = form.rank == 2
-                    ? conformance::Tensor::matrix(form.dtype, form.shape[0], form.shape[1])
-                    : conformance::Tensor::vector(form.dtype, form.shape[0]);
-  tensor.edge = conformance::Edge::kAligned;
-  std::ranges::copy(stored.read().bytes, std::as_writable_bytes(std::span(tensor.bytes)).begin());
+  const int64_t columns = form.rank == 2 ? form.shape[1] : 1;
+  conformance::Tensor tensor{
+      form.dtype, form.rank, form.shape[0], columns, columns, conformance::Edge::kAligned, {}};
+  if (TokenInput::takes(name)) return tensor;
+  const std::vector<std::byte> bytes = stored.read().bytes;
+  const auto* first = reinterpret_cast<const unsigned char*>(bytes.data());
+  tensor.bytes.assign(first, first + bytes.size());
   return tensor;
 }
 
@@ -78,16 +80,15 @@ std::vector<std::string> extra_output_names() {
   return names;
 }
 
-StoredTensors open_inputs(const std::string& path) {
+StoredTensors open_inputs(const checkpoint::SafetensorsFile& file) {
   std::vector<std::string_view> known;
   for (const auto& row : kRows) {
     if (!row.is_written()) known.emplace_back(row.name);
   }
-  const checkpoint::SafetensorsFile file(path);
   for (const auto& [name, entry] : file.entries()) {
     if (std::ranges::find(known, name) == known.end()) {
-      refuse_at(path, fmt::format("unknown tensor {}; the nearest known name is {}",
-                                  in_quotes(name), nearest(name, known)));
+      refuse_at(file.name(), fmt::format("unknown tensor {}; the nearest known name is {}",
+                                         in_quotes(name), nearest(name, known)));
     }
   }
   StoredTensors inputs;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cases/case.hpp"
-#include "checkpoint/tensor.hpp"
+#include "checkpoint/safetensors.hpp"
 
 namespace moe_router::cli {
 
@@ -18,13 +18,13 @@ struct OutputRequest {
 // What --emit can name.
 std::vector<std::string> extra_output_names();
 
-// Opens a file whose tensors are all inputs of a call.
-StoredTensors open_inputs(const std::string& path);
+// The file's tensors, which must all be inputs of a call.
+StoredTensors open_inputs(const checkpoint::SafetensorsFile& file);
 
 // Refuses the types and shapes that a call would, and reads no data. Returns the number of tokens.
 int64_t check_inputs(const moer_routing& routing, const StoredTensors& inputs);
 
-// Reads these inputs into a case that has no outputs yet.
+// Reads these inputs into a case that has no outputs yet. What a TokenInput takes gets no data.
 Case case_of(const moer_routing& routing, const StoredTensors& inputs);
 void add_outputs(Case& call, const OutputRequest& request);
 
