@@ -2,8 +2,10 @@
 #pragma once
 
 #include "gpu/arithmetic.hpp"
+#include "gpu/dispatch/few_slots.hpp"
 #include "gpu/dispatch/plan.hpp"
 #include "gpu/dispatch/rows.hpp"
+#include "gpu/gate/decode_product.hpp"
 #include "gpu/gate/product.hpp"
 #include "gpu/gate/repack.hpp"
 #include "gpu/gate/sums.hpp"
@@ -23,8 +25,9 @@ using AllSelectKernels = decltype(SelectSizes<Kind::kAny, 2, 4, 8, 16, 32, kGene
                                   FullSizes<Kind::kRenormalizedSoftmax>{});
 
 using GateKernels =
-    KernelList<Repack, FewRowsProduct, SomeRowsProduct, ManyRowsProduct, FinishLogits>;
-using PlanKernels = KernelList<CountTiles, ScanTiles, SortTiles>;
+    KernelList<Repack, FewTokensDecodeProduct, SomeTokensDecodeProduct, FewTokensProduct,
+               SomeTokensProduct, ManyTokensProduct, FinishLogits>;
+using PlanKernels = KernelList<PlanFewSlots, CountTiles, SortTiles>;
 
 using AllKernels = decltype(AllSelectKernels{} + GateKernels{} + PlanKernels{} +
                             KernelList<Permute, Combine, SampleArithmetic>{});

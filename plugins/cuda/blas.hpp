@@ -6,7 +6,7 @@
 #include <memory>
 #include <optional>
 
-#include "gpu/vectors.hpp"
+#include "gpu/elements.hpp"
 
 namespace moe_router::cuda {
 

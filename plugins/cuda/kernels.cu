@@ -78,9 +78,15 @@ constexpr bool kFeedsNextKernel = requires {
 };
 
 // Blocks that must fit a multiprocessor, which caps a thread's registers at 256 over this. Left to
-// itself (0), ptxas spills the wider kernels for any call in order to fit more.
+// itself (0), ptxas spills some selection kernels in order to fit more, and fits too few products.
 template <class Kernel>
 constexpr int kMinBlocks = 0;
+template <int... kSizes>
+constexpr int kMinBlocks<simt::Product<kSizes...>> = 2;
+template <int kOwn>
+constexpr int kMinBlocks<simt::DecodeProduct<kOwn>> = 2;
+template <int kKeys, simt::Kind kKind>
+constexpr int kMinBlocks<simt::Select<kKeys, kKind>> = kKeys != simt::kGeneral&& kKeys <= 8 ? 5 : 0;
 template <>
 constexpr int kMinBlocks<simt::Select<8, simt::Kind::kAny>> = 4;
 template <>

@@ -53,27 +53,30 @@ Case exact_gate_case(uint64_t seed, const moer_routing& routing, const GateShape
 }
 
 conformance::PlanCase even_plan_case(uint64_t seed, int64_t tokens, int64_t width, int experts,
-                                     int64_t block_size) {
+                                     int64_t block_size, moer_empty_slots empty_slots) {
   conformance::Random random(seed);
   Tensor ids = Tensor::matrix(MOER_I32, tokens, width);
   for (int64_t slot = 0; slot < tokens * width; ++slot) {
     ids.set_integer(slot / width, slot % width, random.between(-1, experts - 1));
   }
-  return conformance::plan_case(settings(8, 2, MOER_SCORING_SOFTMAX), ids, {block_size, experts});
+  return conformance::plan_case(settings(8, 2, MOER_SCORING_SOFTMAX), ids,
+                                {block_size, experts, empty_slots});
 }
 
-conformance::PermuteCase permute_case(const conformance::PlanCase& plan, int64_t hidden_size) {
+conformance::PermuteCase permute_case(const conformance::PlanCase& plan, int64_t hidden_size,
+                                      moer_dtype dtype) {
   conformance::Random random(plan.seed);
-  const Tensor hidden = Tensor::matrix(MOER_BF16, plan.tokens(), hidden_size);
+  const Tensor hidden = Tensor::matrix(dtype, plan.tokens(), hidden_size);
   return conformance::permute_case(plan.routing, conformance::normal(random, hidden),
                                    conformance::reference(plan));
 }
 
-conformance::CombineCase combine_case(const conformance::PlanCase& plan, int64_t hidden_size) {
+conformance::CombineCase combine_case(const conformance::PlanCase& plan, int64_t hidden_size,
+                                      moer_dtype dtype) {
   conformance::Random random(plan.seed);
   const Tensor& ids = plan.in["ids"];
   Tensor rows = conformance::normal(
-      random, Tensor::matrix(MOER_BF16, plan.out["sorted_slots"].rows, hidden_size));
+      random, Tensor::matrix(dtype, plan.out["sorted_slots"].rows, hidden_size));
   Tensor weights = conformance::normal(random, Tensor::matrix(MOER_F32, ids.rows, ids.columns));
   return conformance::combine_case(plan.routing, std::move(rows), std::move(weights),
                                    conformance::reference(plan));

@@ -46,10 +46,13 @@ inline Case in_place(Case test) {
 
 // Ids that are spread evenly over `experts`, and a few that are empty.
 conformance::PlanCase even_plan_case(uint64_t seed, int64_t tokens, int64_t width, int experts,
-                                     int64_t block_size);
+                                     int64_t block_size,
+                                     moer_empty_slots empty_slots = MOER_EMPTY_SLOTS_DROP);
 
-// Dense bf16 rows for the right plan of such a case.
-conformance::PermuteCase permute_case(const conformance::PlanCase& plan, int64_t hidden_size);
-conformance::CombineCase combine_case(const conformance::PlanCase& plan, int64_t hidden_size);
+// Dense rows for the right plan of such a case.
+conformance::PermuteCase permute_case(const conformance::PlanCase& plan, int64_t hidden_size,
+                                      moer_dtype dtype = MOER_BF16);
+conformance::CombineCase combine_case(const conformance::PlanCase& plan, int64_t hidden_size,
+                                      moer_dtype dtype = MOER_BF16);
 
 }  // namespace moe_router::test

@@ -51,8 +51,24 @@ void check_exact_gate(const Subject& subject) {
       check(tokens < 20 ? 33 : 67, {tokens, hidden_size, kFloats[seed % 3], kFloats[seed / 3 % 3]});
     }
   }
-  check(3, {2, 17 * 256 + 8, MOER_BF16, MOER_BF16});  // more chains than are loaded at once
+  for (const int64_t tokens : {1, 4, 5, 16, 19}) {
+    for (const int64_t hidden_size : {8, 520})
+      check(49, {tokens, hidden_size, MOER_BF16, MOER_BF16});
+  }
+  // On both sides of the number of chains that are loaded at once.
+  for (const int64_t chains : {31, 32, 33}) check(3, {2, chains * 256, MOER_BF16, MOER_BF16});
+  check(1100, {2, 264, MOER_F32, MOER_F32});   // the general selection kernel adds the chains
   check(67, {65, 1032, MOER_F16, MOER_BF16});  // on the stand-in, one block takes every chain
+
+  // A chain that underflows to -0 is added to +0, so a bias of -0 leaves +0.
+  Case tiny =
+      exact_gate_case(0, settings(1, 1, MOER_SCORING_SOFTMAX), {1, 256, MOER_BF16, MOER_BF16});
+  for (int column = 0; column < 256; ++column) {
+    tiny.in["hidden_states"].set_number(0, column, 1e-30F);
+    tiny.in["gate_weight"].set_number(0, column, -1e-30F);
+  }
+  tiny.in["gate_bias"].set_number(0, 0, -0.0F);
+  subject.check(tiny);
 }
 
 void check_random_dispatch(const Subject& subject, int count, int64_t max_elements) {
@@ -63,12 +79,38 @@ void check_random_dispatch(const Subject& subject, int count, int64_t max_elemen
   }
 }
 
+void check_dispatch_types(const Subject& subject) {
+  uint64_t seed = 0;
+  for (const moer_dtype dtype : kFloats) {
+    for (const int64_t hidden_size : {8, 37, 1032}) {
+      const conformance::PlanCase plan = even_plan_case(++seed, 2, hidden_size == 8 ? 19 : 3, 9, 2);
+      subject.check(permute_case(plan, hidden_size, dtype));
+      subject.check(combine_case(plan, hidden_size, dtype));
+    }
+  }
+}
+
 void check_plan_sizes(const Subject& subject) {
   uint64_t seed = 0;
   for (const int experts : {1, 256, 1600, MOER_MAX_PLAN_EXPERTS}) {
     for (const int64_t slots : {0, 33, 1024, 1025, 4100}) {
       subject.check(even_plan_case(++seed, slots, 1, experts, slots == 33 ? 1024 : 3));
     }
+  }
+  // Where the plan of few slots ends, at both warp widths. The engines take fewer outputs.
+  for (const int64_t slots : {128, 129, 256, 257}) {
+    for (const moer_empty_slots empty_slots : {MOER_EMPTY_SLOTS_DROP, MOER_EMPTY_SLOTS_FIRST}) {
+      conformance::PlanCase test =
+          even_plan_case(++seed, slots, 1, slots % 2 == 0 ? 7 : 511, 16, empty_slots);
+      subject.check(test);
+      test.out.erase("counts");
+      test.out.erase("offsets");
+      subject.check(test);
+    }
+  }
+  // The counters of eight warps fill shared memory at 1534 experts.
+  for (const int experts : {1533, 1534, 1535}) {
+    subject.check(even_plan_case(++seed, 1024, 1, experts, 3));
   }
   conformance::PlanCase crowded = even_plan_case(0, 2200, 8, 256, 16);
   for (int64_t slot = 0; slot < 2200 * 8; ++slot)

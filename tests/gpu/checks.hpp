@@ -20,7 +20,10 @@ void check_gate_types(const Subject& subject);
 void check_exact_gate(const Subject& subject);
 // Seeded cases of plan, permute and combine.
 void check_random_dispatch(const Subject& subject, int count, int64_t max_elements);
-// Plans at each size where their launches or their tiles change, and with one expert alone.
+// permute and combine on each type, by vectors and by elements, with one and several rounds of
+// slots.
+void check_dispatch_types(const Subject& subject);
+// Plans at each size where their kernel, launches or tiles change, and with one expert alone.
 void check_plan_sizes(const Subject& subject);
 // Replays a recorded plan, permute and combine with other ids.
 void check_dispatch_replay(const Subject& subject, const Recorder& record);

@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 
+#include "gpu/counting_queue.hpp"
 #include "gpu/stand_in_subject.hpp"
 
 namespace moe_router::test {
@@ -12,6 +13,22 @@ TEST_CASE("the gate gives the contract's bits at every size where its kernel cha
 }
 
 TEST_CASE("the gate takes every pair of types") { CHECK_NOTHROW(check_gate_types(stand_in(32))); }
+
+TEST_CASE("aligned bf16 has products of its own below 64 tokens") {
+  const auto launch_for = [](int64_t tokens, int64_t stride, moer_dtype weight) {
+    const CountingQueue queue;
+    simt::ExactProduct({{nullptr, 7168, weight}, 256, 7168})
+        .multiply(queue, {{nullptr, stride, MOER_BF16}, tokens, 7168}, nullptr);
+    REQUIRE(queue.launches.size() == 1);
+    return queue.launches.front();
+  };
+  CHECK(launch_for(4, 7168, MOER_BF16).is<simt::FewTokensDecodeProduct>());
+  CHECK(launch_for(5, 7176, MOER_BF16).is<simt::SomeTokensDecodeProduct>());
+  CHECK(launch_for(63, 7168, MOER_BF16).is<simt::SomeTokensDecodeProduct>());
+  CHECK(launch_for(64, 7168, MOER_BF16).is<simt::ManyTokensProduct>());
+  CHECK(launch_for(4, 7169, MOER_BF16).is<simt::FewTokensProduct>());
+  CHECK(launch_for(5, 7168, MOER_F32).is<simt::SomeTokensProduct>());
+}
 
 TEST_CASE("the gate's workspace never shrinks as the batch grows, and stops at 16 MiB") {
   for (const int64_t experts : {1, 256, MOER_MAX_EXPERTS + MOER_MAX_SHARED_EXPERTS}) {

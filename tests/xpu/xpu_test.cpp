@@ -39,6 +39,7 @@ TEST_CASE("plan, permute and combine give the reference's bits") {
   for (const char* width : {"16", "32"}) {
     const Subject subject = xpu({{"sub_group_size", width}});
     CHECK_NOTHROW(check_random_dispatch(subject, 60, 50000));
+    CHECK_NOTHROW(check_dispatch_types(subject));
     CHECK_NOTHROW(check_plan_sizes(subject));
   }
 }

@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
+#include "gpu/dispatch/few_slots.hpp"
 #include "gpu/dispatch/plan.hpp"
 #include "gpu/dispatch/rows.hpp"
 #include "gpu/queue.hpp"
@@ -19,39 +21,46 @@ constexpr kit::Served kDispatchServes{MOER_USE_PLAN | MOER_USE_PERMUTE | MOER_US
 class Tiling {
  public:
   Tiling(int64_t slots, int64_t num_experts, moer_empty_slots empty_slots)
-      : slots_(slots),
+      : slots_(std::max<int64_t>(slots, 1)),
         runs_(static_cast<int32_t>(num_experts) + (empty_slots == MOER_EMPTY_SLOTS_FIRST ? 1 : 0)) {
   }
 
   [[nodiscard]] kit::WorkspaceNeed workspace() const {
-    const int64_t tiles = std::min(kit::divide_up(slots_, least_tile_slots()), kMaxTiles);
-    return {tiles > 1 ? sizeof(int32_t) * (tiles + 1) * runs_ : 0, 256};
+    return {most_tiles() > 1 ? sizeof(int32_t) * most_tiles() * runs_ : 0, 256};
   }
 
-  [[nodiscard]] PlanJob job(const moer_plan_args& args, int width) const {
-    const int64_t slots = std::max<int64_t>(slots_, 1);
-    const int64_t tile_slots =
-        std::min(slots, std::max(least_tile_slots(), kit::divide_up(slots, kMaxTiles)));
+  // For a launch whose `blocks` share out the padding.
+  [[nodiscard]] PlanOutputs outputs(const kit::PlanBatch& batch, int64_t blocks) const {
+    return {batch, runs_, static_cast<int32_t>(std::bit_width(static_cast<uint32_t>(runs_))),
+            kit::divide_up(batch.num_rows, blocks), kit::divide_up(batch.num_blocks, blocks)};
+  }
+
+  [[nodiscard]] int64_t tiles() const { return kit::divide_up(slots_, tile_slots()); }
+
+  [[nodiscard]] TileJob job(const PlanOutputs& outputs, void* workspace, int width) const {
     // As many warps as have room for their counters.
     const int warps = std::min(kMaxThreads / width, (kMaxSharedWords - kWarpTotalWords) / runs_);
-    const int64_t segment_slots = kit::round_up(kit::divide_up(tile_slots, warps), width);
-    return {kit::batch_of(args),
-            runs_,
-            static_cast<int32_t>(std::bit_width(static_cast<uint32_t>(runs_))),
-            static_cast<int32_t>(kit::divide_up(slots, tile_slots)),
-            static_cast<uint32_t>(tile_slots),
+    const int64_t segment_slots = kit::round_up(kit::divide_up(tile_slots(), warps), width);
+    return {outputs,
+            static_cast<int32_t>(tiles()),
+            static_cast<uint32_t>(tile_slots()),
             static_cast<uint32_t>(segment_slots),
-            static_cast<int32_t>(kit::divide_up(tile_slots, segment_slots)),
-            static_cast<int32_t*>(args.workspace)};
+            static_cast<int32_t>(kit::divide_up(tile_slots(), segment_slots)),
+            static_cast<int32_t*>(workspace)};
   }
 
  private:
-  // One thread scans a run's counts, so there must be few.
-  static constexpr int64_t kMaxTiles = 256;
+  // Each tile writes a count for every run, and reads those of all tiles. So tiles grow with the
+  // runs and with their own number, and time and workspace stay within a constant for each slot.
+  [[nodiscard]] int64_t most_tiles() const {
+    constexpr int64_t kMaxTiles = 256;
+    constexpr double kCountsPerSlot = 32;
+    const double readable = std::sqrt(kCountsPerSlot * static_cast<double>(slots_) / runs_);
+    return std::min({kit::divide_up(slots_, std::max(1024, runs_ / 4)), kMaxTiles,
+                     1 + static_cast<int64_t>(readable)});
+  }
 
-  // Each tile has a count for every run, so tiles grow with the runs: time and workspace then stay
-  // within a constant for each slot.
-  [[nodiscard]] int64_t least_tile_slots() const { return std::max(1024, runs_ / 4); }
+  [[nodiscard]] int64_t tile_slots() const { return kit::divide_up(slots_, most_tiles()); }
 
   int64_t slots_;
   int32_t runs_;
@@ -59,20 +68,26 @@ class Tiling {
 
 template <QueueLike Queue>
 void plan(const Queue& queue, const moer_plan_args& args) {
-  const Tiling tiling(args.ids->shape[0] * args.ids->shape[1], args.num_experts, args.empty_slots);
-  const PlanJob job = tiling.job(args, Queue::kWidth);
-  const int shared_words = kWarpTotalWords + job.segments * job.runs;
-  // Each thread pads 16 rows, until the blocks fill a large GPU.
-  const int64_t padding_blocks = std::clamp<int64_t>(
-      kit::divide_up(job.batch.num_rows + job.batch.num_blocks, 16 * kMaxThreads), 1, 128);
-  if (job.tiles == 1) {
-    queue.template launch<SortTiles>({padding_blocks, kMaxThreads, shared_words}, job);
-    return;
+  const kit::PlanBatch batch = kit::batch_of(args);
+  const Tiling tiling(batch.slots, args.num_experts, args.empty_slots);
+  // Each thread pads 8 rows, until the blocks fill a large GPU.
+  const int64_t blocks = std::max(
+      tiling.tiles(),
+      std::min<int64_t>(kit::divide_up(batch.num_rows + batch.num_blocks, 8 * kMaxThreads), 128));
+  const PlanOutputs outputs = tiling.outputs(batch, blocks);
+
+  constexpr int kFewSlots = PlanFewSlots::kWarps * Queue::kWidth;
+  if (batch.slots <= kFewSlots) {
+    const int width = batch.slots == 0 ? 1 : static_cast<int>(batch.width);
+    return queue.template launch<PlanFewSlots>(
+        {blocks, kFewSlots, PlanFewSlots::kSharedWords},
+        {outputs, Divisor::of(width), Divisor::of(batch.block_size)});
   }
-  queue.template launch<CountTiles>(
-      {std::max<int64_t>(job.tiles, padding_blocks), kMaxThreads, shared_words}, job);
-  queue.template launch<ScanTiles>({kit::divide_up(job.runs, 64), 64, 0}, job);
-  queue.template launch<SortTiles>({job.tiles, kMaxThreads, shared_words}, job);
+  const TileJob job = tiling.job(outputs, args.workspace, Queue::kWidth);
+  const int shared_words = kWarpTotalWords + job.segments * job.runs;
+  if (job.tiles > 1) queue.template launch<CountTiles>({blocks, kMaxThreads, shared_words}, job);
+  queue.template launch<SortTiles>({job.tiles > 1 ? job.tiles : blocks, kMaxThreads, shared_words},
+                                   job);
 }
 
 // Launches Permute or Combine, which makes the rows of `to` from those of `from`.

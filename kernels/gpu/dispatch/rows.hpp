@@ -7,7 +7,7 @@
 
 #include <cmath>
 
-#include "gpu/vectors.hpp"
+#include "gpu/elements.hpp"
 #include "moe_router/kit/dispatch_batch.hpp"
 
 namespace moe_router::simt {
@@ -33,8 +33,11 @@ struct Pieces {
 
 template <class Unit>
 MOER_DEVICE Unit* units_of(const kit::View& matrix, int64_t row) {
-  const int size = matrix.dtype == MOER_F32 ? 4 : 2;
-  return reinterpret_cast<Unit*>(static_cast<char*>(matrix.data) + row * matrix.stride * size);
+  Unit* units = nullptr;
+  with_elements(matrix, [&](auto* elements) {
+    units = reinterpret_cast<Unit*>(elements + row * matrix.stride);
+  });
+  return units;
 }
 
 struct Permute {
@@ -64,17 +67,17 @@ struct Permute {
  private:
   template <class Unit, int kWidth>
   static MOER_DEVICE void copy(const Job& job, int32_t token, int64_t row, int64_t first) {
-    const int64_t left = job.pieces.units_per_row - first;
+    const int64_t remaining = job.pieces.units_per_row - first;
     Unit units[kUnitsPerLane] = {};
     if (token >= 0) {
       const Unit* from = units_of<Unit>(job.batch.hidden_states, token);
       unrolled<kUnitsPerLane>([&](int j) {
-        if (j * kWidth < left) units[j] = from[first + j * kWidth];
+        if (j * kWidth < remaining) units[j] = from[first + j * kWidth];
       });
     }
     Unit* to = units_of<Unit>(job.batch.rows, row);
     unrolled<kUnitsPerLane>([&](int j) {
-      if (j * kWidth < left) to[first + j * kWidth] = units[j];
+      if (j * kWidth < remaining) to[first + j * kWidth] = units[j];
     });
   }
 };
@@ -91,27 +94,24 @@ struct Combine {
   static MOER_DEVICE void run(const Block& block, const Job& job) {
     const moer_dtype dtype = job.batch.output.dtype;
     job.pieces.each<kUnitsPerLane>(block, [&](int64_t token, int64_t unit) {
-      if (!job.pieces.vectorized) {
-        sum_slots<ElementSum>(block, job, token, unit);
-      } else if (dtype == MOER_BF16) {
-        sum_slots<VectorSum<MOER_BF16>>(block, job, token, unit);
-      } else if (dtype == MOER_F16) {
-        sum_slots<VectorSum<MOER_F16>>(block, job, token, unit);
-      } else {
-        sum_slots<VectorSum<MOER_F32>>(block, job, token, unit);
-      }
+      if (!job.pieces.vectorized) return sum_slots<ElementSum>(block, job, token, unit);
+      with_float_type(dtype, [&](auto type) {
+        sum_slots<VectorSum<decltype(type)::value>>(block, job, token, unit);
+      });
     });
   }
 
  private:
   struct ElementSum {
-    using Unit = float;
+    using Unit = uint32_t;
     float sum = 0.0F;
 
     static MOER_DEVICE Unit load(const kit::View& matrix, int64_t row, int64_t unit) {
-      return matrix.number(row, unit);
+      return load_bits(matrix, row, unit);
     }
-    MOER_DEVICE void add(float weight, Unit unit) { sum = ::fmaf(weight, unit, sum); }
+    MOER_DEVICE void add(moer_dtype dtype, float weight, Unit unit) {
+      sum = ::fmaf(weight, widen(dtype, unit), sum);
+    }
     MOER_DEVICE void store(const kit::CombineBatch& batch, int64_t token, int64_t unit) const {
       batch.store(token, unit, sum);
     }
@@ -126,7 +126,7 @@ struct Combine {
     static MOER_DEVICE Unit load(const kit::View& matrix, int64_t row, int64_t unit) {
       return units_of<Vector>(matrix, row)[unit];
     }
-    MOER_DEVICE void add(float weight, const Unit& unit) {
+    MOER_DEVICE void add(moer_dtype /*dtype*/, float weight, const Unit& unit) {
       unrolled<kCount>(
           [&](int i) { sums[i] = ::fmaf(weight, element_of<kDtype>(unit, i), sums[i]); });
     }
@@ -152,7 +152,7 @@ struct Combine {
     for (int64_t first = 0; first < batch.width; first += kInFlight) {
       const int64_t slot = first + warp.lane() % kInFlight;
       const int32_t own_row = slot < batch.width ? batch.slot_rows.row<int32_t>(token)[slot] : -1;
-      const float own_weight = slot < batch.width ? batch.weights.number(token, slot) : 0.0F;
+      const uint32_t own_weight = slot < batch.width ? load_bits(batch.weights, token, slot) : 0U;
       const int32_t live_row = live.holds(own_row) ? own_row : -1;
 
       typename Sum::Unit units[kInFlight] = {};
@@ -163,8 +163,8 @@ struct Combine {
         if (adds[j]) units[j] = Sum::load(batch.expert_outputs, row, unit);
       });
       unrolled<kInFlight>([&](int j) {
-        const float weight = kit::float_of(warp.shuffle(kit::bits_of(own_weight), j));
-        if (adds[j]) sum.add(weight, units[j]);
+        const float weight = widen(batch.weights.dtype, warp.shuffle(own_weight, j));
+        if (adds[j]) sum.add(batch.output.dtype, weight, units[j]);
       });
     }
     if (inside) sum.store(batch, token, unit);

@@ -1,5 +1,4 @@
-// A block's part in a plan: a stable counting sort of one tile of consecutive slots. A run is an
-// expert's slots, or the empty ones.
+// A block's part in a plan: a stable counting sort of one tile of consecutive slots.
 //
 //   slots     | tile 0                     | tile 1                     | ...    a block each
 //             | warp 0 | warp 1 | ...      |                                     a segment each
@@ -13,37 +12,22 @@
 // so the order never varies, and a run that takes every slot costs no more than any other.
 #pragma once
 
-#include "gpu/block.hpp"
-#include "moe_router/kit/dispatch_batch.hpp"
+#include "gpu/dispatch/outputs.hpp"
 
 namespace moe_router::simt {
 
-struct PlanJob {
-  kit::PlanBatch batch;
-  int32_t runs;      // L, or with the empty slots first, L + 1
-  int32_t run_bits;  // enough for 0 to `runs`
+struct TileJob : PlanOutputs {
   int32_t tiles;
   uint32_t tile_slots;
   uint32_t segment_slots;
-  int32_t segments;  // of a tile; the other warps only help with the scan
-  // The workspace, with several tiles: a row of counts for each, and then a row of totals.
-  int32_t* tile_counts;
-
-  [[nodiscard]] MOER_INLINE int32_t* counts_of_tile(int tile) const {
-    return tile_counts + tile * runs;
-  }
-  // kit::kNoExpert for the run of empty slots.
-  [[nodiscard]] MOER_INLINE int32_t expert_of(int32_t run) const {
-    return batch.empty_first ? run - 1 : run;
-  }
+  int32_t segments;      // of a tile; the other warps only help with the scan
+  int32_t* tile_counts;  // the workspace, with several tiles: by tile and run
 };
-
-constexpr int32_t kNoRun = -1;
 
 template <BlockLike Block>
 class TileSort {
  public:
-  MOER_DEVICE TileSort(const Block& block, const PlanJob& job, int tile, uint32_t* counters)
+  MOER_DEVICE TileSort(const Block& block, const TileJob& job, int tile, uint32_t* counters)
       : block_(block),
         job_(job),
         counters_(counters),
@@ -134,8 +118,7 @@ class TileSort {
     int64_t ids[kInFlight];
     batch.ids.dtype == MOER_I32 ? load_ids<int32_t>(first, ids) : load_ids<int64_t>(first, ids);
     unrolled<kInFlight>([&](int j) {
-      static_assert(kit::kNoExpert == -1 && kNoRun == -1);
-      const int32_t run = batch.expert_for(ids[j]) + (batch.empty_first ? 1 : 0);
+      const int32_t run = job_.run_of(ids[j]);
       runs_[j] = slot_at(first, j) < end_ ? run : kNoRun;
     });
   }
@@ -154,7 +137,7 @@ class TileSort {
   }
 
   const Block& block_;
-  const PlanJob& job_;
+  const TileJob& job_;
   uint32_t* counters_;
   uint32_t begin_, end_;  // the warp's segment
   int32_t runs_[kInFlight] = {};

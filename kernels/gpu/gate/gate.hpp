@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "gpu/gate/decode_product.hpp"
 #include "gpu/gate/product.hpp"
 #include "gpu/gate/repack.hpp"
 #include "gpu/gate/sums.hpp"
@@ -48,15 +49,15 @@ class PreparedGate {
 // Our own product with one weight, whose data is not read until `multiply`.
 class ExactProduct {
  public:
-  // The workspace holds up to `max_sums` floats, and at least a row of logits.
+  // The workspace holds up to `max_sums` floats, and at least one token's logits.
   explicit ExactProduct(const Matrix& weight, int64_t max_sums = 4 << 20)
       : weight_(weight), max_sums_(max_sums) {}
 
   // A larger batch takes several products.
-  [[nodiscard]] int64_t max_rows() const { return max_sums_ / row_stride(); }
+  [[nodiscard]] int64_t max_rows() const { return max_sums_ / token_stride(); }
 
   [[nodiscard]] kit::WorkspaceNeed workspace(int64_t max_tokens) const {
-    const int64_t sums = std::min(max_tokens, max_rows()) * row_stride() * chains();
+    const int64_t sums = std::min(max_tokens, max_rows()) * token_stride() * chains();
     return {sizeof(float) * std::min(sums, max_sums_), 256};
   }
 
@@ -64,27 +65,34 @@ class ExactProduct {
   template <QueueLike Queue>
   GateSums multiply(const Queue& queue, const Matrix& hidden, void* workspace) const {
     // A block for each chain, for as long as the workspace holds their sums.
-    const int64_t part_stride = hidden.rows * row_stride();
+    const int64_t part_stride = hidden.rows * token_stride();
     const int parts = part_stride * chains() <= max_sums_ ? chains() : 1;
+    const ProductOperand states = operand(hidden);
+    const ProductOperand weight = operand(weight_);
     const auto launch = [&]<class Kernel>(Kernel) {
-      const ProductJob job{operand(hidden),
-                           operand(weight_),
-                           static_cast<int32_t>(kit::divide_up(hidden.rows, Kernel::kRows)),
-                           static_cast<int32_t>(kit::divide_up(weight_.rows, Kernel::kExperts)),
+      const ProductJob job{states,
+                           weight,
+                           Divisor::of(kit::divide_up(hidden.rows, Kernel::kTokens)),
+                           Divisor::of(kit::divide_up(weight_.rows, Kernel::kExperts)),
                            chains() / parts * kChainLength,
                            static_cast<float*>(workspace),
-                           row_stride()};
-      const int64_t blocks = int64_t{parts} * job.row_tiles * job.expert_tiles;
+                           token_stride()};
+      const int64_t blocks = int64_t{parts} * job.token_tiles.value * job.expert_tiles.value;
       queue.template launch<Kernel>({blocks, kMaxThreads, Kernel::kSharedWords}, job);
     };
-    if (hidden.rows <= FewRowsProduct::kRows) {
-      launch(FewRowsProduct{});
-    } else if (hidden.rows < ManyRowsProduct::kRows) {
-      launch(SomeRowsProduct{});
+    const bool decodes = parts == chains() && is_aligned_bf16(states) && is_aligned_bf16(weight);
+    if (decodes && hidden.rows <= FewTokensDecodeProduct::kTokens) {
+      launch(FewTokensDecodeProduct{});
+    } else if (decodes && hidden.rows < ManyTokensProduct::kTokens) {
+      launch(SomeTokensDecodeProduct{});
+    } else if (hidden.rows <= FewTokensProduct::kTokens) {
+      launch(FewTokensProduct{});
+    } else if (hidden.rows < ManyTokensProduct::kTokens) {
+      launch(SomeTokensProduct{});
     } else {
-      launch(ManyRowsProduct{});
+      launch(ManyTokensProduct{});
     }
-    return {{workspace, row_stride(), MOER_F32}, static_cast<uint32_t>(part_stride), parts, 0, {}};
+    return {{workspace, token_stride(), MOER_F32}, static_cast<int32_t>(part_stride), parts, 0, {}};
   }
 
  private:
@@ -92,7 +100,11 @@ class ExactProduct {
     return {matrix, matrix.has_vector_rows() && matrix.columns % kLoadColumns == 0};
   }
 
-  [[nodiscard]] int64_t row_stride() const { return padded(weight_.rows); }
+  static bool is_aligned_bf16(const ProductOperand& operand) {
+    return operand.vectorized && operand.matrix.view.dtype == MOER_BF16;
+  }
+
+  [[nodiscard]] int64_t token_stride() const { return padded(weight_.rows); }
   [[nodiscard]] int chains() const {
     return static_cast<int>(kit::divide_up(weight_.columns, kChainLength));
   }

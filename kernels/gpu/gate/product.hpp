@@ -1,25 +1,26 @@
 // The gate's matrix product, in the contract's order: each logit is a sum, first to last, of chains
 // of 256 fused multiply-adds from zero. Tensor cores round otherwise, so it uses none.
 //
-// A block makes a tile of rows by experts. It stages a slice of the columns of both operands in
+// A block makes a tile of tokens by experts. It stages a slice of the columns of both operands in
 // shared memory as f32, while the next slice is on its way to registers:
 //
-//            slice                                   experts of the tile
-//   rows   | . . . . |  hidden states              lane 0  lane 1  ...  lane 0  lane 1  ...
-//          | . . . . |                      rows |   a       b            a       b
-//   experts| . . . . |  weight                   |   a       b            a       b
-//          | . . . . |                           |   c       d            c       d
+//             slice                                    experts of the tile
+//   tokens  | . . . . |  hidden states               lane 0  lane 1  ...  lane 0  lane 1  ...
+//           | . . . . |                     tokens |   a       b            a       b
+//   experts | . . . . |  weight                    |   a       b            a       b
+//           | . . . . |                            |   c       d            c       d
 //
-// Thread a owns neighbouring rows, which its warp reads by broadcast, and experts that are far
+// Thread a owns neighbouring tokens, which its warp reads by broadcast, and experts that are far
 // apart, so that neighbouring lanes read different banks.
 //
-// Few rows make too few tiles to fill a GPU. Each chain then has a block of its own, and the next
+// Few tokens make too few tiles to fill a GPU. Each chain then has a block of its own, and the next
 // kernel adds up the chains' sums.
 #pragma once
 
 #include <cmath>
 
-#include "gpu/vectors.hpp"
+#include "gpu/divisor.hpp"
+#include "gpu/elements.hpp"
 
 namespace moe_router::simt {
 
@@ -33,13 +34,49 @@ struct ProductOperand {
   bool vectorized;  // it has vector rows, of a multiple of kLoadColumns
 };
 
+// A block's share of a product.
+struct ProductTile {
+  int first_token, first_expert;
+  int part;  // of the columns
+};
+
 struct ProductJob {
   ProductOperand hidden, weight;  // the weight may have more columns, of zeros
-  int32_t row_tiles, expert_tiles;
-  int32_t part_columns;  // a block's share of the columns: whole chains
-  float* sums;           // by part, row and expert
-  int64_t row_stride;
+  Divisor token_tiles, expert_tiles;
+  int32_t part_columns;  // whole chains
+  float* sums;           // by part, token and expert
+  int64_t token_stride;
+
+  template <class Kernel>
+  [[nodiscard]] MOER_DEVICE ProductTile tile_of(int block) const {
+    const int rest = expert_tiles.quotient(block);
+    return {token_tiles.remainder(rest) * Kernel::kTokens,
+            expert_tiles.remainder(block) * Kernel::kExperts, token_tiles.quotient(rest)};
+  }
+
+  // Takes a token and an expert of the tile, and skips those that the product lacks.
+  MOER_DEVICE void store(const ProductTile& tile, int token, int expert, float sum) const {
+    token += tile.first_token;
+    expert += tile.first_expert;
+    if (token >= hidden.matrix.rows || expert >= weight.matrix.rows) return;
+    sums[(tile.part * hidden.matrix.rows + token) * token_stride + expert] = sum;
+  }
 };
+
+// Writes kLoadColumns elements as two vectors of f32.
+template <moer_dtype kDtype>
+MOER_DEVICE void store_widened(const Vector* from, Vector* to) {
+  constexpr int kPerVector = kVectorBytes / kit::size_of(kDtype);
+  unrolled<2>([&](int half) {
+    Vector floats;
+    unrolled<4>([&](int i) {
+      const int index = 4 * half + i;
+      floats.words[i] =
+          kit::bits_of(element_of<kDtype>(from[index / kPerVector], index % kPerVector));
+    });
+    to[half] = floats;
+  });
+}
 
 // A tile's rows of one operand on their way to shared memory. What the matrix lacks is 0, which
 // leaves a chain's sum as it is.
@@ -56,32 +93,33 @@ class StagedOperand {
 
   // Starts the loads of the slice from `first_column` on, and does not wait for them.
   MOER_DEVICE void fetch(int first_column) {
-    if (!operand_.vectorized) return;
     const kit::View& view = operand_.matrix.view;
-    const bool wide = view.dtype == MOER_F32;
-    each_load([&](int j, int row, int column) {
-      loaded_[j][0] = loaded_[j][1] = {};
-      if (!holds(row, first_column + column)) return;
-      const int64_t element = (first_row_ + row) * view.stride + first_column + column;
-      const auto* from = reinterpret_cast<const Vector*>(static_cast<const char*>(view.data) +
-                                                         element * (wide ? 4 : 2));
-      loaded_[j][0] = from[0];
-      if (wide) loaded_[j][1] = from[1];
+    with_elements(view, [&](auto* elements) {
+      const auto* start = elements + first_row_ * view.stride + first_column;
+      if (!operand_.vectorized) return fetch_elements(start, first_column);
+      each_load([&](int j, int row, int column) {
+        loaded_[j][0] = loaded_[j][1] = {};
+        if (!holds(row, first_column + column)) return;
+        const auto* from = reinterpret_cast<const Vector*>(start + row * view.stride + column);
+        loaded_[j][0] = from[0];
+        if (sizeof(*start) * kLoadColumns > kVectorBytes) loaded_[j][1] = from[1];
+      });
     });
   }
 
   // Writes the slice that was fetched.
-  MOER_DEVICE void stage(int first_column) const {
+  MOER_DEVICE void stage() {
     const moer_dtype dtype = operand_.matrix.view.dtype;
     if (!operand_.vectorized) {
-      stage_by_elements(first_column);
-    } else if (dtype == MOER_BF16) {
-      stage_loaded<MOER_BF16>();
-    } else if (dtype == MOER_F16) {
-      stage_loaded<MOER_F16>();
-    } else {
-      stage_loaded<MOER_F32>();
+      uint32_t* to = shared_ + element_row() * kPitch + element_column();
+      return unrolled<kElements>(
+          [&](int i) { to[i * kElementRows * kPitch] = kit::bits_of(widen(dtype, element(i))); });
     }
+    with_float_type(dtype, [&](auto type) {
+      each_load([&](int j, int row, int column) {
+        store_widened<decltype(type)::value>(loaded_[j], &at(row, column));
+      });
+    });
   }
 
   // Four columns of the slice.
@@ -108,31 +146,26 @@ class StagedOperand {
     });
   }
 
-  template <moer_dtype kDtype>
-  MOER_DEVICE void stage_loaded() const {
-    constexpr int kPerVector = kVectorBytes / kit::size_of(kDtype);
-    each_load([&](int j, int row, int column) {
-      unrolled<2>([&](int half) {
-        Vector floats;
-        unrolled<4>([&](int i) {
-          const int index = 4 * half + i;
-          floats.words[i] =
-              kit::bits_of(element_of<kDtype>(loaded_[j][index / kPerVector], index % kPerVector));
-        });
-        at(row, column + 4 * half) = floats;
-      });
-    });
-  }
+  // Of unaligned rows a thread takes one column, and keeps an element in each word of `loaded_`.
+  static constexpr int kElementRows = kMaxThreads / kSlice;
+  static constexpr int kElements = kRows / kElementRows;
+  static_assert(kElements * kMaxThreads == kRows * kSlice);
 
-  MOER_DEVICE void stage_by_elements(int first_column) const {
-    MOER_UNROLL_4
-    for (int i = thread_; i < kRows * kSlice; i += kMaxThreads) {
-      const int row = i / kSlice;
-      const int column = first_column + i % kSlice;
-      shared_[row * kPitch + i % kSlice] =
-          holds(row, column) ? kit::bits_of(operand_.matrix.view.number(first_row_ + row, column))
-                             : 0U;
-    }
+  [[nodiscard]] MOER_DEVICE int element_row() const { return thread_ / unsigned{kSlice}; }
+  [[nodiscard]] MOER_DEVICE int element_column() const { return thread_ % unsigned{kSlice}; }
+  MOER_DEVICE uint32_t& element(int i) { return loaded_[i / kLoadColumns][i / 4 % 2].words[i % 4]; }
+
+  template <class Element>
+  MOER_DEVICE void fetch_elements(const Element* from, int first_column) {
+    const Matrix& matrix = operand_.matrix;
+    const int rows = first_column + element_column() < matrix.columns
+                         ? static_cast<int>(matrix.rows) - first_row_ - element_row()
+                         : 0;
+    from += element_row() * matrix.view.stride + element_column();
+    unrolled<kElements>([&](int i) {
+      element(i) = i * kElementRows < rows ? *from : 0U;
+      from += kElementRows * matrix.view.stride;
+    });
   }
 
   const ProductOperand& operand_;
@@ -143,47 +176,46 @@ class StagedOperand {
 };
 
 // All kMaxThreads threads stage the operands, and those that the tile needs also multiply.
-template <int kTileRows, int kTileExperts, int kSlice, int kOwnRows, int kOwnExperts>
+template <int kTileTokens, int kTileExperts, int kSlice, int kOwnTokens, int kOwnExperts>
 struct Product {
   using Job = ProductJob;
-  using Hidden = StagedOperand<kTileRows, kSlice>;
+  using Hidden = StagedOperand<kTileTokens, kSlice>;
   using Weight = StagedOperand<kTileExperts, kSlice>;
-  static constexpr int kRows = kTileRows;
+  static constexpr int kTokens = kTileTokens;
   static constexpr int kExperts = kTileExperts;
   static constexpr int kSharedWords = Hidden::kWords + Weight::kWords;
   static constexpr bool kFeedsNextKernel = true;
 
   template <BlockLike Block>
   static MOER_DEVICE void run(const Block& block, const Job& job) {
-    const int first_expert = block.index() % job.expert_tiles * kExperts;
-    const int first_row = block.index() / job.expert_tiles % job.row_tiles * kRows;
-    const int part = block.index() / job.expert_tiles / job.row_tiles;
-    const int start = part * job.part_columns;
+    const ProductTile tile = job.tile_of<Product>(block.index());
+    const int start = tile.part * job.part_columns;
     const int end = smaller(start + job.part_columns, static_cast<int>(job.hidden.matrix.columns));
 
     const int thread = thread_of(block);
-    const int own_row = thread / kExpertStep * kOwnRows;
+    const int own_token = thread / kExpertStep * kOwnTokens;
     const int own_expert = thread % kExpertStep;
-    const bool multiplies = own_row < kRows && first_row + own_row < job.hidden.matrix.rows &&
-                            first_expert + own_expert < job.weight.matrix.rows;
+    const bool multiplies = own_token < kTokens &&
+                            tile.first_token + own_token < job.hidden.matrix.rows &&
+                            tile.first_expert + own_expert < job.weight.matrix.rows;
 
-    Hidden hidden(job.hidden, first_row, thread, block.shared());
-    Weight weight(job.weight, first_expert, thread, block.shared() + Hidden::kWords);
+    Hidden hidden(job.hidden, tile.first_token, thread, block.shared());
+    Weight weight(job.weight, tile.first_expert, thread, block.shared() + Hidden::kWords);
     weight.fetch(start);
     hidden.fetch(start);
     Sums chains = {};
     Sums totals = {};
     MOER_NO_UNROLL
     for (int column = start; column < end; column += kSlice) {
-      weight.stage(column);
-      hidden.stage(column);
+      weight.stage();
+      hidden.stage();
       block.sync_block();
       const int next = column + kSlice;
       if (next < end) {
         weight.fetch(next);
         hidden.fetch(next);
       }
-      if (multiplies) multiply_slice(hidden, own_row, weight, own_expert, chains);
+      if (multiplies) multiply_slice(hidden, own_token, weight, own_expert, chains);
       if (next % kChainLength == 0 || next >= end) {
         each_own([&](int i, int j) {
           totals[i][j] += chains[i][j];
@@ -195,34 +227,33 @@ struct Product {
 
     if (!multiplies) return;
     each_own([&](int i, int j) {
-      const int row = first_row + own_row + i;
-      const int expert = first_expert + own_expert + j * kExpertStep;
-      if (row >= job.hidden.matrix.rows || expert >= job.weight.matrix.rows) return;
-      job.sums[(part * job.hidden.matrix.rows + row) * job.row_stride + expert] = totals[i][j];
+      job.store(tile, own_token + i, own_expert + j * kExpertStep, totals[i][j]);
     });
   }
 
  private:
-  using Sums = float[kOwnRows][kOwnExperts];
+  using Sums = float[kOwnTokens][kOwnExperts];
   static constexpr int kExpertStep = kExperts / kOwnExperts;
-  static_assert(kRows / kOwnRows * kExpertStep <= kMaxThreads && kSharedWords <= kMaxSharedWords);
+  static_assert(kTokens / kOwnTokens * kExpertStep <= kMaxThreads &&
+                kSharedWords <= kMaxSharedWords);
   static_assert(kChainLength % kSlice == 0);
 
   template <class Step>
   static MOER_DEVICE void each_own(Step step) {
-    unrolled<kOwnRows>([&](int i) { unrolled<kOwnExperts>([&](int j) { step(i, j); }); });
+    unrolled<kOwnTokens>([&](int i) { unrolled<kOwnExperts>([&](int j) { step(i, j); }); });
   }
 
-  static MOER_DEVICE void multiply_slice(const Hidden& hidden, int own_row, const Weight& weight,
+  static MOER_DEVICE void multiply_slice(const Hidden& hidden, int own_token, const Weight& weight,
                                          int own_expert, Sums& chains) {
     // Enough columns at a time for the loads from shared memory to run ahead of the arithmetic.
-    constexpr int kUnroll = kOwnRows * kOwnExperts == 1 ? 64 : 16;
+    constexpr int kUnroll = kOwnTokens * kOwnExperts == 1 ? 64 : 16;
     MOER_NO_UNROLL
     for (int first = 0; first < kSlice; first += kUnroll) {
       unrolled<kUnroll / 4>([&](int step) {
-        Vector states[kOwnRows];
+        Vector states[kOwnTokens];
         Vector weights[kOwnExperts];
-        unrolled<kOwnRows>([&](int i) { states[i] = hidden.at(own_row + i, first + 4 * step); });
+        unrolled<kOwnTokens>(
+            [&](int i) { states[i] = hidden.at(own_token + i, first + 4 * step); });
         unrolled<kOwnExperts>(
             [&](int j) { weights[j] = weight.at(own_expert + j * kExpertStep, first + 4 * step); });
         unrolled<4>([&](int c) {
@@ -237,9 +268,9 @@ struct Product {
 };
 
 // At decode a whole chain is loaded at once, and a thread has one: its 256 steps are the critical
-// path. With more rows, larger shares save traffic to shared memory.
-using FewRowsProduct = Product<4, 32, kChainLength, 1, 1>;
-using SomeRowsProduct = Product<16, 32, 128, 4, 2>;
-using ManyRowsProduct = Product<64, 64, 32, 4, 4>;
+// path. With more tokens, larger shares save traffic to shared memory.
+using FewTokensProduct = Product<4, 32, kChainLength, 1, 1>;
+using SomeTokensProduct = Product<16, 32, 128, 4, 2>;
+using ManyTokensProduct = Product<64, 64, 32, 4, 4>;
 
 }  // namespace moe_router::simt

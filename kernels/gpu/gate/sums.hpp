@@ -1,46 +1,39 @@
 // What is left of the gate after its matrix product: adding up the parts, and then the bias.
 #pragma once
 
-#include "gpu/block.hpp"
-#include "moe_router/kit/view.hpp"
+#include "gpu/elements.hpp"
 
 namespace moe_router::simt {
 
 struct GateSums {
   kit::View first_part;  // f32, a row per token
-  uint32_t part_stride;
+  int32_t part_stride;
   int32_t parts;  // 0 where there is nothing to finish
   int32_t columns;
   kit::View bias;
 
-  // Calls store(column, logit) for the row's logits, which the block's threads share out.
-  template <BlockLike Block, class Store>
-  MOER_DEVICE void finish_row(const Block& block, int64_t row, Store store) const {
-    MOER_NO_UNROLL
-    for (int column = thread_of(block); column < columns; column += threads_of(block)) {
-      const float* first = first_part.row<float>(row) + column;
-      const float offset = bias ? bias.number(column) : 0.0F;
-      store(column, (parts == 1 ? *first : sum_of_parts(first)) + offset);
-    }
-  }
+  // The chains of a hidden size of 8192.
+  static constexpr int kInFlight = 32;
 
- private:
-  // In order, but with many loads in flight. A sum from +0 is never -0, so adding 0 leaves it be.
-  [[nodiscard]] MOER_DEVICE float sum_of_parts(const float* part) const {
-    constexpr int kInFlight = 16;
+  // Adds the parts in order, with many loads in flight. A sum from +0 is never -0, so adding 0
+  // leaves it be.
+  [[nodiscard]] MOER_DEVICE float logit(int64_t token, int column) const {
+    const float* part = first_part.row<float>(token) + column;
+    const uint32_t bias_bits = bias ? load_bits(bias, column) : 0U;
+    if (parts == 1) return *part + widen(bias.dtype, bias_bits);
     float sum = 0.0F;
     MOER_NO_UNROLL
-    for (int done = 0; done < parts; done += kInFlight) {
+    for (int remaining = parts; remaining > 0; remaining -= kInFlight) {
       float terms[kInFlight];
-      unrolled<kInFlight>(
-          [&](int i) { terms[i] = done + i < parts ? part[(done + i) * part_stride] : 0.0F; });
+      load_together(part, part_stride, remaining, terms);
       unrolled<kInFlight>([&](int i) { sum += terms[i]; });
+      part += int64_t{kInFlight} * part_stride;
     }
-    return sum;
+    return sum + widen(bias.dtype, bias_bits);
   }
 };
 
-// For the gate alone; in `route` the selection kernel does this first. A block takes a row.
+// For the gate alone; in `route` the selection kernel does this first. A block takes a token.
 struct FinishLogits {
   struct Job {
     GateSums sums;
@@ -49,9 +42,10 @@ struct FinishLogits {
 
   template <BlockLike Block>
   static MOER_DEVICE void run(const Block& block, const Job& job) {
-    job.sums.finish_row(block, block.index(), [&](int column, float logit) {
-      job.logits.row<float>(block.index())[column] = logit;
-    });
+    MOER_NO_UNROLL
+    for (int column = thread_of(block); column < job.sums.columns; column += threads_of(block)) {
+      job.logits.row<float>(block.index())[column] = job.sums.logit(block.index(), column);
+    }
   }
 };
 

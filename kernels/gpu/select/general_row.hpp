@@ -17,6 +17,7 @@ class GeneralRow {
   // Leaves the ids unset if they are `given`.
   [[nodiscard]] MOER_DEVICE Picks<kSlots> pick(bool given) const {
     Picks<kSlots> picks{};
+    each_loaded(row_.logits, [&](int expert, float z) { key(expert) = kit::bits_of(z); });
     if (needs_whole_softmax(job_)) picks.softmax = softmax();
     if (given) return picks;
     make_keys(picks.softmax);
@@ -41,32 +42,56 @@ class GeneralRow {
     for (int i = warp_.lane(); i < count; i += kWidth) step(i);
   }
 
+  // Calls step(expert, its cleaned element) for the lane's experts, with many loads in flight.
+  template <class Step>
+  MOER_DEVICE void each_loaded(const kit::View& vector, Step step) const {
+    constexpr int kInFlight = 16;
+    MOER_NO_UNROLL
+    for (int first = warp_.lane(); first < routing_.num_experts; first += kInFlight * kWidth) {
+      const auto holds = [&](int i) { return i * kWidth < routing_.num_experts - first; };
+      uint32_t bits[kInFlight];
+      with_elements(vector, [&](auto* elements) {
+        const auto* own = elements + first * vector.stride;
+        unrolled<kInFlight>(
+            [&](int i) { bits[i] = holds(i) ? own[i * kWidth * vector.stride] : 0U; });
+      });
+      float values[kInFlight];
+      widen(vector.dtype, bits, values);
+      unrolled<kInFlight>([&](int i) {
+        if (holds(i)) step(first + i * kWidth, Exact::clean(values[i]));
+      });
+    }
+  }
+
+  // Until make_keys is done, a key's word holds the logit, and then the score.
+  [[nodiscard]] MOER_DEVICE float value(int expert) const { return kit::float_of(key(expert)); }
+
   [[nodiscard]] MOER_DEVICE Softmax softmax() const {
     float highest = kit::kLowest;
-    each_own(routing_.num_experts, [&](int expert) {
-      const float z = capped(routing_, clean_logit(job_, row_, expert));
-      key(expert) = kit::bits_of(z);
-      highest = larger(highest, z);
-    });
+    each_own(routing_.num_experts,
+             [&](int expert) { highest = larger(highest, capped(routing_, value(expert))); });
     highest = highest_of(warp_, highest);
     OrderedSum<Warp> sum;
     each_own(routing_.num_experts, [&](int expert) {
-      sum.add(expert / kWidth, Exact::softmax_term(kit::float_of(key(expert)), highest));
+      sum.add(expert / kWidth, Exact::softmax_term(capped(routing_, value(expert)), highest));
     });
     return {highest, Exact::softmax_factor(sum.total(warp_, routing_.num_experts))};
   }
 
   MOER_DEVICE void make_keys(const Softmax& softmax) const {
-    const kit::View bias = job_.batch.bias_of(row_.index);
-    each_own(routing_.num_experts, [&](int expert) {
-      const float offset = bias ? bias.number(expert) : 0.0F;
-      float value = clean_logit(job_, row_, expert);
-      if (job_.layout.keys_are_scores) {
-        value = score(routing_, softmax, capped(routing_, value)) + Exact::clean(offset);
-      } else if (bias) {
-        value = Exact::biased_logit(value, Exact::clean(offset));
-      }
-      key(expert) = kit::ordered_bits(value);
+    const bool scored = job_.layout.keys_are_scores;
+    if (scored) {
+      each_own(routing_.num_experts, [&](int expert) {
+        key(expert) = kit::bits_of(score(routing_, softmax, capped(routing_, value(expert))));
+      });
+    }
+    if (!row_.bias) {
+      return each_own(routing_.num_experts,
+                      [&](int expert) { key(expert) = kit::ordered_bits(value(expert)); });
+    }
+    each_loaded(row_.bias, [&](int expert, float bias) {
+      key(expert) = kit::ordered_bits(scored ? value(expert) + bias
+                                             : Exact::biased_logit(value(expert), bias));
     });
   }
 

@@ -16,16 +16,16 @@ struct SelectJob {
   int32_t rows_per_block;  // any further warps only help to finish the gate
   bool plain_stores;       // see kPlainStoresHandle
   kit::Batch batch;
-  // After a gate, the kernel first finishes these in batch.logits, and copies them out.
+  // After a gate, the kernel first turns these into logits.
   GateSums sums;
   kit::View logits_out;
 };
 
 // The row that a warp routes.
 struct Row {
-  int64_t local;  // in the job's logits
-  int64_t index;  // in the call's other tensors
+  int64_t index;  // in the call
   uint32_t* scratch;
+  kit::View logits, bias;  // vectors, in global or shared memory
 };
 
 // The job, with what holds for every call of its kind restated as constants, so that the compiler

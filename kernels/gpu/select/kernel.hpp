@@ -8,19 +8,6 @@
 
 namespace moe_router::simt {
 
-// The whole block turns the gate's sums into its rows' logits.
-template <BlockLike Block>
-MOER_DEVICE void finish_logits(const Block& block, const SelectJob& job, int64_t first) {
-  MOER_NO_UNROLL
-  for (int64_t row = first; row < smaller(first + job.rows_per_block, job.rows); ++row) {
-    job.sums.finish_row(block, row, [&](int column, float logit) {
-      job.batch.logits.row<float>(row)[column] = logit;
-      if (job.logits_out) job.logits_out.row<float>(job.first_row + row)[column] = logit;
-    });
-  }
-  block.sync_block();
-}
-
 // Picker is GeneralRow or RegisterRow.
 template <class Picker, WarpLike Warp>
 MOER_DEVICE void route_row(const Warp& warp, const SelectJob& job, Row row) {
@@ -59,20 +46,60 @@ struct Select {
 
   template <BlockLike Block>
   static MOER_DEVICE void run(const Block& block, const Job& job) {
-    const int64_t first = int64_t{block.index()} * job.rows_per_block;
-    if (__builtin_expect(job.sums.parts != 0, 0)) finish_logits(block, job, first);
-    const int64_t local = first + block.warp();
-    if (block.warp() >= job.rows_per_block || local >= job.rows) return;
-    // Counted in 16 bytes, so that the compiler knows the alignment and reads four words at once.
-    const int scratch = block.warp() * (job.layout.scratch_words >> 2) << 2;
-    const Row row{local, job.first_row + local, block.shared() + scratch};
     if constexpr (kKeys == kGeneral) {
-      route_row<GeneralRow<Block>>(block, job, row);
+      route_rows<GeneralRow<Block>>(block, job);
     } else if constexpr (kKind == Kind::kAny) {
-      route_row<RegisterRow<Block, kKeys, false>>(block, job, row);
+      route_rows<RegisterRow<Block, kKeys, false>>(block, job);
     } else {
-      const Job known = with_constants_of<kKind>(job, kKeys * Block::kWidth);
-      route_row<RegisterRow<Block, kKeys, true>>(block, known, row);
+      route_rows<RegisterRow<Block, kKeys, true>>(
+          block, with_constants_of<kKind>(job, kKeys * Block::kWidth));
+    }
+  }
+
+ private:
+  template <class Picker, BlockLike Block>
+  static MOER_DEVICE void route_rows(const Block& block, const Job& job) {
+    const int64_t first = int64_t{block.index()} * job.rows_per_block;
+    const auto rows = static_cast<int>(smaller<int64_t>(job.rows - first, job.rows_per_block));
+    if (__builtin_expect(job.sums.parts != 0, 0)) {
+      MOER_NO_UNROLL
+      for (int i = 0; i < rows; ++i)
+        finish_gate(block, job, first + i, row_of(block, job, first, i));
+      block.sync_block();
+    }
+    if (block.warp() < rows) route_row<Picker>(block, job, row_of(block, job, first, block.warp()));
+  }
+
+  // The row of this warp. After a gate, a register kernel hands its inputs on through shared
+  // memory, which saves a trip. The general kernel's may not fit there.
+  template <BlockLike Block>
+  static MOER_DEVICE Row row_of(const Block& block, const Job& job, int64_t first, int warp) {
+    const int64_t index = job.first_row + first + warp;
+    // Counted in 16 bytes, so that the compiler knows the alignment and reads four words at once.
+    uint32_t* scratch = block.shared() + (warp * (job.layout.scratch_words >> 2) << 2);
+    if (kKeys == kGeneral || job.sums.parts == 0) {
+      return {index, scratch, job.batch.logits.vector_at(first + warp), job.batch.bias_of(index)};
+    }
+    return {index,
+            scratch,
+            {scratch + logits_offset(Block::kWidth, kKeys), 1, MOER_F32},
+            {scratch + keys_offset(Block::kWidth), 1, MOER_F32}};
+  }
+
+  // The whole block turns the gate's sums into a row's logits.
+  template <BlockLike Block>
+  static MOER_DEVICE void finish_gate(const Block& block, const Job& job, int64_t token,
+                                      const Row& row) {
+    const kit::View bias = job.batch.bias_of(row.index);
+    const bool has_bias = kKeys != kGeneral && job.batch.routing.use_correction_bias != 0 && bias;
+    MOER_NO_UNROLL
+    for (int column = thread_of(block); column < job.sums.columns; column += threads_of(block)) {
+      const bool copies_bias = has_bias && column < job.batch.routing.num_experts;
+      const uint32_t bias_bits = copies_bias ? load_bits(bias, column) : 0U;
+      const float logit = job.sums.logit(token, column);
+      *row.logits.row<float>(column) = logit;
+      if (copies_bias) *row.bias.row<float>(column) = widen(bias.dtype, bias_bits);
+      if (job.logits_out) job.logits_out.row<float>(row.index)[column] = logit;
     }
   }
 };

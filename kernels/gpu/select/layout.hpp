@@ -17,6 +17,7 @@
 #pragma once
 
 #include "gpu/block.hpp"
+#include "gpu/divisor.hpp"
 
 namespace moe_router::simt {
 
@@ -39,18 +40,19 @@ MOER_INLINE int scratch_index(int expert) {
 
 // A register kernel's scratch, which is a warp's part of shared memory, in words:
 //
-//   | candidates: 2 * kWidth of 64 bits | ids: kWidth | keys, and later scores: one per expert |
+//   | candidates: 2 * kWidth of 64 bits | ids: kWidth | keys: one per expert | logits |
+//
+// Only a call with a gate has the logits here, and it keeps the bias in the keys' place until they
+// are made. Scores replace the keys in the end.
 MOER_INLINE constexpr int ids_offset(int width) { return 4 * width; }
 MOER_INLINE constexpr int keys_offset(int width) { return 5 * width; }
-
-// expert * RowLayout::group_reciprocal >> kReciprocalBits is exact up to 2^10 experts.
-constexpr int kReciprocalBits = 20;
+MOER_INLINE constexpr int logits_offset(int width, int keys) { return (5 + keys) * width; }
 
 struct RowLayout {
   int32_t keys_per_lane;  // of the kernel for Kind::kAny
   int32_t scratch_words;
   int32_t group_size;  // 0 where groups cannot change the picks
-  int32_t group_reciprocal;
+  Divisor group_divisor;
   int32_t group_lanes_log2;     // of the lanes that share a group
   int32_t group_keys_per_lane;  // how many of the group's keys each of them reads
   bool keys_are_scores;         // kit::keys_are_scores

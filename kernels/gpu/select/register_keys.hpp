@@ -24,12 +24,12 @@ class Ranking {
   }
   static MOER_DEVICE int32_t id_of(uint64_t entry) { return static_cast<int32_t>(~entry); }
 
-  MOER_DEVICE void put(int place, uint64_t entry) const {
-    entries_[2 * place] = static_cast<uint32_t>(entry);
-    entries_[2 * place + 1] = static_cast<uint32_t>(entry >> 32);
+  MOER_DEVICE void put(int position, uint64_t entry) const {
+    entries_[2 * position] = static_cast<uint32_t>(entry);
+    entries_[2 * position + 1] = static_cast<uint32_t>(entry >> 32);
   }
-  [[nodiscard]] MOER_DEVICE uint64_t at(int place) const {
-    return uint64_t{entries_[2 * place + 1]} << 32 | entries_[2 * place];
+  [[nodiscard]] MOER_DEVICE uint64_t at(int position) const {
+    return uint64_t{entries_[2 * position + 1]} << 32 | entries_[2 * position];
   }
 
   // `count` is at least 1.
@@ -92,8 +92,8 @@ class RegisterKeys {
     const Ranking<Warp> ranking(warp_, scratch_);
     int listed = 0;
     unrolled<kKeys>([&](int j) {
-      const int place = listed + rank_among(warp_, votes[j]);
-      if (keys_[j] >= least) ranking.put(place, Ranking<Warp>::entry(keys_[j], expert(j)));
+      const int position = listed + rank_among(warp_, votes[j]);
+      if (keys_[j] >= least) ranking.put(position, Ranking<Warp>::entry(keys_[j], expert(j)));
       listed += count_bits(votes[j]);
     });
     warp_.sync_warp();
@@ -101,7 +101,7 @@ class RegisterKeys {
     int start = 0;
     MOER_NO_UNROLL
     do {
-      // An unused place is 0, so all of the k or more candidates rank before it.
+      // An unused position is 0, so all of the k or more candidates rank before it.
       const uint64_t entry = ranking.at(start + warp_.lane());
       const int rank = ranking.rank(entry, count);
       if (rank < routing_.top_k) ids[rank] = Ranking<Warp>::id_of(entry);
@@ -113,7 +113,6 @@ class RegisterKeys {
 
  private:
   static constexpr int kWidth = Warp::kWidth;
-  static_assert(kKeys * kWidth <= 1 << (kReciprocalBits / 2));
 
   [[nodiscard]] MOER_DEVICE int expert(int j) const { return j * kWidth + warp_.lane(); }
 
@@ -144,8 +143,7 @@ class RegisterKeys {
   // A lane that scored this expert's group; any lane for an absent expert.
   [[nodiscard]] MOER_DEVICE int lane_that_scored(int j) const {
     if constexpr (kFull) return static_cast<int>(static_cast<unsigned>(expert(j)) / kKeys);
-    return (expert(j) * layout_.group_reciprocal >> kReciprocalBits << layout_.group_lanes_log2) %
-           kWidth;
+    return (layout_.group_divisor.quotient(expert(j)) << layout_.group_lanes_log2) % kWidth;
   }
 
   // A key that at least k experts reach: the k-th of the lanes' best keys.
@@ -160,7 +158,7 @@ class RegisterKeys {
   [[nodiscard]] MOER_DEVICE uint32_t kth_in_rounds(uint32_t own) const {
     uint32_t best = warp_.max(own);
     MOER_NO_UNROLL
-    for (int left = routing_.top_k - 1; left > 0; --left) best = warp_.max(own < best ? own : kOut);
+    for (int round = 1; round < routing_.top_k; ++round) best = warp_.max(own < best ? own : kOut);
     return best;
   }
 

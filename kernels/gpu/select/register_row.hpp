@@ -17,7 +17,7 @@ class RegisterRow {
     const kit::Batch& batch = job.batch;
     const bool all_forced = batch.ids_are_given() && !batch.forced_mask;
     if (all_forced && !needs_whole_softmax(job)) return;
-    load(batch.logits, row.local * batch.logits.stride, 1, logit_bits_);
+    load(row.logits, 1, logit_bits_);
     if (batch.routing.use_correction_bias != 0 && !all_forced) load_bias();
   }
 
@@ -25,19 +25,19 @@ class RegisterRow {
   [[nodiscard]] MOER_DEVICE Picks<kSlots> pick(bool given) const {
     const kit::Batch& batch = job_.batch;
     float z[kKeys];
-    clean(batch.logits.dtype, logit_bits_, z);
+    clean(row_.logits.dtype, logit_bits_, z);
     Picks<kSlots> picks{};
     float scores[kKeys] = {};
     if (job_.layout.keys_are_scores || needs_whole_softmax(job_)) picks.softmax = score(z, scores);
     if (given) return picks;
 
     if (job_.layout.keys_are_scores) {
-      clean(batch.correction_bias.dtype, bias_bits_, z);
+      clean(row_.bias.dtype, bias_bits_, z);
       each([&](int j) { z[j] += scores[j]; });
     } else if (batch.routing.use_correction_bias != 0) {
       // The scores' registers are free, and another array would spill.
       each([&](int j) { scores[j] = z[j]; });
-      clean(batch.correction_bias.dtype, bias_bits_, z);
+      clean(row_.bias.dtype, bias_bits_, z);
       each([&](int j) { z[j] = Exact::biased_logit(scores[j], z[j]); });
     }
     RegisterKeys<Warp, kKeys, kFull> keys(warp_, job_, row_.scratch, [&](int j) {
@@ -69,42 +69,25 @@ class RegisterRow {
     return kFull || warp_.lane() < job_.batch.routing.num_experts - j * kWidth;
   }
 
-  template <class Element>
-  MOER_DEVICE void load_as(const void* data, int64_t start, int64_t step,
-                           uint32_t (&bits)[kKeys]) const {
-    const Element* own = static_cast<const Element*>(data) + (start + warp_.lane() * step);
-    each([&](int j) { bits[j] = holds(j) ? widened(own[j * kWidth * step]) : 0U; });
-  }
-  static MOER_DEVICE uint32_t widened(float value) { return kit::bits_of(value); }
-  static MOER_DEVICE uint32_t widened(uint16_t bits) { return bits; }
-
-  MOER_DEVICE void load(const kit::View& view, int64_t start, int64_t step,
-                        uint32_t (&bits)[kKeys]) const {
-    if (view.dtype == MOER_F32) {
-      load_as<float>(view.data, start, step, bits);
-    } else {
-      load_as<uint16_t>(view.data, start, step, bits);
-    }
+  MOER_DEVICE void load(const kit::View& vector, int64_t stride, uint32_t (&bits)[kKeys]) const {
+    with_elements(vector, [&](auto* elements) {
+      const auto* own = elements + warp_.lane() * stride;
+      each([&](int j) { bits[j] = holds(j) ? own[j * kWidth * stride] : 0U; });
+    });
   }
 
   // With a constant stride the loads share one address register.
   MOER_DEVICE void load_bias() {
-    const kit::View bias = job_.batch.bias_of(row_.index);
-    if (bias.stride == 1) {
-      load(bias, 0, 1, bias_bits_);
+    if (row_.bias.stride == 1) {
+      load(row_.bias, 1, bias_bits_);
     } else {
-      load(bias, 0, bias.stride, bias_bits_);
+      load(row_.bias, row_.bias.stride, bias_bits_);
     }
   }
 
   static MOER_DEVICE void clean(moer_dtype dtype, const uint32_t (&bits)[kKeys],
                                 float (&values)[kKeys]) {
-    if (dtype == MOER_F16) {
-      each([&](int j) { values[j] = kit::from_f16(static_cast<uint16_t>(bits[j])); });
-    } else {
-      const uint32_t to_top = dtype == MOER_BF16 ? 1U << 16 : 1U;
-      each([&](int j) { values[j] = kit::float_of(bits[j] * to_top); });
-    }
+    widen(dtype, bits, values);
     each([&](int j) { values[j] = Exact::clean(values[j]); });
   }
 

@@ -33,8 +33,8 @@ MOER_DEVICE bool needs_whole_softmax(const SelectJob& job) {
          (routing.renormalize == 0 || job.layout.keys_are_scores);
 }
 
-MOER_DEVICE float clean_logit(const SelectJob& job, Row row, int expert) {
-  return Exact::clean(job.batch.logits.number(row.local, expert));
+MOER_DEVICE float clean_logit(const Row& row, int expert) {
+  return Exact::clean(row.logits.number(expert));
 }
 
 MOER_DEVICE float capped(const moer_routing& routing, float z) {
@@ -42,7 +42,7 @@ MOER_DEVICE float capped(const moer_routing& routing, float z) {
 }
 
 MOER_DEVICE float shared_logit(const SelectJob& job, Row row, int shared) {
-  return capped(job.batch.routing, clean_logit(job, row, job.batch.routing.num_experts + shared));
+  return capped(job.batch.routing, clean_logit(row, job.batch.routing.num_experts + shared));
 }
 
 // Within these bounds sigmoid and sqrtsoftplus have no extreme exponent to branch on, and

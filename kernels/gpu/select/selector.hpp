@@ -3,10 +3,10 @@
 
 #include <algorithm>
 
+#include "gpu/elements.hpp"
 #include "gpu/queue.hpp"
 #include "gpu/select/kernel.hpp"
 #include "gpu/select/served.hpp"
-#include "gpu/vectors.hpp"
 #include "moe_router/kit/batch.hpp"
 #include "moe_router/kit/sizes.hpp"
 
@@ -78,7 +78,7 @@ class Selector {
     const Grid grid{
         kit::divide_up(job.rows, job.rows_per_block),
         adds_parts ? threads_for<Queue>(logits.columns) : job.rows_per_block * Queue::kWidth,
-        job.rows_per_block * layout_.scratch_words};
+        job.rows_per_block * job.layout.scratch_words};
     with_kernel<Queue>(call.usual,
                        [&]<class Kernel>(Kernel) { queue.template launch<Kernel>(grid, job); });
   }
@@ -86,7 +86,12 @@ class Selector {
   template <QueueLike Queue>
   void route_sums(const Queue& queue, SelectCall call, int64_t first_row, int64_t rows,
                   const GateSums& sums) const {
-    if (sums.parts > 1 || sums.bias || call.job.logits_out) call.job.sums = sums;
+    if (sums.parts > 1 || sums.bias || call.job.logits_out) {
+      call.job.sums = sums;
+      if (layout_.keys_per_lane != kGeneral) {
+        call.job.layout.scratch_words += kit::round_up(sums.columns, Queue::kWidth);
+      }
+    }
     route_logits(queue, call, first_row, {sums.first_part, rows, sums.columns});
   }
 
@@ -121,9 +126,9 @@ class Selector {
       layout.scratch_words = kit::round_up(scratch_index(experts) + (grouped ? groups : 0), kWidth);
       return layout;
     }
-    layout.scratch_words = keys_offset(kWidth) + layout.keys_per_lane * kWidth;
+    layout.scratch_words = logits_offset(kWidth, layout.keys_per_lane);
     if (grouped) {
-      layout.group_reciprocal = kit::divide_up(1 << kReciprocalBits, layout.group_size);
+      layout.group_divisor = Divisor::of(layout.group_size);
       while ((groups << (layout.group_lanes_log2 + 1)) <= kWidth) ++layout.group_lanes_log2;
       layout.group_keys_per_lane = kit::divide_up(layout.group_size, 1 << layout.group_lanes_log2);
     }

@@ -59,7 +59,7 @@ MOER_DEVICE void score_picks(const Warp& warp, const SelectJob& job, Row row, Pi
   float z[kSlots] = {};
   float highest = kit::kLowest;
   each_pick(warp, job, picks, [&](int j) {
-    z[j] = capped(routing, clean_logit(job, row, picks.ids[j]));
+    z[j] = capped(routing, clean_logit(row, picks.ids[j]));
     highest = larger(highest, z[j]);
   });
   if (routing.scoring_func == MOER_SCORING_SOFTMAX && routing.renormalize != 0) {
@@ -73,21 +73,21 @@ MOER_DEVICE void score_picks(const Warp& warp, const SelectJob& job, Row row, Pi
 }
 
 // Sparsemixer's score of expert `id`: its share of a softmax over the experts near it, without
-// the one that is `taken`.
+// the one that is `excluded`.
 template <WarpLike Warp>
 MOER_DEVICE float mixer_score(const Warp& warp, const SelectJob& job, Row row, int32_t id,
-                              int32_t taken) {
+                              int32_t excluded) {
   const moer_routing& routing = job.batch.routing;
   const auto each_other = [&](auto step) {
     MOER_UNROLL_4
     for (int expert = warp.lane(); expert < routing.num_experts; expert += Warp::kWidth) {
-      if (expert != taken) step(expert, clean_logit(job, row, expert));
+      if (expert != excluded) step(expert, clean_logit(row, expert));
     }
   };
   float highest = kit::kLowest;
   each_other([&](int /*expert*/, float z) { highest = larger(highest, z); });
   highest = highest_of(warp, highest);
-  const float picked = clean_logit(job, row, id);
+  const float picked = clean_logit(row, id);
   OrderedSum<Warp> sum;
   each_other([&](int expert, float z) {
     sum.add(expert / Warp::kWidth, Exact::mixer_term(z, picked, highest, routing.jitter_epsilon));
@@ -99,14 +99,14 @@ MOER_DEVICE float mixer_score(const Warp& warp, const SelectJob& job, Row row, i
 template <WarpLike Warp, int kSlots>
 MOER_DEVICE void score_by_mixer(const Warp& warp, const SelectJob& job, Row row,
                                 Picks<kSlots>& picks) {
-  int32_t taken = kit::kNoExpert;
+  int32_t excluded = kit::kNoExpert;
   MOER_NO_UNROLL
   for (int slot = 0; slot < 2; ++slot) {
     const auto id = static_cast<int32_t>(warp.shuffle(picks.ids[0], slot));
     const float score =
-        id == kit::kNoExpert || id == taken ? 0.0F : mixer_score(warp, job, row, id, taken);
+        id == kit::kNoExpert || id == excluded ? 0.0F : mixer_score(warp, job, row, id, excluded);
     if (warp.lane() == slot) picks.scores[0] = score;
-    taken = id;
+    excluded = id;
   }
 }
 

@@ -25,7 +25,7 @@ void check_launches(const Subject& cuda, const Stream& stream) {
   }
   require_launches(cuda, stream, exact_gate_case(1, kDeepSeekV3, {2, 600, MOER_BF16, MOER_F32}), 2);
   require_launches(cuda, stream, even_plan_case(1, 128, 8, MOER_MAX_PLAN_EXPERTS, 64), 1);
-  require_launches(cuda, stream, even_plan_case(2, 1000, 8, 256, 16), 3);
+  require_launches(cuda, stream, even_plan_case(2, 1000, 8, 256, 16), 2);
 }
 
 // A launch that starts early must not write before the one before it has ended.
@@ -88,6 +88,7 @@ int run_checks(const Subject& cuda, const Stream& stream, bool brief) {
       {"plan, permute and combine",
        [&] {
          check_random_dispatch(cuda, brief ? 15 : 600, brief ? 5000 : 1 << 21);
+         check_dispatch_types(cuda);
          check_plan_sizes(cuda);
          if (!brief) cuda.check(even_plan_case(1, 200000, 8, 256, 128));
        }},
