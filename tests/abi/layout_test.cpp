@@ -60,7 +60,7 @@ TEST_CASE("every struct keeps its size and offsets, and has no implicit padding"
          AT(stream, 24));
   LAYOUT(moer_workspace_args, 56, AT(struct_size, 0), AT(max_tokens, 8), AT(gate, 16), AT(pool, 24),
          AT(size, 32), AT(alignment, 40), AT(gate_weight, 48));
-  LAYOUT(moer_route_args, 240, AT(struct_size, 0), AT(logits, 8), AT(hidden_states, 16),
+  LAYOUT(moer_route_args, 256, AT(struct_size, 0), AT(logits, 8), AT(hidden_states, 16),
          AT(gate, 24), AT(correction_bias, 32), AT(expert_scale, 40), AT(forced_ids, 48),
          AT(token_ids, 56), AT(token_to_experts, 64), AT(logical_to_physical, 72),
          AT(replica_count, 80), AT(num_valid_tokens, 88), AT(padding_mask, 96), AT(weights, 104),
@@ -68,17 +68,18 @@ TEST_CASE("every struct keeps its size and offsets, and has no implicit padding"
          AT(logits_out, 144), AT(workspace, 152), AT(workspace_size, 160), AT(stream, 168),
          AT(pool, 176), AT(gate_weight, 184), AT(gate_bias, 192), AT(bias_index, 200),
          AT(forced_mask, 208), AT(expert_map, 216), AT(dropped_weight, 224),
-         AT(replica_offset, 232));
+         AT(replica_offset, 232), AT(image_bias, 240), AT(image_range, 248));
   LAYOUT(moer_logits_args, 80, AT(struct_size, 0), AT(hidden_states, 8), AT(gate, 16),
          AT(gate_weight, 24), AT(gate_bias, 32), AT(logits_out, 40), AT(workspace, 48),
          AT(workspace_size, 56), AT(stream, 64), AT(pool, 72));
   LAYOUT(moer_plan_size_args, 72, AT(struct_size, 0), AT(num_slots, 8), AT(num_experts, 16),
          AT(block_size, 24), AT(empty_slots, 32), AT(pool, 40), AT(num_rows, 48),
          AT(workspace_size, 56), AT(workspace_alignment, 64));
-  LAYOUT(moer_plan_args, 128, AT(struct_size, 0), AT(num_experts, 8), AT(block_size, 16),
+  LAYOUT(moer_plan_args, 136, AT(struct_size, 0), AT(num_experts, 8), AT(block_size, 16),
          AT(empty_slots, 24), AT(ids, 32), AT(expert_map, 40), AT(counts, 48), AT(offsets, 56),
          AT(sorted_slots, 64), AT(slot_rows, 72), AT(block_experts, 80), AT(num_padded, 88),
-         AT(workspace, 96), AT(workspace_size, 104), AT(stream, 112), AT(pool, 120));
+         AT(workspace, 96), AT(workspace_size, 104), AT(stream, 112), AT(pool, 120),
+         AT(num_empty_blocks, 128));
   LAYOUT(moer_permute_args, 64, AT(struct_size, 0), AT(slots_per_token, 8), AT(hidden_states, 16),
          AT(sorted_slots, 24), AT(num_padded, 32), AT(rows, 40), AT(stream, 48), AT(pool, 56));
   LAYOUT(moer_combine_args, 64, AT(struct_size, 0), AT(expert_outputs, 8), AT(weights, 16),

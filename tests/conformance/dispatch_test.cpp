@@ -59,7 +59,10 @@ TEST_CASE("a plan sorts slots by expert and then by slot, and pads each run to w
 }
 
 TEST_CASE("empty slots can form the first run, which ends at the first offset") {
-  const Plan plan = reference(small_plan({.block_size = 2, .empty_slots = MOER_EMPTY_SLOTS_FIRST}));
+  PlanCase test = small_plan({.block_size = 2, .empty_slots = MOER_EMPTY_SLOTS_FIRST});
+  test.out["num_empty_blocks"] = test.out["num_padded"];
+  const Plan plan = reference(test);
+  CHECK(integers(plan["num_empty_blocks"]) == Integers{1});
   CHECK(integers(plan["offsets"]) == Integers{2, 4, 4, 8});
   CHECK(integers(plan["sorted_slots"]) == Integers{3, 6, 1, 5, 0, 2, 4, 6, 6, 6});
   CHECK(integers(plan["slot_rows"]) == Integers{4, 2, 5, 0, 6, 3});

@@ -47,7 +47,7 @@ TEST_CASE("each of the contract's tensors is drawn, in each of its types") {
   check_that_each_row_is_drawn<moer_route_args, const CaseOptions&>(make_case, kTiny);
   check_that_each_row_is_drawn(make_logits_case, kTiny);
   using Options = const DispatchOptions&;
-  check_that_each_row_is_drawn<moer_plan_args, Options>(make_plan_case, {100});
+  check_that_each_row_is_drawn<moer_plan_args, Options>(make_plan_case, {100, kit::kKnown.uses});
   check_that_each_row_is_drawn<moer_permute_args, Options>(make_permute_case, {100});
   check_that_each_row_is_drawn<moer_combine_args, Options>(make_combine_case, {100});
 }
@@ -100,6 +100,8 @@ TEST_CASE("every two of route's tensors and settings that can go together are dr
   const std::set<std::string> excluded{"bias_index / scoring_func: sparsemixer",
                                        "bias_target: logits / scoring_func: sparsemixer",
                                        "forced_ids / token_ids",
+                                       "image_bias / scoring_func: sparsemixer",
+                                       "image_range / scoring_func: sparsemixer",
                                        "forced_ids / token_to_experts",
                                        "num_valid_tokens / padding_mask",
                                        "scoring_func: sparsemixer / shared_weight_func: joint",

@@ -121,7 +121,8 @@ TEST_CASE("cpu_generic's gate alone is the reference's") {
 }
 
 TEST_CASE("cpu_generic plans as the reference does") {
-  check_seeds("plans", 400, [](uint64_t seed) { return make_plan_case(seed); });
+  check_seeds("plans", 400,
+              [](uint64_t seed) { return make_plan_case(seed, {.uses = kit::kKnown.uses}); });
 }
 
 TEST_CASE("cpu_generic permutes as the reference does") {

@@ -130,6 +130,18 @@ TEST_CASE("bias_index chooses a row of the bias, and the first if it is out of r
   CHECK(routes(test, {{1}, {0}, {0}, {0}}, {{2}, {1}, {1}, {1}}));
 }
 
+TEST_CASE("a token in image_range takes image_bias, and picks by score where others are forced") {
+  Case test = small_case({{1, 2, 3}, {1, 2, 3}, {1, 2, 3}, {1, 2, 3}}, 1);
+  test.routing.use_correction_bias = 1;
+  test.in["correction_bias"] = matrix_of(MOER_F32, {{5, 0, 0}});
+  test.in["bias_index"] = vector_of(MOER_I64, {99, 100, 104, 105});
+  test.in["image_bias"] = vector_of(MOER_BF16, {0, 5, 0});
+  test.in["image_range"] = vector_of(MOER_I32, {100, 105});
+  CHECK(routes(test, {{0}, {1}, {1}, {0}}, {{1}, {2}, {2}, {1}}));
+  test.in["forced_ids"] = matrix_of(MOER_I32, {{2}, {2}, {2}, {2}});
+  CHECK(routes(test, {{2}, {1}, {1}, {2}}, {{3}, {2}, {2}, {3}}));
+}
+
 TEST_CASE("rows that forced_mask leaves out pick by score") {
   Case test = small_case({{1, 2}, {1, 2}}, 1);
   test.in["forced_ids"] = matrix_of(MOER_I32, {{0}, {0}});

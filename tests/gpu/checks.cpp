@@ -73,7 +73,7 @@ void check_exact_gate(const Subject& subject) {
 
 void check_random_dispatch(const Subject& subject, int count, int64_t max_elements) {
   for (int seed = 0; seed < count; ++seed) {
-    subject.check(conformance::make_plan_case(seed, {max_elements}));
+    subject.check(conformance::make_plan_case(seed, {max_elements, kit::kKnown.uses}));
     subject.check(conformance::make_permute_case(seed, {max_elements}));
     subject.check(conformance::make_combine_case(seed, {max_elements}));
   }
@@ -103,8 +103,8 @@ void check_plan_sizes(const Subject& subject) {
       conformance::PlanCase test =
           even_plan_case(++seed, slots, 1, slots % 2 == 0 ? 7 : 511, 16, empty_slots);
       subject.check(test);
-      test.out.erase("counts");
-      test.out.erase("offsets");
+      test.out["counts"] = test.out["offsets"] = {};
+      test.out["num_empty_blocks"] = test.out["num_padded"];
       subject.check(test);
     }
   }

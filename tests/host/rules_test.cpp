@@ -81,6 +81,17 @@ TEST_CASE("a later tensor is refused without what it needs, or in the wrong shap
         a.correction_bias = b.add(MOER_F32, 0, kExperts);
       },
       "the number of rows is 0");
+  check([](Args& a, Batch& b) { a.image_bias = b.add(MOER_F32, kExperts); },
+        "image_bias needs image_range");
+  check([](Args& a, Batch& b) { a.image_range = b.add(MOER_I32, 2); },
+        "image_range needs bias_index");
+  check(
+      [](Args& a, Batch& b) {
+        a.bias_index = b.add(MOER_I32, 3);
+        a.correction_bias = b.add(MOER_F32, 1, kExperts);
+        a.image_range = b.add(MOER_I32, 2);
+      },
+      "image_range needs image_bias");
   check([](Args& a, Batch& b) { a.forced_mask = b.add(MOER_BOOL, 3); },
         "forced_mask needs forced_ids or token_ids");
   check(

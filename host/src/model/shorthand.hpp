@@ -76,7 +76,7 @@ constexpr Tensors kDeepSeekV4Tensors{
     .token_to_experts = "ffn.gate.tid2eid mlp.gate.tid2eid",
     .note =
         "these tensors route text tokens; image tokens pick by ffn.gate.bias_vl, in hash layers "
-        "too: stack it under the bias and pass bias_index",
+        "too: pass it as image_bias",
     .note_needs = "vision_n_layers vision_config"};
 
 }  // namespace moe_router::model

@@ -6,7 +6,8 @@
 
 namespace moe_router::cpu_dispatch {
 
-constexpr kit::Served kServes{MOER_USE_PLAN | MOER_USE_PERMUTE | MOER_USE_COMBINE};
+constexpr kit::Served kServes{MOER_USE_PLAN | MOER_USE_NUM_EMPTY_BLOCKS | MOER_USE_PERMUTE |
+                              MOER_USE_COMBINE};
 
 class Dispatcher {
  public:

@@ -161,6 +161,7 @@ class Planner {
     int32_t row = place_tasks(batch_.num_experts, batch_.empty_first ? 0 : INT32_MIN);
     const bool any_empty = row != 0 && row != INT32_MIN;
     row = row > 0 ? close_run(kit::kNoExpert, 0, row) : 0;
+    if (batch_.num_empty_blocks) *batch_.num_empty_blocks.row<int32_t>(0) = row / batch_.block_size;
     const kit::View counts = batch_.counts;
     const kit::View offsets = batch_.offsets;
     const int experts = batch_.num_experts;

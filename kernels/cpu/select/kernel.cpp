@@ -89,8 +89,7 @@ class Rows {
  public:
   MOER_INLINE Rows(const Plan& plan, const kit::Batch& batch, const kit::View& logits,
                    int64_t first, int64_t count, std::byte* scratch)
-      : plain_(plan, batch, scratch, logits,
-               batch.ids_are_given() && !batch.forced_mask ? Method::kGiven : Method::kExact),
+      : plain_(plan, batch, scratch, logits, batch.all_forced() ? Method::kGiven : Method::kExact),
         forced_(plain_, Method::kGiven),
         load_(plain_, count),
         logits_(static_cast<const std::byte*>(logits.data)),
@@ -116,7 +115,7 @@ class Rows {
     const kit::Batch& batch = tile.batch;
     if (batch.is_padding(token)) {
       emit_padding(batch, token);
-    } else if (batch.forced_mask && batch.is_forced(token)) {
+    } else if (tile.method != Method::kGiven && batch.is_forced(token)) {
       add(forced_, token, logits);
     } else if (tile.method == Method::kScreened && batch.bias_row(token) != 0) {
       add(plain_, token, logits);  // the screen is readied for one bias
@@ -193,7 +192,7 @@ class Rows {
   }
 
   Tile plain_;   // for the rows that are not screened
-  Tile forced_;  // for those that forced_mask marks
+  Tile forced_;  // for the forced ones among others
   LoadCounter load_;
   const std::byte* logits_;  // of row next_
   int64_t next_;

@@ -68,8 +68,7 @@ MOER_INLINE float* capped_logits(const Tile& tile, int row) {
 
 // Cleans a row of the bias, or writes zeros where keys are scores without one.
 inline void load_bias(const kit::Batch& batch, int64_t index, float* bias) {
-  const kit::View given =
-      batch.bias_index ? batch.correction_bias.vector_at(index) : batch.correction_bias;
+  const kit::View given = batch.bias_at(index);
   const int experts = batch.routing.num_experts;
   if (given && given.stride == 1) return clean(given.data, given.dtype, experts, bias);
   for (int i = 0; i < std::max(experts, kLanes); ++i) {

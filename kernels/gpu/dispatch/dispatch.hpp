@@ -15,7 +15,8 @@
 
 namespace moe_router::simt {
 
-constexpr kit::Served kDispatchServes{MOER_USE_PLAN | MOER_USE_PERMUTE | MOER_USE_COMBINE};
+constexpr kit::Served kDispatchServes{MOER_USE_PLAN | MOER_USE_NUM_EMPTY_BLOCKS | MOER_USE_PERMUTE |
+                                      MOER_USE_COMBINE};
 
 // How a plan's slots are cut into tiles.
 class Tiling {

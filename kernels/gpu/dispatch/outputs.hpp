@@ -70,6 +70,9 @@ struct PlanOutputs {
     if (expert == kit::kNoExpert) return;
     if (batch.counts) *batch.counts.row<uint32_t>(expert) = count;
     if (batch.offsets) *batch.offsets.row<uint32_t>(expert) = start;
+    if (expert == 0 && batch.num_empty_blocks) {
+      *batch.num_empty_blocks.row<uint32_t>(0) = start / batch.block_size;
+    }
     if (expert + 1 < batch.num_experts) return;
     if (batch.offsets) *batch.offsets.row<uint32_t>(expert + 1) = end;
     if (batch.num_padded) *batch.num_padded.row<uint32_t>(0) = end;

@@ -15,7 +15,7 @@ class RegisterRow {
   MOER_DEVICE RegisterRow(const Warp& warp, const SelectJob& job, Row row)
       : warp_(warp), job_(job), row_(row) {
     const kit::Batch& batch = job.batch;
-    const bool all_forced = batch.ids_are_given() && !batch.forced_mask;
+    const bool all_forced = batch.all_forced();
     if (all_forced && !needs_whole_softmax(job)) return;
     load(row.logits, 1, logit_bits_);
     if (batch.routing.use_correction_bias != 0 && !all_forced) load_bias();

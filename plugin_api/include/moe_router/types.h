@@ -156,6 +156,8 @@ typedef uint64_t moer_uses;
 #define MOER_USE_REPLICA_OFFSET (UINT64_C(1) << 21)
 /* ABI 1.2 */
 #define MOER_USE_EXPERTS (UINT64_C(1) << 22)
+#define MOER_USE_IMAGE_BIAS (UINT64_C(1) << 23) /* image_bias and image_range */
+#define MOER_USE_NUM_EMPTY_BLOCKS (UINT64_C(1) << 24)
 
 /* The settings that a backend serves, as bits. Each later setting, and each later value of an
  * old one, has its own. */
@@ -258,6 +260,11 @@ typedef struct moer_route_args {
   const moer_tensor* expert_map;     /* P + n; index */
   const moer_tensor* dropped_weight; /* out: T; f32 */
   const moer_tensor* replica_offset; /* 1; index */
+
+  /* ABI 1.2. A token whose bias_index lies in image_range takes image_bias for its correction bias,
+   * and picks by score even where ids are given. */
+  const moer_tensor* image_bias;  /* E; float */
+  const moer_tensor* image_range; /* 2; index: the first, and one past the last */
 } moer_route_args;
 
 /* The gate alone. Each field is as in moer_route_args. */
@@ -315,6 +322,9 @@ typedef struct moer_plan_args {
   uint64_t workspace_size;
   const moer_stream* stream;
   const moer_thread_pool* pool;
+
+  /* ABI 1.2 */
+  const moer_tensor* num_empty_blocks; /* out: 1; offsets[0] / B, the blocks of the empty slots */
 } moer_plan_args;
 
 /* Copies each slot's token into the slot's row. */

@@ -150,6 +150,7 @@ TEST_CASE("a batch may mix screened, exact, forced and padded rows") {
     check_hard_cases(
         routing, 6,
         MOER_USE_BIAS_INDEX | MOER_USE_FORCED_IDS | MOER_USE_FORCED_MASK | MOER_USE_PADDING_MASK);
+    check_hard_cases(routing, 4, MOER_USE_BIAS_INDEX | MOER_USE_IMAGE_BIAS | MOER_USE_TOKEN_TABLE);
   }
 }
 

@@ -23,6 +23,16 @@ void check_launches(const Subject& cuda, const Stream& stream) {
                                            .settings = simt::kSelectServes.settings};
     require_launches(cuda, stream, conformance::make_case(seed, options), 1);
   }
+  const conformance::CaseOptions images{
+      .always = MOER_USE_BIAS_INDEX | MOER_USE_IMAGE_BIAS | MOER_USE_TOKEN_TABLE,
+      .routing = settings(256, 6, MOER_SCORING_SQRTSOFTPLUS),
+      .tokens = 5};
+  for (int seed = 0; seed < 4; ++seed) {
+    require_launches(cuda, stream, conformance::make_case(seed, images), 1);
+  }
+  conformance::PlanCase marlin = even_plan_case(3, 16, 8, 256, 16, MOER_EMPTY_SLOTS_FIRST);
+  marlin.out["num_empty_blocks"] = marlin.out["num_padded"];
+  require_launches(cuda, stream, marlin, 1);
   require_launches(cuda, stream, exact_gate_case(1, kDeepSeekV3, {2, 600, MOER_BF16, MOER_F32}), 2);
   require_launches(cuda, stream, even_plan_case(1, 128, 8, MOER_MAX_PLAN_EXPERTS, 64), 1);
   require_launches(cuda, stream, even_plan_case(2, 1000, 8, 256, 16), 2);

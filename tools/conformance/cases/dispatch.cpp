@@ -26,6 +26,7 @@ class Generator {
  public:
   Generator(uint64_t seed, const DispatchOptions& options)
       : seed_(seed),
+        uses_(options.uses),
         random_(seed),
         draw_(random_),
         is_large_(random_.percent(5)),
@@ -184,7 +185,10 @@ class Generator {
     resize(test.out["block_experts"], fewest_blocks, 2000);
     const int left_out = random_.one_of({0, 0, 30, 60});
     for (const auto& row : kRows<moer_plan_args>) {
-      if (random_.percent(left_out)) test.out[row] = {};
+      if (row.use == 0 && random_.percent(left_out)) test.out[row] = {};
+    }
+    if ((uses_ & MOER_USE_NUM_EMPTY_BLOCKS) != 0 && random_.percent(50)) {
+      test.out["num_empty_blocks"] = i32_vector(1);
     }
   }
 
@@ -207,6 +211,7 @@ class Generator {
 
   const moer_routing routing_ = plain_routing(8, 2, MOER_SCORING_SOFTMAX);
   uint64_t seed_;
+  moer_uses uses_;
   Random random_;
   Draw draw_;
   bool is_large_;  // enough to split among threads

@@ -11,7 +11,7 @@ struct PlanSettings {
   moer_empty_slots empty_slots = MOER_EMPTY_SLOTS_DROP;
 };
 
-// These have every output, dense and in its usual length.
+// These have every output of ABI 1.1, dense and in its usual length.
 PlanCase plan_case(const moer_routing& routing, Tensor ids, const PlanSettings& settings = {});
 PermuteCase permute_case(const moer_routing& routing, Tensor hidden_states, const Plan& plan);
 CombineCase combine_case(const moer_routing& routing, Tensor expert_outputs, Tensor weights,
@@ -19,6 +19,7 @@ CombineCase combine_case(const moer_routing& routing, Tensor expert_outputs, Ten
 
 struct DispatchOptions {
   int64_t max_elements = 1 << 20;  // roughly bounds each tensor; few cases come near it
+  moer_uses uses = 0;              // the outputs of later ABIs that a plan may ask for
 };
 
 // One seed gives the same case on every machine. Dispatch reads none of a router's settings here,

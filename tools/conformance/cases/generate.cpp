@@ -146,6 +146,17 @@ class Generator {
       out_["dropped_weight"] = draw_.vector(MOER_F32, tokens_);
   }
 
+  // The range lies among the rows of the bias or just beyond them, and may be empty.
+  void add_image_bias(int64_t rows) {
+    if (((options_.uses | options_.always) & MOER_USE_IMAGE_BIAS) == 0) return;
+    if (!wants(MOER_USE_IMAGE_BIAS, 50)) return;
+    in_["bias_index"] = index_vector(tokens_, 0, rows + 1);
+    in_["image_bias"] = draw_.vector(draw_.float_type(), experts());
+    Tensor& range = in_["image_range"] = draw_.vector(draw_.index_type(), 2);
+    range.set_integer(0, 0, random_.between(0, rows));
+    range.set_integer(1, 0, range.integer(0) + random_.between(-1, 5));
+  }
+
   void add_bias() {
     const bool some_pick = !(in_["forced_ids"] || in_["token_ids"]) || in_["forced_mask"];
     if (routing_.use_correction_bias == 0 || !(some_pick || random_.percent(50))) return;
@@ -154,6 +165,7 @@ class Generator {
       const int64_t rows = random_.up_to(5);
       in_["correction_bias"] = draw_.matrix(dtype, rows, experts());
       in_["bias_index"] = index_vector(tokens_, 0, rows - 1);
+      add_image_bias(rows);
     } else {
       in_["correction_bias"] = draw_.vector(dtype, experts());
     }

@@ -282,8 +282,10 @@ void fill_bias_line(Random& random, const Line& line, int groups) {
 }  // namespace
 
 void fill_bias(Random& random, Case& test) {
-  for (const Line& line : lines_of(test.in["correction_bias"])) {
-    fill_bias_line(random, line, test.routing.num_expert_group);
+  for (Tensor* bias : {&test.in["correction_bias"], &test.in["image_bias"]}) {
+    for (const Line& line : lines_of(*bias)) {
+      fill_bias_line(random, line, test.routing.num_expert_group);
+    }
   }
 }
 

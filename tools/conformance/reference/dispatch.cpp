@@ -60,6 +60,7 @@ Plan reference(const PlanCase& test) {
   write(plan["slot_rows"], slot_rows);
   write(plan["block_experts"], block_experts, kNone);
   write(plan["num_padded"], {offsets.back()});
+  write(plan["num_empty_blocks"], {offsets.front() / block_size});
   return plan;
 }
 

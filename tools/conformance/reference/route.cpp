@@ -120,6 +120,13 @@ void write_slot(const Case& test, int64_t row, int column, int64_t id, float wei
   if (out["packed"]) out["packed"].set_bits(row, column, pack(id, weight));
 }
 
+bool is_image(const Case& test, int64_t row) {
+  const Tensor& range = test.in["image_range"];
+  if (!range) return false;
+  const int64_t index = test.in["bias_index"].integer(row);
+  return range.integer(0) <= index && index < range.integer(1);
+}
+
 }  // namespace
 
 int64_t bias_row(const Case& test, int64_t row) {
@@ -129,7 +136,7 @@ int64_t bias_row(const Case& test, int64_t row) {
 
 ScoredRow score_row(const Case& test, const Tensor& logits, int64_t row) {
   const moer_routing& routing = test.routing;
-  const Tensor& bias = test.in["correction_bias"];
+  const Tensor& bias = is_image(test, row) ? test.in["image_bias"] : test.in["correction_bias"];
   const int64_t own_bias = bias_row(test, row);
   const auto capped = [&](float z) {
     return routing.logit_softcap > 0 ? Exact::softcap(z, routing.logit_softcap) : z;
@@ -202,6 +209,7 @@ bool is_padding(const Case& test, int64_t row) {
 }
 
 bool ids_are_given(const Case& test, int64_t row) {
+  if (is_image(test, row)) return false;
   if (test.in["forced_mask"]) return test.in["forced_mask"].bits(row) != 0;
   return test.in["forced_ids"] || test.in["token_ids"];
 }

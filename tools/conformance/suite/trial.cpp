@@ -177,7 +177,7 @@ class Trials {
     constexpr std::array<moer_uses, 7> kTurns{MOER_USE_PLAN, MOER_USE_PERMUTE, MOER_USE_COMBINE,
                                               MOER_USE_PLAN, MOER_USE_GATE_LOGITS};
     switch (kTurns[seed % kTurns.size()] & options.uses) {
-      case MOER_USE_PLAN: return try_case(make_plan_case(seed), target);
+      case MOER_USE_PLAN: return try_case(make_plan_case(seed, {.uses = options.uses}), target);
       case MOER_USE_PERMUTE: return try_case(make_permute_case(seed), target);
       case MOER_USE_COMBINE: return try_case(make_combine_case(seed), target);
       case MOER_USE_GATE_LOGITS: return try_case(make_logits_case(seed, options), target);

@@ -89,6 +89,9 @@ MOER_CHECK void check_after_tensors(const moer_route_args& args, const Sizes& si
   if (args.gate_weight != nullptr) check_hidden_size(sizes[Dim::kHidden]);
   if (args.bias_index != nullptr) {
     check_range("correction_bias: the number of rows", sizes[Dim::kBiasRows], 1);
+    if (args.image_range != nullptr && args.image_bias == nullptr) {
+      refuse_call("image_range needs image_bias");
+    }
   }
 }
 

@@ -72,6 +72,10 @@ struct Operation<moer_route_args> {
     MOER_VIEWED(correction_bias, Role::kInput, kFloat, Dim::kExperts).stacked("bias_index"),
     MOER_VIEWED(bias_index, Role::kInput, kIndex, Dim::kTokens)
         .under(MOER_USE_BIAS_INDEX).needing("correction_bias"),
+    MOER_VIEWED(image_bias, Role::kInput, kFloat, Dim::kExperts)
+        .under(MOER_USE_IMAGE_BIAS).needing("image_range"),
+    MOER_VIEWED(image_range, Role::kInput, kIndex, Dim::kTwo)
+        .under(MOER_USE_IMAGE_BIAS).needing("bias_index"),
     MOER_VIEWED(expert_scale, Role::kInput, kFloat, Dim::kExperts).under(MOER_USE_EXPERT_SCALE),
     MOER_VIEWED(forced_ids, Role::kInput, kIndex, Dim::kTokens, Dim::kPicks)
         .under(MOER_USE_FORCED_IDS)
@@ -137,6 +141,8 @@ struct Operation<moer_plan_args> {
     MOER_VIEWED(slot_rows, Role::kOutput, only(MOER_I32), Dim::kTokens, Dim::kWidth),
     MOER_VIEWED(block_experts, Role::kOutput, only(MOER_I32), Dim::kBlocks),
     MOER_VIEWED(num_padded, Role::kOutput, only(MOER_I32), Dim::kOne),
+    MOER_VIEWED(num_empty_blocks, Role::kOutput, only(MOER_I32), Dim::kOne)
+        .under(MOER_USE_NUM_EMPTY_BLOCKS),
   };
 };
 

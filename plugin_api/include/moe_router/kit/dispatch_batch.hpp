@@ -31,6 +31,7 @@ struct PlanBatch {
   int64_t num_rows;    // the length of sorted_slots; 0 without it
   int64_t num_blocks;  // the length of block_experts; 0 without it
   View ids, expert_map, counts, offsets, sorted_slots, slot_rows, block_experts, num_padded;
+  View num_empty_blocks{};
 
   // The expert of a slot that holds `id`, or kNoExpert.
   [[nodiscard]] MOER_INLINE int32_t expert_for(int64_t id) const {

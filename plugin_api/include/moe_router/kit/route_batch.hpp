@@ -17,6 +17,7 @@ struct Batch {
   View weights, ids, logical_ids, packed, expert_load;
   View bias_index{}, forced_mask{}, expert_map{}, dropped_weight{}, replica_offset{};
   int64_t bias_rows = 1;  // of correction_bias, with bias_index
+  View image_bias{}, image_range{};
 
   [[nodiscard]] MOER_INLINE bool is_padding(int64_t row) const {
     if (num_valid_tokens) return row >= num_valid_tokens.integer(0);
@@ -26,21 +27,36 @@ struct Batch {
   // Whether the caller's ids stand in for the selection.
   [[nodiscard]] MOER_INLINE bool ids_are_given() const { return forced_ids || token_ids; }
 
-  // The same for one row, which forced_mask may leave to pick by score.
-  [[nodiscard]] MOER_INLINE bool is_forced(int64_t row) const {
-    return ids_are_given() && (!forced_mask || *forced_mask.row<uint8_t>(row) != 0);
+  // Whether they do for every token.
+  [[nodiscard]] MOER_INLINE bool all_forced() const {
+    return ids_are_given() && !forced_mask && !image_range;
   }
 
-  // Which row of correction_bias a token takes.
+  // The same for one token, which picks by score if it is an image's or forced_mask says so.
+  [[nodiscard]] MOER_INLINE bool is_forced(int64_t row) const {
+    return ids_are_given() && (!forced_mask || *forced_mask.row<uint8_t>(row) != 0) &&
+           !(image_range && bias_row(row) == kImageBias);
+  }
+
+  static constexpr int64_t kImageBias = -1;
+
+  // Which row of correction_bias a token takes, or kImageBias.
   [[nodiscard]] MOER_INLINE int64_t bias_row(int64_t row) const {
-    const int64_t index = bias_index ? bias_index.integer(row) : 0;
+    if (!bias_index) return 0;
+    const int64_t index = bias_index.integer(row);
+    if (image_range && index >= image_range.integer(0) && index < image_range.integer(1)) {
+      return kImageBias;
+    }
     return index >= 0 && index < bias_rows ? index : 0;
   }
 
-  // A token's correction bias, as a vector.
-  [[nodiscard]] MOER_INLINE View bias_of(int64_t row) const {
-    return bias_index ? correction_bias.vector_at(bias_row(row)) : correction_bias;
+  // The bias that bias_row names, as a vector.
+  [[nodiscard]] MOER_INLINE View bias_at(int64_t index) const {
+    if (!bias_index) return correction_bias;
+    return index == kImageBias ? image_bias : correction_bias.vector_at(index);
   }
+
+  [[nodiscard]] MOER_INLINE View bias_of(int64_t row) const { return bias_at(bias_row(row)); }
 
   [[nodiscard]] MOER_INLINE int32_t given_id(int64_t row, int slot) const {
     int64_t id = kNoExpert;

@@ -22,6 +22,7 @@ enum class Dim {
   kNone,  // a vector's columns
   // The settings fix these.
   kOne,
+  kTwo,
   kExperts,   // E
   kLogits,    // the columns of the logits, and the rows of the gate
   kPicks,     // k
@@ -51,6 +52,7 @@ constexpr int64_t extent(Dim dim, const moer_routing& routing) {
   switch (dim) {
     case Dim::kNone:
     case Dim::kOne: return 1;
+    case Dim::kTwo: return 2;
     case Dim::kExperts: return routing.num_experts;
     case Dim::kLogits: return logit_columns(routing);
     case Dim::kIds: return routing.num_physical_experts + routing.num_fused_shared_experts;
@@ -64,8 +66,8 @@ constexpr int64_t extent(Dim dim, const moer_routing& routing) {
 constexpr const char* letter(Dim dim, const moer_routing& routing) {
   if (dim == Dim::kLogits && logit_columns(routing) == routing.num_experts) dim = Dim::kExperts;
   constexpr std::array<const char*, static_cast<size_t>(Dim::kCount)> kLetters{
-      nullptr, "1", "E",    "E + n", "k",          "k + n", "P",     "P + n", "T",     "H",
-      "V",     "R", "rows", "W",     "any length", "L",     "L + 1", "M",     "M / B", "H"};
+      nullptr, "1", "2",    "E", "E + n",      "k", "k + n", "P", "P + n", "T", "H",
+      "V",     "R", "rows", "W", "any length", "L", "L + 1", "M", "M / B", "H"};
   return kLetters[static_cast<size_t>(dim)];
 }
 

@@ -33,12 +33,14 @@ struct UseName {
   moer_uses bits;
 };
 
-// The names in `uses:` that are not simply a row's.
+// The names in `uses:` that are not simply one of route's rows.
 #define MOER_USE_NAME(name) \
   UseName{Operation<moer_##name##_args>::kUseName, Operation<moer_##name##_args>::kUse},
 inline constexpr std::array kOtherUses{
-    UseName{"gate_weight", MOER_USE_HIDDEN_STATES}, UseName{"gate_bias", MOER_USE_HIDDEN_STATES},
+    UseName{"gate_weight", MOER_USE_HIDDEN_STATES},
+    UseName{"gate_bias", MOER_USE_HIDDEN_STATES},
     UseName{"i64_ids", MOER_USE_I64_IDS},
+    UseName{"num_empty_blocks", MOER_USE_NUM_EMPTY_BLOCKS},
     UseName{"gate_in_place", MOER_USE_HIDDEN_STATES | MOER_USE_GATE_IN_PLACE},
     MOER_FOR_EACH_OPERATION(MOER_USE_NAME)};
 #undef MOER_USE_NAME
