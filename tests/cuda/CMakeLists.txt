@@ -7,6 +7,9 @@ if(missing)
 endif()
 
 add_subdirectory(gpu_check)
+add_test(NAME cuda_gpu_check_configures_alone
+         COMMAND ${CMAKE_COMMAND} -S ${CMAKE_CURRENT_SOURCE_DIR}/gpu_check -G ${CMAKE_GENERATOR}
+                 -B ${CMAKE_CURRENT_BINARY_DIR}/alone -DCUDAToolkit_ROOT=${CUDAToolkit_BIN_DIR}/..)
 
 # The driver with the runtime, and cuBLASLt of both releases, under their real names.
 set(folder ${CMAKE_CURRENT_BINARY_DIR}/simulated)

@@ -126,7 +126,6 @@ int run_checks(const Subject& cuda, const Stream& stream, bool brief) {
       std::printf("FAILED  %s: %s\n", name, failure.what());
       ++failures;
     }
-    std::fflush(stdout);
   }
   std::printf("%d passed, %d failed\n", static_cast<int>(std::size(checks)) - failures, failures);
   return failures;

@@ -35,6 +35,7 @@ int main(int count, char** words) {
     std::fprintf(stderr, "usage: gpu_check PLUGIN check|time [--brief]\n");
     return 2;
   }
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);  // a run that is cut short still shows its lines
   try {
     return moe_router::test::run(words[1], given[2], brief);
   } catch (const std::exception& failure) {
