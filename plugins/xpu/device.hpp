@@ -4,6 +4,7 @@
 #include <sycl/sycl.hpp>
 
 #include "moe_router/kit/backend.hpp"
+#include "numbering.hpp"
 
 namespace moe_router::xpu {
 
@@ -21,6 +22,19 @@ auto checked(moer_status status, const char* doing, Body body) {
   }
 }
 
+inline Error other_runtime(int callers_major) {
+  const auto runtime = [](int major) {
+    const char* release = major == 8 ? " (oneAPI 2025)" : major == 9 ? " (oneAPI 2026)" : "";
+    return "libsycl.so." + std::to_string(major) + release;
+  };
+  return {MOER_UNSUPPORTED,
+          "the queue is from " + runtime(callers_major) + ", and this plugin was built for " +
+              runtime(__LIBSYCL_MAJOR_VERSION) +
+              "; rebuild it with the caller's oneAPI release: source its setvars.sh, then in "
+              "moe-router's source run `pip install . -C cmake.define.MOER_XPU=ON`, or CMake with "
+              "-DMOER_XPU=ON in a new build folder"};
+}
+
 // Null for no stream.
 inline sycl::queue* queue_of(const moer_stream* stream) {
   if (stream == nullptr) return nullptr;
@@ -30,11 +44,7 @@ inline sycl::queue* queue_of(const moer_stream* stream) {
                 "the stream's kind is " + std::to_string(given.kind) + ", wanted MOER_STREAM_SYCL");
   }
   if (given.runtime_major != __LIBSYCL_MAJOR_VERSION) {
-    throw Error(MOER_UNSUPPORTED, "the queue is from libsycl.so." +
-                                      std::to_string(given.runtime_major) +
-                                      ", and this plugin was built for libsycl.so." +
-                                      std::to_string(__LIBSYCL_MAJOR_VERSION) +
-                                      "; build it with the caller's oneAPI release");
+    throw other_runtime(given.runtime_major);
   }
   if (given.handle == nullptr) {
     throw Error(MOER_INVALID_ARGUMENT, "the stream's handle is NULL, wanted a sycl::queue*");
@@ -51,20 +61,41 @@ inline bool is_intel_gpu(const sycl::device& device) {
   return device.is_gpu() && device.get_info<sycl::info::device::vendor_id>() == kIntel;
 }
 
-// What "xpu:N" counts. Level Zero and OpenCL each list the same GPUs, so only one list is taken.
-inline std::vector<sycl::device> usable_devices(bool allow_cpu) {
-  std::vector<sycl::device> level_zero;
-  std::vector<sycl::device> opencl;
-  std::vector<sycl::device> cpus;
-  for (const sycl::device& device : sycl::device::get_devices()) {
-    if (is_intel_gpu(device)) {
-      (device.get_backend() == sycl::backend::opencl ? opencl : level_zero).push_back(device);
-    } else if (allow_cpu && device.is_cpu()) {
-      cpus.push_back(device);
+// torch asks in the same way with each release.
+inline bool is_integrated(const sycl::device& device) {
+#if defined(SYCL_EXT_ONEAPI_DEVICE_IS_INTEGRATED_GPU)
+  return device.has(sycl::aspect::ext_oneapi_is_integrated_gpu);
+#else
+#pragma clang diagnostic push
+#pragma clang diagnostic ignored "-Wdeprecated-declarations"
+  return device.get_info<sycl::info::device::host_unified_memory>();
+#pragma clang diagnostic pop
+#endif
+}
+
+inline DeviceKind kind_of(const sycl::device& device, bool allow_cpu) {
+  using enum DeviceKind;
+  if (!is_intel_gpu(device)) return allow_cpu && device.is_cpu() ? kCpu : kUnusable;
+  const bool opencl = device.get_backend() == sycl::backend::opencl;
+  if (is_integrated(device)) return opencl ? kOpenClIntegrated : kIntegrated;
+  return opencl ? kOpenClDiscrete : kDiscrete;
+}
+
+// xpu:0, xpu:1 and so on.
+inline std::vector<sycl::device> numbered_devices(bool allow_cpu) {
+  std::vector<sycl::device> all;
+  std::vector<ListedDevice> listed;
+  int platforms = 0;
+  for (const sycl::platform& platform : sycl::platform::get_platforms()) {
+    for (const sycl::device& device : platform.get_devices()) {
+      all.push_back(device);
+      listed.push_back({kind_of(device, allow_cpu), platforms});
     }
+    ++platforms;
   }
-  if (!level_zero.empty()) return level_zero;
-  return opencl.empty() ? cpus : opencl;
+  std::vector<sycl::device> devices;
+  for (const size_t position : numbered(listed)) devices.push_back(all[position]);
+  return devices;
 }
 
 inline Error no_gpu(const std::string& found) {
@@ -76,10 +107,10 @@ inline sycl::device find_device(const kit::Device& wanted) {
   wanted.allow_only({kAllowCpuDevice, kSubGroupSize});
   const bool allow_cpu = wanted.flag(kAllowCpuDevice);
   const sycl::queue* queue = queue_of(wanted.stream());
-  const std::vector<sycl::device> devices = usable_devices(allow_cpu);
+  const std::vector<sycl::device> devices = numbered_devices(allow_cpu);
   if (queue != nullptr) {
     const sycl::device device = queue->get_device();
-    if (!is_intel_gpu(device) && !(allow_cpu && device.is_cpu())) {
+    if (kind_of(device, allow_cpu) == DeviceKind::kUnusable) {
       throw no_gpu("the queue's device is " + name_of(device) + ", wanted an Intel GPU");
     }
   } else if (devices.empty()) {
@@ -92,7 +123,7 @@ inline sycl::device find_device(const kit::Device& wanted) {
                                       std::to_string(devices.size()));
   }
   if (queue == nullptr) return devices[std::max<int64_t>(wanted.index(), 0)];
-  // A queue on a tile, or on the OpenCL view of a GPU, has no number to compare.
+  // A queue on a tile, or on a GPU that torch does not count, has no number to compare.
   const int64_t index = std::ranges::find(devices, queue->get_device()) - devices.begin();
   if (wanted.index() >= 0 && index != std::ssize(devices) && index != wanted.index()) {
     throw Error(MOER_INVALID_ARGUMENT,

@@ -1,3 +1,6 @@
+moer_add_test(xpu_numbering SOURCES numbering_test.cpp)
+target_include_directories(test_xpu_numbering PRIVATE ${PROJECT_SOURCE_DIR}/plugins)
+
 if(NOT TARGET moe_router_xpu)
   moer_add_skipped_test(xpu "the xpu plugin"
                         "it was not built; run eval \"$(scripts/xpu-env)\" first")

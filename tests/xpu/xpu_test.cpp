@@ -168,7 +168,9 @@ TEST_CASE("a wrong queue, device or option is refused by name") {
   const CallersQueue queue(true);
   moer_stream stream = *queue.stream();
   stream.runtime_major += 1;
-  CHECK(mentions(xpu({}, &stream).refusal(), "oneAPI release"));
+  for (const char* part : {"oneAPI release", "setvars.sh", "-DMOER_XPU=ON in a new build folder"}) {
+    CHECK(mentions(xpu({}, &stream).refusal(), part));
+  }
   stream.kind = MOER_STREAM_CUDA;
   CHECK(mentions(xpu({}, &stream).refusal(), "MOER_STREAM_SYCL"));
   CHECK(mentions(xpu({{"sub_group_size", "8"}}).refusal(), "16 or 32"));
