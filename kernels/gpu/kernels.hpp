@@ -5,8 +5,8 @@
 #include "gpu/dispatch/few_slots.hpp"
 #include "gpu/dispatch/plan.hpp"
 #include "gpu/dispatch/rows.hpp"
-#include "gpu/gate/decode_product.hpp"
-#include "gpu/gate/product.hpp"
+#include "gpu/gate/decode_gemm.hpp"
+#include "gpu/gate/gemm.hpp"
 #include "gpu/gate/repack.hpp"
 #include "gpu/gate/sums.hpp"
 #include "gpu/queue.hpp"
@@ -24,9 +24,8 @@ using AllSelectKernels = decltype(SelectSizes<Kind::kAny, 2, 4, 8, 16, 32, kGene
                                   FullSizes<Kind::kBiasedSigmoid>{} +
                                   FullSizes<Kind::kRenormalizedSoftmax>{});
 
-using GateKernels =
-    KernelList<Repack, FewTokensDecodeProduct, SomeTokensDecodeProduct, FewTokensProduct,
-               SomeTokensProduct, ManyTokensProduct, FinishLogits>;
+using GateKernels = KernelList<Repack, FewTokensDecodeGemm, SomeTokensDecodeGemm, FewTokensGemm,
+                               SomeTokensGemm, ManyTokensGemm, FinishLogits>;
 using PlanKernels = KernelList<PlanFewSlots, CountTiles, SortTiles>;
 
 using AllKernels = decltype(AllSelectKernels{} + GateKernels{} + PlanKernels{} +

@@ -5,7 +5,7 @@
 //   void on_queue(const moer_stream*, const char* doing, Submit) const;   calls submit(a QueueLike)
 //   std::shared_ptr<void> buffer(uint64_t size) const;                    device memory
 //
-// To multiply otherwise than ExactProduct does, it hides product_for.
+// To multiply otherwise than ExactGemm does, it hides gemm_for.
 #pragma once
 
 #include "gpu/dispatch/dispatch.hpp"
@@ -22,30 +22,31 @@ class Operations {
 
   [[nodiscard]] kit::WorkspaceNeed workspace(const moer_workspace_args& args) const {
     if (args.gate == nullptr && args.gate_weight == nullptr) return {};
-    return backend().product_for(gate_of(args), weight_of(args)).workspace(args.max_tokens);
+    return backend().gemm_for(gate_of(args), weight_of(args)).workspace(args.max_tokens);
   }
 
   void route(const moer_route_args& args) const {
     backend().on_queue(args.stream, "routing", [&]<class Queue>(const Queue& queue) {
       const SelectCall call = selector_.call_of(args);
       if (args.logits == nullptr) {
-        return run_gate(queue, args, [&](int64_t first_row, int64_t rows, const GateSums& sums) {
-          selector_.route_sums(queue, call, first_row, rows, sums);
-        });
+        return run_gate(queue, args,
+                        [&](int64_t first_token, int64_t tokens, const GateSums& sums) {
+                          selector_.route_sums(queue, call, first_token, tokens, sums);
+                        });
       }
       in_parts(matrix_of(*args.logits), Queue::kMaxBlocks,
-               [&](int64_t first_row, const Matrix& logits) {
-                 selector_.route_logits(queue, call, first_row, logits);
+               [&](int64_t first_token, const Matrix& logits) {
+                 selector_.route_logits(queue, call, first_token, logits);
                });
     });
   }
 
   void logits(const moer_logits_args& args) const {
     backend().on_queue(args.stream, "running the gate", [&]<class Queue>(const Queue& queue) {
-      run_gate(queue, args, [&](int64_t first_row, int64_t rows, const GateSums& sums) {
+      run_gate(queue, args, [&](int64_t first_token, int64_t tokens, const GateSums& sums) {
         queue.template launch<FinishLogits>(
-            {rows, threads_for<Queue>(sums.columns), 0},
-            {sums, matrix_of(*args.logits_out).some_rows(first_row, rows).view});
+            {tokens, threads_for<Queue>(sums.columns), 0},
+            {sums, matrix_of(*args.logits_out).some_rows(first_token, tokens).view});
       });
     });
   }
@@ -79,8 +80,8 @@ class Operations {
   }
 
   // `gate` is null for a weight that is read in place.
-  static ExactProduct product_for(const PreparedGate* /*gate*/, const Matrix& weight) {
-    return ExactProduct(weight);
+  static ExactGemm gemm_for(const PreparedGate* /*gate*/, const Matrix& weight) {
+    return ExactGemm(weight);
   }
 
  protected:
@@ -109,25 +110,25 @@ class Operations {
     return args.gate != nullptr ? gate_of(args)->weight() : matrix_of(*args.gate_weight);
   }
 
-  // Calls step(first_row, part) for every `max_rows` rows.
+  // Calls step(first_token, part) for every `tokens_at_once` tokens.
   template <class Step>
-  static void in_parts(const Matrix& all, int64_t max_rows, Step step) {
-    for (int64_t first = 0; first < all.rows; first += max_rows) {
-      step(first, all.some_rows(first, std::min(max_rows, all.rows - first)));
+  static void in_parts(const Matrix& all, int64_t tokens_at_once, Step step) {
+    for (int64_t first = 0; first < all.rows; first += tokens_at_once) {
+      step(first, all.some_rows(first, std::min(tokens_at_once, all.rows - first)));
     }
   }
 
-  // For each part of the batch, queues the product and then finish(first_row, rows, sums).
+  // For each part of the batch, queues the GEMM and then finish(first_token, tokens, sums).
   template <QueueLike Queue, class Args, class Finish>
   void run_gate(const Queue& queue, const Args& args, Finish finish) const {
-    const auto product = backend().product_for(gate_of(args), weight_of(args));
-    in_parts(matrix_of(*args.hidden_states), std::min(product.max_rows(), Queue::kMaxBlocks),
-             [&](int64_t first_row, const Matrix& hidden) {
-               GateSums sums = product.multiply(queue, hidden, args.workspace);
+    const auto gemm = backend().gemm_for(gate_of(args), weight_of(args));
+    in_parts(matrix_of(*args.hidden_states), std::min(gemm.tokens_at_once(), Queue::kMaxBlocks),
+             [&](int64_t first_token, const Matrix& hidden) {
+               GateSums sums = gemm.multiply(queue, hidden, args.workspace);
                sums.columns = kit::logit_columns(selector_.routing());
                sums.bias =
                    args.gate != nullptr ? gate_of(args)->bias() : kit::view_of(args.gate_bias);
-               finish(first_row, hidden.rows, sums);
+               finish(first_token, hidden.rows, sums);
              });
   }
 

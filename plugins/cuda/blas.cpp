@@ -60,11 +60,11 @@ struct Blas::Descriptors {
     const bool f32 = operands.weight.view.dtype == MOER_F32;
     lt.check(lt.init_operation(&operation.opaque, sizeof(operation),
                                f32 ? CUBLAS_COMPUTE_32F_PEDANTIC : CUBLAS_COMPUTE_32F, CUDA_R_32F),
-             "describing the product");
+             "describing the GEMM");
     const int32_t transpose = CUBLAS_OP_T;
     lt.check(lt.set_operation(&operation.opaque, CUBLASLT_MATMUL_DESC_TRANSA, &transpose,
                               sizeof(transpose)),
-             "describing the product");
+             "describing the GEMM");
     describe(lt, operands.weight, weight);
     describe(lt, operands.hidden, hidden);
     describe(lt, {operands.logits, operands.hidden.rows, operands.weight.rows}, logits);

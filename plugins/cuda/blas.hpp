@@ -1,4 +1,4 @@
-// Matrix products through cuBLASLt. All of it needs the router's context to be current.
+// GEMMs through cuBLASLt. All of it needs the router's context to be current.
 #pragma once
 
 #include <cublasLt.h>

@@ -139,8 +139,8 @@ Context::Scope::Scope(const Context& context) {
 }
 
 Context::Scope::~Scope() {
-  CUcontext left = nullptr;
-  if (pushed_) driver().pop(&left);
+  CUcontext popped = nullptr;
+  if (pushed_) driver().pop(&popped);
 }
 
 void* Context::allocate(uint64_t size) const {

@@ -26,25 +26,26 @@ bool suits_blas(const Matrix& matrix) {
 
 }  // namespace
 
-Product::Product(const Matrix& weight, bool exact, const Blas* blas, const Gate* gate)
+Gemm::Gemm(const Matrix& weight, bool exact, const Blas* blas, const Gate* gate)
     : weight_(weight),
       own_(weight),
       exact_(exact),
       blas_(blas),
       gate_(gate),
-      max_rows_(own_.max_rows()) {
+      tokens_at_once_(own_.tokens_at_once()) {
   if (exact) return;
-  max_rows_ = std::min(rows_within(16 << 20, weight.rows), rows_within(64 << 20, weight.columns));
+  tokens_at_once_ =
+      std::min(rows_within(16 << 20, weight.rows), rows_within(64 << 20, weight.columns));
 }
 
-kit::WorkspaceNeed Product::workspace(int64_t max_tokens) const {
-  const int64_t rows = std::min(max_tokens, max_rows_);
-  const uint64_t for_blas = exact_ || rows <= kMaxOwnRows ? 0 : regions(rows).end;
-  return {std::max(own_.workspace(rows).size, for_blas), kWorkspaceAlignment};
+kit::WorkspaceNeed Gemm::workspace(int64_t max_tokens) const {
+  const int64_t tokens = std::min(max_tokens, tokens_at_once_);
+  const uint64_t for_blas = exact_ || tokens <= kMaxOwnTokens ? 0 : regions(tokens).end;
+  return {std::max(own_.workspace(tokens).size, for_blas), kWorkspaceAlignment};
 }
 
-simt::GateSums Product::multiply(const Queue& queue, const Matrix& hidden, void* workspace) const {
-  if (blas_ == nullptr || hidden.rows <= kMaxOwnRows || !suits_blas(weight_)) {
+simt::GateSums Gemm::multiply(const Queue& queue, const Matrix& hidden, void* workspace) const {
+  if (blas_ == nullptr || hidden.rows <= kMaxOwnTokens || !suits_blas(weight_)) {
     return own_.multiply(queue, hidden, workspace);
   }
   const Blas::Operands operands = operands_for(hidden, workspace);
@@ -57,35 +58,35 @@ simt::GateSums Product::multiply(const Queue& queue, const Matrix& hidden, void*
   return {operands.logits, 0, 1, 0, {}};
 }
 
-void Product::warm_up(const Context& context, const Queue& queue, Gate& gate) const {
-  const Regions at = regions(max_rows_);
-  const uint64_t size = workspace(max_rows_).size;
+void Gemm::warm_up(const Context& context, const Queue& queue, Gate& gate) const {
+  const Regions at = regions(tokens_at_once_);
+  const uint64_t size = workspace(tokens_at_once_).size;
   const std::shared_ptr<void> memory = context.buffer(size);
   const std::shared_ptr<void> zeros = context.buffer(at.weight - at.hidden);
   check(cudaMemsetAsync(zeros.get(), 0, at.weight - at.hidden, queue.stream()), "clearing memory");
-  for (int64_t rows = 2 * kMaxOwnRows; rows <= max_rows_; rows *= 2) {
+  for (int64_t tokens = 2 * kMaxOwnTokens; tokens <= tokens_at_once_; tokens *= 2) {
     for (const moer_dtype dtype : {weight_.view.dtype, moer_dtype{MOER_F32}}) {
-      if (gate.algorithms.contains({dtype, rows})) continue;
-      const Matrix hidden{{zeros.get(), weight_.columns, dtype}, rows, weight_.columns};
-      gate.algorithms[{dtype, rows}] = blas_->find_algorithm(operands_for(hidden, memory.get()));
+      if (gate.algorithms.contains({dtype, tokens})) continue;
+      const Matrix hidden{{zeros.get(), weight_.columns, dtype}, tokens, weight_.columns};
+      gate.algorithms[{dtype, tokens}] = blas_->find_algorithm(operands_for(hidden, memory.get()));
       multiply(queue, hidden, memory.get());
     }
   }
   check(cudaStreamSynchronize(queue.stream()), "preparing a gate");
 }
 
-Product::Regions Product::regions(int64_t rows) const {
+Gemm::Regions Gemm::regions(int64_t tokens) const {
   Regions at{};
-  at.logits = Blas::scratch_size(padded(weight_.rows), rows);
-  at.hidden = at.logits + f32_region(rows, weight_.rows);
-  at.weight = at.hidden + f32_region(rows, weight_.columns);
+  at.logits = Blas::scratch_size(padded(weight_.rows), tokens);
+  at.hidden = at.logits + f32_region(tokens, weight_.rows);
+  at.weight = at.hidden + f32_region(tokens, weight_.columns);
   at.end =
       at.weight + (weight_.view.dtype == MOER_F32 ? 0 : f32_region(weight_.rows, weight_.columns));
   return at;
 }
 
 // Each operand is the matrix itself where cuBLASLt can read that, or else the place for its copy.
-Blas::Operands Product::operands_for(const Matrix& hidden, void* workspace) const {
+Blas::Operands Gemm::operands_for(const Matrix& hidden, void* workspace) const {
   const Regions at = regions(hidden.rows);
   const moer_dtype dtype = hidden.view.dtype == weight_.view.dtype ? hidden.view.dtype : MOER_F32;
   const auto region = [&](uint64_t offset) { return static_cast<char*>(workspace) + offset; };
@@ -101,9 +102,9 @@ Blas::Operands Product::operands_for(const Matrix& hidden, void* workspace) cons
           workspace};
 }
 
-// First that of the next power of two of rows, which warm_up has loaded if a gate of this shape was
-// prepared. Nothing promises that it fits.
-Blas::Algorithm Product::algorithm_for(const Blas::Operands& operands) const {
+// First that of the next power of two of tokens, which warm_up has loaded if a gate of this shape
+// was prepared. Nothing promises that it fits.
+Blas::Algorithm Gemm::algorithm_for(const Blas::Operands& operands) const {
   Blas::Operands rounded = operands;
   rounded.hidden.rows = static_cast<int64_t>(std::bit_ceil<uint64_t>(operands.hidden.rows));
   rounded.hidden.view.stride = rounded.hidden.columns;

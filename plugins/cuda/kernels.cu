@@ -78,21 +78,20 @@ constexpr bool kFeedsNextKernel = requires {
 };
 
 // Blocks that must fit a multiprocessor, which caps a thread's registers at 256 over this. Left to
-// itself (0), ptxas spills some selection kernels in order to fit more, and fits too few products.
+// itself (0), ptxas spills some selection kernels in order to fit more, and fits too few GEMMs.
 template <class Kernel>
 constexpr int kMinBlocks = 0;
 template <int... kSizes>
-constexpr int kMinBlocks<simt::Product<kSizes...>> = 2;
+constexpr int kMinBlocks<simt::Gemm<kSizes...>> = 2;
 template <int kOwn>
-constexpr int kMinBlocks<simt::DecodeProduct<kOwn>> = 2;
+constexpr int kMinBlocks<simt::DecodeGemm<kOwn>> = 2;
 template <int kKeys, simt::Kind kKind>
-constexpr int kMinBlocks<simt::Select<kKeys, kKind>> = kKeys != simt::kGeneral&& kKeys <= 8 ? 5 : 0;
-template <>
-constexpr int kMinBlocks<simt::Select<8, simt::Kind::kAny>> = 4;
-template <>
-constexpr int kMinBlocks<simt::Select<16, simt::Kind::kAny>> = 3;
-template <>
-constexpr int kMinBlocks<simt::Select<32, simt::Kind::kAny>> = 1;
+constexpr int kMinBlocks<simt::Select<kKeys, kKind>> = kKeys <= 16 ? 4 : 2;
+template <int kKeys>
+constexpr int kMinBlocks<simt::Select<kKeys, simt::Kind::kAny>> = kKeys == simt::kGeneral ? 3
+                                                                  : kKeys <= 8            ? 4
+                                                                  : kKeys <= 16           ? 3
+                                                                                          : 1;
 
 template <class Kernel>
 __global__ void __launch_bounds__(simt::kMaxThreads, kMinBlocks<Kernel>)

@@ -59,7 +59,7 @@ class Backend : public simt::Operations<Backend> {
     submit(queue);
   }
 
-  [[nodiscard]] Product product_for(const Gate* gate, const simt::Matrix& weight) const {
+  [[nodiscard]] Gemm gemm_for(const Gate* gate, const simt::Matrix& weight) const {
     // A gate that was prepared while no cuBLASLt could be loaded has no algorithms.
     const bool ready = gate == nullptr || !gate->algorithms.empty();
     return {weight, exact_gate_, ready ? blas_.load(std::memory_order_acquire) : nullptr, gate};
@@ -70,7 +70,7 @@ class Backend : public simt::Operations<Backend> {
     on_queue(args.stream, "preparing a gate", [&](const Queue& queue) {
       const Blas* blas = open_blas();
       if (blas == nullptr) return;
-      Product(gate->weight(), exact_gate_, blas, gate.get()).warm_up(context_, queue, *gate);
+      Gemm(gate->weight(), exact_gate_, blas, gate.get()).warm_up(context_, queue, *gate);
     });
     return gate;
   }

@@ -20,7 +20,7 @@ sycl::queue own_queue(const kit::Device& wanted) {
   });
 }
 
-// Rows that fit the registers of 16 lanes take those.
+// Experts that fit the registers of 16 lanes take those.
 int preferred_width(const moer_routing& routing) {
   const simt::Selector narrow(std::type_identity<Queue<16>>{}, routing);
   return narrow.layout().keys_per_lane == simt::kGeneral ? 32 : 16;

@@ -14,15 +14,15 @@ bool is_loaded(int release) {
 TEST_CASE("no call loads cuBLASLt, and preparing a gate takes the release that the process has") {
   const moer_routing routing = settings(64, 4, MOER_SCORING_SIGMOID);
   const GateShape shape{40, 64, MOER_BF16, MOER_BF16};
-  CHECK(rise(counts().products, cuda(), in_place(gate_case(1, routing, shape))) == 0);
-  CHECK(rise(counts().products, cuda(), exact_gate_case(1, routing, shape)) == 0);
+  CHECK(rise(counts().gemms, cuda(), in_place(gate_case(1, routing, shape))) == 0);
+  CHECK(rise(counts().gemms, cuda(), exact_gate_case(1, routing, shape)) == 0);
   CHECK_FALSE(is_loaded(12));
   CHECK_FALSE(is_loaded(13));
 
   constexpr int kBuiltFor = CUDART_VERSION / 1000;
   const char* other = kBuiltFor == 12 ? "libcublasLt.so.13" : "libcublasLt.so.12";
   REQUIRE(dlopen(other, RTLD_NOW | RTLD_LOCAL) != nullptr);
-  CHECK(rise(counts().products, cuda(), gate_case(1, routing, shape)) == 1);
+  CHECK(rise(counts().gemms, cuda(), gate_case(1, routing, shape)) == 1);
   CHECK_FALSE(is_loaded(kBuiltFor));
 }
 

@@ -6,7 +6,7 @@
 namespace moe_router::test {
 namespace {
 
-TEST_CASE("without a usable cuBLASLt our own product serves every batch") {
+TEST_CASE("without a usable cuBLASLt our own GEMM serves every batch") {
   const Case test =
       gate_case(1, settings(64, 4, MOER_SCORING_SIGMOID), {70, 64, MOER_BF16, MOER_F32});
   const conformance::Target target = cuda().target(test);

@@ -49,18 +49,16 @@ TEST_CASE("aligned hidden states of the weight's type are not copied") {
   CHECK(rise(counts().launches, cuda(), gate_case(1, kRouting, {19, 64, MOER_F16, MOER_F32})) == 2);
 }
 
-TEST_CASE(
-    "small batches take our own product, and large ones cuBLASLt's unless the gate is exact") {
-  const auto products = [](const Case& test) { return rise(counts().products, cuda(), test); };
-  CHECK(products(gate_case(1, kRouting, {16, 64, MOER_BF16, MOER_BF16})) == 0);
-  CHECK(products(gate_case(1, kRouting, {17, 64, MOER_BF16, MOER_BF16})) == 1);
-  CHECK(products(exact_gate_case(1, kRouting, {17, 64, MOER_BF16, MOER_BF16})) == 0);
+TEST_CASE("small batches take our own GEMM, and large ones cuBLASLt's unless the gate is exact") {
+  const auto gemms = [](const Case& test) { return rise(counts().gemms, cuda(), test); };
+  CHECK(gemms(gate_case(1, kRouting, {16, 64, MOER_BF16, MOER_BF16})) == 0);
+  CHECK(gemms(gate_case(1, kRouting, {17, 64, MOER_BF16, MOER_BF16})) == 1);
+  CHECK(gemms(exact_gate_case(1, kRouting, {17, 64, MOER_BF16, MOER_BF16})) == 0);
 }
 
-TEST_CASE("our own product serves where cuBLASLt has no algorithm") {
+TEST_CASE("our own GEMM serves where cuBLASLt has no algorithm") {
   simulated::faults().no_algorithm = true;
-  CHECK(rise(counts().products, cuda(), gate_case(1, kRouting, {40, 64, MOER_BF16, MOER_F32})) ==
-        0);
+  CHECK(rise(counts().gemms, cuda(), gate_case(1, kRouting, {40, 64, MOER_BF16, MOER_F32})) == 0);
   simulated::faults().no_algorithm = false;
 }
 
@@ -71,9 +69,9 @@ TEST_CASE(
       Case test = gate_case(1, settings(61, 4, MOER_SCORING_SOFTMAX), {40, 64, hidden, weight});
       const conformance::Target target = cuda().target(in_place(test));
       const conformance::Call call(in_place(test), target);
-      CHECK(rise(counts().products, call) == 0);
+      CHECK(rise(counts().gemms, call) == 0);
       conformance::Call(test, target).run();
-      CHECK(rise(counts().products, call) == 1);
+      CHECK(rise(counts().gemms, call) == 1);
       CHECK(rise(counts().allocations, call) == 0);
     }
   }
@@ -142,7 +140,7 @@ TEST_CASE("the workspace stops growing, and a larger batch is routed in parts") 
   CHECK(workspace_size(cuda(), test, 1) < workspace_size(cuda(), test, 100));
   CHECK(workspace_size(cuda(), test, 20000) == workspace_size(cuda(), test, INT64_MAX));
   Case large = gate_case(1, settings(8, 1, MOER_SCORING_SOFTMAX), {16404, 8, MOER_F16, MOER_F16});
-  CHECK(rise(counts().products, cuda(), large) == 2);
+  CHECK(rise(counts().gemms, cuda(), large) == 2);
 }
 
 TEST_CASE("a router uses its stream's device, and leaves the thread's own as it was") {

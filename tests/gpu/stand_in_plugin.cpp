@@ -39,8 +39,8 @@ class Backend : public simt::Operations<Backend> {
   }
 
   // With a small workspace, so that small tests run out of it.
-  static simt::ExactProduct product_for(const Gate* /*gate*/, const simt::Matrix& weight) {
-    return simt::ExactProduct(weight, 16384);
+  static simt::ExactGemm gemm_for(const Gate* /*gate*/, const simt::Matrix& weight) {
+    return simt::ExactGemm(weight, 16384);
   }
 
   static std::shared_ptr<void> buffer(uint64_t size) {

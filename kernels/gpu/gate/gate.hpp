@@ -1,10 +1,10 @@
-// The host's side of the gate: its weights, its workspace and the product's launch.
+// The host's side of the gate: its weights, its workspace and the GEMM's launch.
 #pragma once
 
 #include <memory>
 
-#include "gpu/gate/decode_product.hpp"
-#include "gpu/gate/product.hpp"
+#include "gpu/gate/decode_gemm.hpp"
+#include "gpu/gate/gemm.hpp"
 #include "gpu/gate/repack.hpp"
 #include "gpu/gate/sums.hpp"
 #include "moe_router/kit/backend.hpp"
@@ -46,18 +46,18 @@ class PreparedGate {
   Matrix weight_;
 };
 
-// Our own product with one weight, whose data is not read until `multiply`.
-class ExactProduct {
+// Our own GEMM with one weight, whose data is not read until `multiply`.
+class ExactGemm {
  public:
   // The workspace holds up to `max_sums` floats, and at least one token's logits.
-  explicit ExactProduct(const Matrix& weight, int64_t max_sums = 4 << 20)
+  explicit ExactGemm(const Matrix& weight, int64_t max_sums = 4 << 20)
       : weight_(weight), max_sums_(max_sums) {}
 
-  // A larger batch takes several products.
-  [[nodiscard]] int64_t max_rows() const { return max_sums_ / token_stride(); }
+  // A larger batch takes several GEMMs.
+  [[nodiscard]] int64_t tokens_at_once() const { return max_sums_ / token_stride(); }
 
   [[nodiscard]] kit::WorkspaceNeed workspace(int64_t max_tokens) const {
-    const int64_t sums = std::min(max_tokens, max_rows()) * token_stride() * chains();
+    const int64_t sums = std::min(max_tokens, tokens_at_once()) * token_stride() * chains();
     return {sizeof(float) * std::min(sums, max_sums_), 256};
   }
 
@@ -67,40 +67,40 @@ class ExactProduct {
     // A block for each chain, for as long as the workspace holds their sums.
     const int64_t part_stride = hidden.rows * token_stride();
     const int parts = part_stride * chains() <= max_sums_ ? chains() : 1;
-    const ProductOperand states = operand(hidden);
-    const ProductOperand weight = operand(weight_);
+    const GemmOperand states = operand(hidden);
+    const GemmOperand weight = operand(weight_);
     const auto launch = [&]<class Kernel>(Kernel) {
-      const ProductJob job{states,
-                           weight,
-                           Divisor::of(kit::divide_up(hidden.rows, Kernel::kTokens)),
-                           Divisor::of(kit::divide_up(weight_.rows, Kernel::kExperts)),
-                           chains() / parts * kChainLength,
-                           static_cast<float*>(workspace),
-                           token_stride()};
+      const GemmJob job{states,
+                        weight,
+                        Divisor::of(kit::divide_up(hidden.rows, Kernel::kTokens)),
+                        Divisor::of(kit::divide_up(weight_.rows, Kernel::kExperts)),
+                        chains() / parts * kChainLength,
+                        static_cast<float*>(workspace),
+                        token_stride()};
       const int64_t blocks = int64_t{parts} * job.token_tiles.value * job.expert_tiles.value;
       queue.template launch<Kernel>({blocks, kMaxThreads, Kernel::kSharedWords}, job);
     };
     const bool decodes = parts == chains() && is_aligned_bf16(states) && is_aligned_bf16(weight);
-    if (decodes && hidden.rows <= FewTokensDecodeProduct::kTokens) {
-      launch(FewTokensDecodeProduct{});
-    } else if (decodes && hidden.rows < ManyTokensProduct::kTokens) {
-      launch(SomeTokensDecodeProduct{});
-    } else if (hidden.rows <= FewTokensProduct::kTokens) {
-      launch(FewTokensProduct{});
-    } else if (hidden.rows < ManyTokensProduct::kTokens) {
-      launch(SomeTokensProduct{});
+    if (decodes && hidden.rows <= FewTokensDecodeGemm::kTokens) {
+      launch(FewTokensDecodeGemm{});
+    } else if (decodes && hidden.rows < ManyTokensGemm::kTokens) {
+      launch(SomeTokensDecodeGemm{});
+    } else if (hidden.rows <= FewTokensGemm::kTokens) {
+      launch(FewTokensGemm{});
+    } else if (hidden.rows < ManyTokensGemm::kTokens) {
+      launch(SomeTokensGemm{});
     } else {
-      launch(ManyTokensProduct{});
+      launch(ManyTokensGemm{});
     }
     return {{workspace, token_stride(), MOER_F32}, static_cast<int32_t>(part_stride), parts, 0, {}};
   }
 
  private:
-  static ProductOperand operand(const Matrix& matrix) {
+  static GemmOperand operand(const Matrix& matrix) {
     return {matrix, matrix.has_vector_rows() && matrix.columns % kLoadColumns == 0};
   }
 
-  static bool is_aligned_bf16(const ProductOperand& operand) {
+  static bool is_aligned_bf16(const GemmOperand& operand) {
     return operand.vectorized && operand.matrix.view.dtype == MOER_BF16;
   }
 

@@ -1,4 +1,4 @@
-// What is left of the gate after its matrix product: adding up the parts, and then the bias.
+// What is left of the gate after its GEMM: adding up the parts, and then the bias.
 #pragma once
 
 #include "gpu/elements.hpp"

@@ -7,22 +7,22 @@
 
 namespace moe_router::simt {
 
-// Consecutive rows of a call. batch.logits starts at the first of them, and every other tensor at
-// the call's row 0.
+// Consecutive tokens of a call. batch.logits starts at the first of them, and every other tensor at
+// the call's token 0.
 struct SelectJob {
-  RowLayout layout;
-  int64_t first_row;
-  int64_t rows;
-  int32_t rows_per_block;  // any further warps only help to finish the gate
-  bool plain_stores;       // see kPlainStoresHandle
+  SelectLayout layout;
+  int64_t first_token;
+  int64_t tokens;
+  int32_t tokens_per_block;  // any further warps only help to finish the gate
+  bool plain_stores;         // see kPlainStoresHandle
   kit::Batch batch;
   // After a gate, the kernel first turns these into logits.
   GateSums sums;
   kit::View logits_out;
 };
 
-// The row that a warp routes.
-struct Row {
+// The token that a warp routes.
+struct Token {
   int64_t index;  // in the call
   uint32_t* scratch;
   kit::View logits, bias;  // vectors, in global or shared memory

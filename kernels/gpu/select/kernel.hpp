@@ -1,40 +1,40 @@
-// The selection kernel: one warp takes one row through all of docs/routing.md.
+// The selection kernel: one warp takes one token through all of docs/routing.md.
 #pragma once
 
-#include "gpu/select/general_row.hpp"
-#include "gpu/select/register_row.hpp"
+#include "gpu/select/general_picker.hpp"
+#include "gpu/select/register_picker.hpp"
 #include "gpu/select/store.hpp"
 #include "gpu/select/weigh.hpp"
 
 namespace moe_router::simt {
 
-// Picker is GeneralRow or RegisterRow.
+// Picker is GeneralPicker or RegisterPicker.
 template <class Picker, WarpLike Warp>
-MOER_DEVICE void route_row(const Warp& warp, const SelectJob& job, Row row) {
+MOER_DEVICE void route_token(const Warp& warp, const SelectJob& job, Token token) {
   constexpr int kSlots = Picker::kSlots;
   const kit::Batch& batch = job.batch;
 
   // The picker starts its loads first, so that they and the padding's share one wait.
-  const Picker picker(warp, job, row);
-  const bool padding = batch.is_padding(row.index);
+  const Picker picker(warp, job, token);
+  const bool padding = batch.is_padding(token.index);
   Picks<kSlots> picks{};
   float weights[kSlots] = {};
   Weigher weigher;
   if (padding) {
     unrolled<kSlots>([&](int j) { picks.ids[j] = kit::kNoExpert; });
   } else {
-    const bool given = batch.is_forced(row.index);
+    const bool given = batch.is_forced(token.index);
     if (!given || needs_whole_softmax(job)) picks = picker.pick(given);
     if (given) {
       each_slot<kSlots>(warp, job,
-                        [&](int j, int slot) { picks.ids[j] = batch.given_id(row.index, slot); });
+                        [&](int j, int slot) { picks.ids[j] = batch.given_id(token.index, slot); });
     }
-    weigher = weigh(warp, job, row, picks, weights);
+    weigher = weigh(warp, job, token, picks, weights);
   }
   if (job.plain_stores) {
-    store_plain(warp, job, row, picks.ids, weights);
+    store_plain(warp, job, token, picks.ids, weights);
   } else {
-    store(warp, job, row, picks.ids, weights, weigher, padding);
+    store(warp, job, token, picks.ids, weights, weigher, padding);
   }
 }
 
@@ -47,34 +47,36 @@ struct Select {
   template <BlockLike Block>
   static MOER_DEVICE void run(const Block& block, const Job& job) {
     if constexpr (kKeys == kGeneral) {
-      route_rows<GeneralRow<Block>>(block, job);
+      route_tokens<GeneralPicker<Block>>(block, job);
     } else if constexpr (kKind == Kind::kAny) {
-      route_rows<RegisterRow<Block, kKeys, false>>(block, job);
+      route_tokens<RegisterPicker<Block, kKeys, false>>(block, job);
     } else {
-      route_rows<RegisterRow<Block, kKeys, true>>(
+      route_tokens<RegisterPicker<Block, kKeys, true>>(
           block, with_constants_of<kKind>(job, kKeys * Block::kWidth));
     }
   }
 
  private:
   template <class Picker, BlockLike Block>
-  static MOER_DEVICE void route_rows(const Block& block, const Job& job) {
-    const int64_t first = int64_t{block.index()} * job.rows_per_block;
-    const auto rows = static_cast<int>(smaller<int64_t>(job.rows - first, job.rows_per_block));
+  static MOER_DEVICE void route_tokens(const Block& block, const Job& job) {
+    const int64_t first = int64_t{block.index()} * job.tokens_per_block;
+    const auto tokens =
+        static_cast<int>(smaller<int64_t>(job.tokens - first, job.tokens_per_block));
     if (__builtin_expect(job.sums.parts != 0, 0)) {
       MOER_NO_UNROLL
-      for (int i = 0; i < rows; ++i)
-        finish_gate(block, job, first + i, row_of(block, job, first, i));
+      for (int i = 0; i < tokens; ++i)
+        finish_gate(block, job, first + i, token_of(block, job, first, i));
       block.sync_block();
     }
-    if (block.warp() < rows) route_row<Picker>(block, job, row_of(block, job, first, block.warp()));
+    if (block.warp() < tokens)
+      route_token<Picker>(block, job, token_of(block, job, first, block.warp()));
   }
 
-  // The row of this warp. After a gate, a register kernel hands its inputs on through shared
+  // The token of this warp. After a gate, a register kernel hands its inputs on through shared
   // memory, which saves a trip. The general kernel's may not fit there.
   template <BlockLike Block>
-  static MOER_DEVICE Row row_of(const Block& block, const Job& job, int64_t first, int warp) {
-    const int64_t index = job.first_row + first + warp;
+  static MOER_DEVICE Token token_of(const Block& block, const Job& job, int64_t first, int warp) {
+    const int64_t index = job.first_token + first + warp;
     // Counted in 16 bytes, so that the compiler knows the alignment and reads four words at once.
     uint32_t* scratch = block.shared() + (warp * (job.layout.scratch_words >> 2) << 2);
     if (kKeys == kGeneral || job.sums.parts == 0) {
@@ -86,20 +88,20 @@ struct Select {
             {scratch + keys_offset(Block::kWidth), 1, MOER_F32}};
   }
 
-  // The whole block turns the gate's sums into a row's logits.
+  // The whole block turns the gate's sums into a token's logits.
   template <BlockLike Block>
-  static MOER_DEVICE void finish_gate(const Block& block, const Job& job, int64_t token,
-                                      const Row& row) {
-    const kit::View bias = job.batch.bias_of(row.index);
+  static MOER_DEVICE void finish_gate(const Block& block, const Job& job, int64_t in_job,
+                                      const Token& token) {
+    const kit::View bias = job.batch.bias_of(token.index);
     const bool has_bias = kKeys != kGeneral && job.batch.routing.use_correction_bias != 0 && bias;
     MOER_NO_UNROLL
     for (int column = thread_of(block); column < job.sums.columns; column += threads_of(block)) {
       const bool copies_bias = has_bias && column < job.batch.routing.num_experts;
       const uint32_t bias_bits = copies_bias ? load_bits(bias, column) : 0U;
-      const float logit = job.sums.logit(token, column);
-      *row.logits.row<float>(column) = logit;
-      if (copies_bias) *row.bias.row<float>(column) = widen(bias.dtype, bias_bits);
-      if (job.logits_out) job.logits_out.row<float>(row.index)[column] = logit;
+      const float logit = job.sums.logit(in_job, column);
+      *token.logits.row<float>(column) = logit;
+      if (copies_bias) *token.bias.row<float>(column) = widen(bias.dtype, bias_bits);
+      if (job.logits_out) job.logits_out.row<float>(token.index)[column] = logit;
     }
   }
 };

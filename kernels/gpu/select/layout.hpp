@@ -1,4 +1,4 @@
-// How a warp holds its row. Expert e belongs to lane e % kWidth; with 32 lanes:
+// How a warp holds its token's keys. Expert e belongs to lane e % kWidth; with 32 lanes:
 //
 //              lane 0   lane 1   ...   lane 31
 //   keys[0]       0        1             31        in each lane's registers, or in shared memory
@@ -21,7 +21,7 @@
 
 namespace moe_router::simt {
 
-// What a kernel assumes at compile time. A launch of few rows takes as long as one warp's
+// What a kernel assumes at compile time. A launch of few tokens takes as long as one warp's
 // instructions, so the two commonest kinds of call get kernels without the branches that they never
 // take. Both need experts that exactly fill the lanes' registers.
 enum class Kind {
@@ -48,7 +48,7 @@ MOER_INLINE constexpr int ids_offset(int width) { return 4 * width; }
 MOER_INLINE constexpr int keys_offset(int width) { return 5 * width; }
 MOER_INLINE constexpr int logits_offset(int width, int keys) { return (5 + keys) * width; }
 
-struct RowLayout {
+struct SelectLayout {
   int32_t keys_per_lane;  // of the kernel for Kind::kAny
   int32_t scratch_words;
   int32_t group_size;  // 0 where groups cannot change the picks

@@ -62,11 +62,11 @@ class RegisterKeys {
   }
 
   MOER_DEVICE void keep_groups() {
-    uint32_t* row = scratch_ + keys_offset(kWidth);
-    unrolled<kKeys>([&](int j) { row[expert(j)] = keys_[j]; });
+    uint32_t* all_keys = scratch_ + keys_offset(kWidth);
+    unrolled<kKeys>([&](int j) { all_keys[expert(j)] = keys_[j]; });
     const Ranking<Warp> ranking(warp_, scratch_);
     const int group = warp_.lane() >> layout_.group_lanes_log2;
-    const uint64_t entry = Ranking<Warp>::entry(group_key(row, group), group);
+    const uint64_t entry = Ranking<Warp>::entry(group_key(all_keys, group), group);
     const bool leads = warp_.lane() == group << layout_.group_lanes_log2;
     if (leads && (kFull || group < routing_.num_expert_group)) ranking.put(group, entry);
     warp_.sync_warp();
@@ -117,18 +117,18 @@ class RegisterKeys {
   [[nodiscard]] MOER_DEVICE int expert(int j) const { return j * kWidth + warp_.lane(); }
 
   // The lanes that share a group each read some of its keys, and all get the group's key.
-  [[nodiscard]] MOER_DEVICE uint32_t group_key(const uint32_t* row, int group) const {
+  [[nodiscard]] MOER_DEVICE uint32_t group_key(const uint32_t* all_keys, int group) const {
     const int lanes = 1 << layout_.group_lanes_log2;
     BestTwo best;
     if constexpr (kFull) {
-      unrolled<kKeys>([&](int j) { best.add(row[warp_.lane() * kKeys + j]); });
+      unrolled<kKeys>([&](int j) { best.add(all_keys[warp_.lane() * kKeys + j]); });
     } else {
       const int start =
           group * layout_.group_size + (warp_.lane() & (lanes - 1)) * layout_.group_keys_per_lane;
       const int group_end = smaller((group + 1) * layout_.group_size, routing_.num_experts);
       const int end = smaller(start + layout_.group_keys_per_lane, group_end);
       MOER_UNROLL_4
-      for (int i = start; i < end; ++i) best.add(row[i]);
+      for (int i = start; i < end; ++i) best.add(all_keys[i]);
     }
     MOER_NO_UNROLL
     for (int bit = 1; bit < lanes; bit *= 2) {
@@ -186,7 +186,7 @@ class RegisterKeys {
   }
 
   const Warp& warp_;
-  const RowLayout& layout_;
+  const SelectLayout& layout_;
   const moer_routing& routing_;
   uint32_t* scratch_;
   uint32_t keys_[kKeys];

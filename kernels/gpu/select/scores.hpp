@@ -8,7 +8,7 @@ namespace moe_router::simt {
 
 using kit::Exact;
 
-// A row's softmax over all its experts.
+// A token's softmax over all its experts.
 struct Softmax {
   float highest = 0.0F;
   float factor = 0.0F;
@@ -18,7 +18,7 @@ struct Softmax {
   }
 };
 
-// Slot `j * kWidth + lane` of a row is ids[j] in that lane.
+// Slot `j * kWidth + lane` of a token is ids[j] in that lane.
 template <int kSlots>
 struct Picks {
   int32_t ids[kSlots];
@@ -33,16 +33,16 @@ MOER_DEVICE bool needs_whole_softmax(const SelectJob& job) {
          (routing.renormalize == 0 || job.layout.keys_are_scores);
 }
 
-MOER_DEVICE float clean_logit(const Row& row, int expert) {
-  return Exact::clean(row.logits.number(expert));
+MOER_DEVICE float clean_logit(const Token& token, int expert) {
+  return Exact::clean(token.logits.number(expert));
 }
 
 MOER_DEVICE float capped(const moer_routing& routing, float z) {
   return routing.logit_softcap != 0.0F ? Exact::softcap(z, routing.logit_softcap) : z;
 }
 
-MOER_DEVICE float shared_logit(const SelectJob& job, Row row, int shared) {
-  return capped(job.batch.routing, clean_logit(row, job.batch.routing.num_experts + shared));
+MOER_DEVICE float shared_logit(const SelectJob& job, Token token, int shared) {
+  return capped(job.batch.routing, clean_logit(token, job.batch.routing.num_experts + shared));
 }
 
 // Within these bounds sigmoid and sqrtsoftplus have no extreme exponent to branch on, and

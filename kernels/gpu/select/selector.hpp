@@ -26,7 +26,7 @@ class Selector {
       : routing_(routing), layout_(layout_for<Queue>(routing)), usual_kind_(usual_kind<Queue>()) {}
 
   [[nodiscard]] const moer_routing& routing() const { return routing_; }
-  [[nodiscard]] const RowLayout& layout() const { return layout_; }
+  [[nodiscard]] const SelectLayout& layout() const { return layout_; }
 
   // Calls use(kernel) with the kernel for the router's usual calls, or with the one for any call.
   template <QueueLike Queue, class Use>
@@ -52,11 +52,11 @@ class Selector {
         (uses & ~kPlainStoresHandle) == 0 && routing_.num_fused_shared_experts == 0;
     const kit::View bias = kit::view_of(args.correction_bias);
     // Four warps fill a multiprocessor's schedulers; fewer where their scratch would pass 32 KiB.
-    const int rows_per_block = std::clamp(8192 / layout_.scratch_words, 1, 4);
+    const int tokens_per_block = std::clamp(8192 / layout_.scratch_words, 1, 4);
     return {{layout_,
              0,
              0,
-             rows_per_block,
+             tokens_per_block,
              plain_stores,
              kit::batch_of(routing_, args),
              {},
@@ -65,26 +65,26 @@ class Selector {
                 (!bias || (bias.dtype == MOER_F32 && bias.stride == 1))};
   }
 
-  // `logits` are those of the call's rows from `first_row` on.
+  // `logits` are those of the call's tokens from `first_token` on.
   template <QueueLike Queue>
-  void route_logits(const Queue& queue, SelectCall call, int64_t first_row,
+  void route_logits(const Queue& queue, SelectCall call, int64_t first_token,
                     const Matrix& logits) const {
     SelectJob& job = call.job;
-    job.first_row = first_row;
-    job.rows = logits.rows;
+    job.first_token = first_token;
+    job.tokens = logits.rows;
     job.batch.logits = logits.view;
     const bool adds_parts = job.sums.parts > 1;
-    if (adds_parts) job.rows_per_block = 1;
+    if (adds_parts) job.tokens_per_block = 1;
     const Grid grid{
-        kit::divide_up(job.rows, job.rows_per_block),
-        adds_parts ? threads_for<Queue>(logits.columns) : job.rows_per_block * Queue::kWidth,
-        job.rows_per_block * job.layout.scratch_words};
+        kit::divide_up(job.tokens, job.tokens_per_block),
+        adds_parts ? threads_for<Queue>(logits.columns) : job.tokens_per_block * Queue::kWidth,
+        job.tokens_per_block * job.layout.scratch_words};
     with_kernel<Queue>(call.usual,
                        [&]<class Kernel>(Kernel) { queue.template launch<Kernel>(grid, job); });
   }
 
   template <QueueLike Queue>
-  void route_sums(const Queue& queue, SelectCall call, int64_t first_row, int64_t rows,
+  void route_sums(const Queue& queue, SelectCall call, int64_t first_token, int64_t tokens,
                   const GateSums& sums) const {
     if (sums.parts > 1 || sums.bias || call.job.logits_out) {
       call.job.sums = sums;
@@ -92,7 +92,7 @@ class Selector {
         call.job.layout.scratch_words += kit::round_up(sums.columns, Queue::kWidth);
       }
     }
-    route_logits(queue, call, first_row, {sums.first_part, rows, sums.columns});
+    route_logits(queue, call, first_token, {sums.first_part, tokens, sums.columns});
   }
 
  private:
@@ -108,14 +108,14 @@ class Selector {
   }
 
   template <QueueLike Queue>
-  static RowLayout layout_for(const moer_routing& routing) {
+  static SelectLayout layout_for(const moer_routing& routing) {
     constexpr int kWidth = Queue::kWidth;
     const int experts = routing.num_experts;
     const int groups = routing.num_expert_group;
     // With groups of one, the best k experts are among the kept groups anyway.
     const bool grouped = routing.topk_group < groups && groups < experts;
 
-    RowLayout layout{};
+    SelectLayout layout{};
     layout.keys_are_scores = kit::keys_are_scores(routing);
     layout.ratio_terms = kit::weighs_ratio_terms(routing);
     if (grouped) layout.group_size = experts / groups;
@@ -161,7 +161,7 @@ class Selector {
   }
 
   moer_routing routing_;
-  RowLayout layout_;
+  SelectLayout layout_;
   Kind usual_kind_;
 };
 

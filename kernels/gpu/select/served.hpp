@@ -16,7 +16,7 @@ constexpr moer_uses kPaddingUses = MOER_USE_NUM_VALID_TOKENS | MOER_USE_PADDING_
 constexpr moer_uses kGivenIdsUses =
     MOER_USE_FORCED_IDS | MOER_USE_TOKEN_TABLE | MOER_USE_FORCED_MASK;
 
-// These are done with before a row is routed.
+// These are done with before a token is routed.
 constexpr moer_uses kLogitsUses =
     MOER_USE_HIDDEN_STATES | MOER_USE_GATE_IN_PLACE | MOER_USE_LOGITS_OUT;
 

@@ -1,4 +1,4 @@
-// Placing and mapping a row's slots, and writing its outputs.
+// Placing and mapping a token's slots, and writing its outputs.
 #pragma once
 
 #include "gpu/select/weigh.hpp"
@@ -17,37 +17,37 @@ MOER_DEVICE void add_in_order(const Warp& warp, float term, float& sum) {
 }
 
 template <WarpLike Warp, int kSlots>
-MOER_DEVICE void store_plain(const Warp& warp, const SelectJob& job, Row row,
+MOER_DEVICE void store_plain(const Warp& warp, const SelectJob& job, Token token,
                              const int32_t (&ids)[kSlots], const float (&weights)[kSlots]) {
   // Constants, so that the compiler drops the test of each option.
   kit::Batch plain = job.batch;
   plain.packed = {};
   plain.ids.dtype = MOER_I32;
   each_slot<kSlots>(warp, job,
-                    [&](int j, int slot) { plain.store(row.index, slot, ids[j], weights[j]); });
+                    [&](int j, int slot) { plain.store(token.index, slot, ids[j], weights[j]); });
 }
 
 // Returns the slot's term of dropped_weight.
 template <WarpLike Warp>
-MOER_DEVICE float store_routed(const kit::Batch& batch, Row row, int slot, int32_t logical,
+MOER_DEVICE float store_routed(const kit::Batch& batch, Token token, int slot, int32_t logical,
                                float weight) {
-  if (batch.logical_ids) batch.logical_ids.row<int32_t>(row.index)[slot] = logical;
-  const int32_t physical = batch.place(row.index, logical);
+  if (batch.logical_ids) batch.logical_ids.row<int32_t>(token.index)[slot] = logical;
+  const int32_t physical = batch.place(token.index, logical);
   if (batch.expert_load && physical != kit::kNoExpert) {
     Warp::add_one(batch.expert_load.row<int32_t>(physical));
   }
-  return batch.store_mapped(row.index, slot, physical, batch.scale(logical, weight));
+  return batch.store_mapped(token.index, slot, physical, batch.scale(logical, weight));
 }
 
 template <WarpLike Warp, int kSlots>
-MOER_DEVICE void store(const Warp& warp, const SelectJob& job, Row row,
+MOER_DEVICE void store(const Warp& warp, const SelectJob& job, Token token,
                        const int32_t (&ids)[kSlots], const float (&weights)[kSlots],
                        const Weigher& weigher, bool padding) {
   const kit::Batch& batch = job.batch;
   const moer_routing& routing = batch.routing;
   float terms[kSlots] = {};
   each_slot<kSlots>(warp, job, [&](int j, int slot) {
-    terms[j] = store_routed<Warp>(batch, row, slot, ids[j], weights[j]);
+    terms[j] = store_routed<Warp>(batch, token, slot, ids[j], weights[j]);
   });
   float dropped = 0.0F;
   if (batch.dropped_weight) unrolled<kSlots>([&](int j) { add_in_order(warp, terms[j], dropped); });
@@ -57,14 +57,14 @@ MOER_DEVICE void store(const Warp& warp, const SelectJob& job, Row row,
     const int shared = first + warp.lane();
     float term = 0.0F;
     if (shared < routing.num_fused_shared_experts) {
-      term = batch.store_mapped(row.index, routing.top_k + shared,
+      term = batch.store_mapped(token.index, routing.top_k + shared,
                                 padding ? kit::kNoExpert : routing.num_physical_experts + shared,
-                                weigher.shared_weight(job, row, shared));
+                                weigher.shared_weight(job, token, shared));
     }
     if (batch.dropped_weight) add_in_order(warp, term, dropped);
   }
   if (batch.dropped_weight && warp.lane() == 0)
-    *batch.dropped_weight.row<float>(row.index) = dropped;
+    *batch.dropped_weight.row<float>(token.index) = dropped;
 }
 
 }  // namespace moe_router::simt

@@ -1,4 +1,4 @@
-// The product D = A^T B of matrices stored by columns, as cuBLASLt defines it.
+// The GEMM D = A^T B of matrices stored by columns, as cuBLASLt defines it.
 #include <cublasLt.h>
 
 #include <algorithm>
@@ -169,7 +169,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
       !is_device_memory(workspace, workspace_size)) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
-  ++counts().products;
+  ++counts().gemms;
   const cudaError_t queued = enqueue(stream, [=] {
     multiply({const_cast<void*>(a), left.stride, left.dtype},
              {const_cast<void*>(b), right.stride, right.dtype}, {d, result.stride, MOER_F32},

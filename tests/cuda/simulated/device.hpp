@@ -15,7 +15,7 @@ namespace moe_router::test::simulated {
 
 // What has been asked of it so far.
 struct Counts {
-  std::atomic<int> launches, programmatic_launches, products, algorithm_searches;
+  std::atomic<int> launches, programmatic_launches, gemms, algorithm_searches;
   std::atomic<int> allocations, frees, waits;
   std::atomic<int> blas_handles;  // that are open
 };

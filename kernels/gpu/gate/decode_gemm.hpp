@@ -1,20 +1,20 @@
-// The gate's matrix product at decode, for bf16 operands in aligned rows. product.hpp has the order
-// of summing, and serves all other operands.
+// The gate's GEMM at decode, for bf16 operands in aligned rows. gemm.hpp has the order of summing,
+// and serves all other operands.
 //
 // A block takes one chain of a tile of tokens by experts, and loads all of it in one trip to
 // memory. What is left is a chain's 256 dependent steps, and with many tokens the bandwidth of
 // shared memory. So the weight stays bf16 there, and is widened between the steps.
 #pragma once
 
-#include "gpu/gate/product.hpp"
+#include "gpu/gate/gemm.hpp"
 
 namespace moe_router::simt {
 
 // A thread owns kOwn tokens by kOwn experts. Four warps multiply, one for each of a
 // multiprocessor's schedulers, and the others only load.
 template <int kOwn>
-struct DecodeProduct {
-  using Job = ProductJob;
+struct DecodeGemm {
+  using Job = GemmJob;
   static constexpr int kTokens = 4 * kOwn * kOwn;
   static constexpr int kExperts = 32;
   // In vectors. The padding puts the same column of neighbouring rows in different banks.
@@ -25,7 +25,7 @@ struct DecodeProduct {
 
   template <BlockLike Block>
   static MOER_DEVICE void run(const Block& block, const Job& job) {
-    const ProductTile tile = job.tile_of<DecodeProduct>(block.index());
+    const GemmTile tile = job.tile_of<DecodeGemm>(block.index());
     auto* weight = reinterpret_cast<Vector*>(block.shared());
     Vector* hidden = weight + kExperts * kWeightPitch;
     const int thread = thread_of(block);
@@ -64,7 +64,7 @@ struct DecodeProduct {
     });
   }
 
-  static MOER_DEVICE void stage(const Job& job, const ProductTile& tile, unsigned thread,
+  static MOER_DEVICE void stage(const Job& job, const GemmTile& tile, unsigned thread,
                                 Vector* weight, Vector* hidden) {
     constexpr int kWeightLoads = kExperts / kRowsPerLoad;
     constexpr int kHiddenLoads = (kTokens + kRowsPerLoad - 1) / kRowsPerLoad;
@@ -114,7 +114,7 @@ struct DecodeProduct {
   }
 };
 
-using FewTokensDecodeProduct = DecodeProduct<1>;
-using SomeTokensDecodeProduct = DecodeProduct<2>;
+using FewTokensDecodeGemm = DecodeGemm<1>;
+using SomeTokensDecodeGemm = DecodeGemm<2>;
 
 }  // namespace moe_router::simt

@@ -1,4 +1,4 @@
-// From logits to picks with the row in registers. Settings are tested outside the unrolled loops:
+// From logits to picks with the keys in registers. Settings are tested outside the unrolled loops:
 // without branches between them, a lane's keys overlap in the pipeline.
 #pragma once
 
@@ -7,17 +7,17 @@
 namespace moe_router::simt {
 
 template <WarpLike Warp, int kKeys, bool kFull>
-class RegisterRow {
+class RegisterPicker {
  public:
   static constexpr int kSlots = 1;
 
-  // Starts the loads of the row and its bias, and waits for neither.
-  MOER_DEVICE RegisterRow(const Warp& warp, const SelectJob& job, Row row)
-      : warp_(warp), job_(job), row_(row) {
+  // Starts the loads of the logits and the bias, and waits for neither.
+  MOER_DEVICE RegisterPicker(const Warp& warp, const SelectJob& job, Token token)
+      : warp_(warp), job_(job), token_(token) {
     const kit::Batch& batch = job.batch;
     const bool all_forced = batch.all_forced();
     if (all_forced && !needs_whole_softmax(job)) return;
-    load(row.logits, 1, logit_bits_);
+    load(token.logits, 1, logit_bits_);
     if (batch.routing.use_correction_bias != 0 && !all_forced) load_bias();
   }
 
@@ -25,22 +25,22 @@ class RegisterRow {
   [[nodiscard]] MOER_DEVICE Picks<kSlots> pick(bool given) const {
     const kit::Batch& batch = job_.batch;
     float z[kKeys];
-    clean(row_.logits.dtype, logit_bits_, z);
+    clean(token_.logits.dtype, logit_bits_, z);
     Picks<kSlots> picks{};
     float scores[kKeys] = {};
     if (job_.layout.keys_are_scores || needs_whole_softmax(job_)) picks.softmax = score(z, scores);
     if (given) return picks;
 
     if (job_.layout.keys_are_scores) {
-      clean(row_.bias.dtype, bias_bits_, z);
+      clean(token_.bias.dtype, bias_bits_, z);
       each([&](int j) { z[j] += scores[j]; });
     } else if (batch.routing.use_correction_bias != 0) {
       // The scores' registers are free, and another array would spill.
       each([&](int j) { scores[j] = z[j]; });
-      clean(row_.bias.dtype, bias_bits_, z);
+      clean(token_.bias.dtype, bias_bits_, z);
       each([&](int j) { z[j] = Exact::biased_logit(scores[j], z[j]); });
     }
-    RegisterKeys<Warp, kKeys, kFull> keys(warp_, job_, row_.scratch, [&](int j) {
+    RegisterKeys<Warp, kKeys, kFull> keys(warp_, job_, token_.scratch, [&](int j) {
       return holds(j) ? kit::ordered_bits(z[j]) : kOut;
     });
     if (job_.layout.group_size != 0) keys.keep_groups();
@@ -48,7 +48,7 @@ class RegisterRow {
     // The scores replace the keys in shared memory, where each slot's lane can look its own up.
     picks.scored = job_.layout.keys_are_scores && !job_.layout.ratio_terms &&
                    batch.routing.scoring_func != MOER_SCORING_SOFTMAX;
-    uint32_t* kept = row_.scratch + keys_offset(kWidth);
+    uint32_t* kept = token_.scratch + keys_offset(kWidth);
     if (picks.scored)
       each([&](int j) { kept[j * kWidth + warp_.lane()] = kit::bits_of(scores[j]); });
     warp_.sync_warp();
@@ -78,10 +78,10 @@ class RegisterRow {
 
   // With a constant stride the loads share one address register.
   MOER_DEVICE void load_bias() {
-    if (row_.bias.stride == 1) {
-      load(row_.bias, 1, bias_bits_);
+    if (token_.bias.stride == 1) {
+      load(token_.bias, 1, bias_bits_);
     } else {
-      load(row_.bias, row_.bias.stride, bias_bits_);
+      load(token_.bias, token_.bias.stride, bias_bits_);
     }
   }
 
@@ -139,7 +139,7 @@ class RegisterRow {
 
   const Warp& warp_;
   const SelectJob& job_;
-  Row row_;
+  Token token_;
   uint32_t logit_bits_[kKeys] = {};
   uint32_t bias_bits_[kKeys] = {};
 };

@@ -1,5 +1,5 @@
-// The gate's matrix product, in the contract's order: each logit is a sum, first to last, of chains
-// of 256 fused multiply-adds from zero. Tensor cores round otherwise, so it uses none.
+// The gate's GEMM, in the contract's order: each logit is a sum, first to last, of chains of 256
+// fused multiply-adds from zero. Tensor cores round otherwise, so it uses none.
 //
 // A block makes a tile of tokens by experts. It stages a slice of the columns of both operands in
 // shared memory as f32, while the next slice is on its way to registers:
@@ -29,33 +29,33 @@ constexpr int kChainLength = 256;
 // What a thread loads at once: one vector of 16-bit elements, or two of f32.
 constexpr int kLoadColumns = 8;
 
-struct ProductOperand {
+struct GemmOperand {
   Matrix matrix;
   bool vectorized;  // it has vector rows, of a multiple of kLoadColumns
 };
 
-// A block's share of a product.
-struct ProductTile {
+// A block's share of a GEMM.
+struct GemmTile {
   int first_token, first_expert;
   int part;  // of the columns
 };
 
-struct ProductJob {
-  ProductOperand hidden, weight;  // the weight may have more columns, of zeros
+struct GemmJob {
+  GemmOperand hidden, weight;  // the weight may have more columns, of zeros
   Divisor token_tiles, expert_tiles;
   int32_t part_columns;  // whole chains
   float* sums;           // by part, token and expert
   int64_t token_stride;
 
   template <class Kernel>
-  [[nodiscard]] MOER_DEVICE ProductTile tile_of(int block) const {
+  [[nodiscard]] MOER_DEVICE GemmTile tile_of(int block) const {
     const int rest = expert_tiles.quotient(block);
     return {token_tiles.remainder(rest) * Kernel::kTokens,
             expert_tiles.remainder(block) * Kernel::kExperts, token_tiles.quotient(rest)};
   }
 
-  // Takes a token and an expert of the tile, and skips those that the product lacks.
-  MOER_DEVICE void store(const ProductTile& tile, int token, int expert, float sum) const {
+  // Takes a token and an expert of the tile, and skips those that the GEMM lacks.
+  MOER_DEVICE void store(const GemmTile& tile, int token, int expert, float sum) const {
     token += tile.first_token;
     expert += tile.first_expert;
     if (token >= hidden.matrix.rows || expert >= weight.matrix.rows) return;
@@ -87,8 +87,7 @@ class StagedOperand {
   static constexpr int kPitch = kSlice + 4;
   static constexpr int kWords = kRows * kPitch;
 
-  MOER_DEVICE StagedOperand(const ProductOperand& operand, int first_row, int thread,
-                            uint32_t* shared)
+  MOER_DEVICE StagedOperand(const GemmOperand& operand, int first_row, int thread, uint32_t* shared)
       : operand_(operand), first_row_(first_row), thread_(thread), shared_(shared) {}
 
   // Starts the loads of the slice from `first_column` on, and does not wait for them.
@@ -168,7 +167,7 @@ class StagedOperand {
     });
   }
 
-  const ProductOperand& operand_;
+  const GemmOperand& operand_;
   int first_row_;
   int thread_;
   uint32_t* shared_;
@@ -177,8 +176,8 @@ class StagedOperand {
 
 // All kMaxThreads threads stage the operands, and those that the tile needs also multiply.
 template <int kTileTokens, int kTileExperts, int kSlice, int kOwnTokens, int kOwnExperts>
-struct Product {
-  using Job = ProductJob;
+struct Gemm {
+  using Job = GemmJob;
   using Hidden = StagedOperand<kTileTokens, kSlice>;
   using Weight = StagedOperand<kTileExperts, kSlice>;
   static constexpr int kTokens = kTileTokens;
@@ -188,7 +187,7 @@ struct Product {
 
   template <BlockLike Block>
   static MOER_DEVICE void run(const Block& block, const Job& job) {
-    const ProductTile tile = job.tile_of<Product>(block.index());
+    const GemmTile tile = job.tile_of<Gemm>(block.index());
     const int start = tile.part * job.part_columns;
     const int end = smaller(start + job.part_columns, static_cast<int>(job.hidden.matrix.columns));
 
@@ -269,8 +268,8 @@ struct Product {
 
 // At decode a whole chain is loaded at once, and a thread has one: its 256 steps are the critical
 // path. With more tokens, larger shares save traffic to shared memory.
-using FewTokensProduct = Product<4, 32, kChainLength, 1, 1>;
-using SomeTokensProduct = Product<16, 32, 128, 4, 2>;
-using ManyTokensProduct = Product<64, 64, 32, 4, 4>;
+using FewTokensGemm = Gemm<4, 32, kChainLength, 1, 1>;
+using SomeTokensGemm = Gemm<16, 32, 128, 4, 2>;
+using ManyTokensGemm = Gemm<64, 64, 32, 4, 4>;
 
 }  // namespace moe_router::simt

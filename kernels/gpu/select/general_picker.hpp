@@ -7,17 +7,17 @@
 namespace moe_router::simt {
 
 template <WarpLike Warp>
-class GeneralRow {
+class GeneralPicker {
  public:
   static constexpr int kSlots = MOER_MAX_TOP_K / Warp::kWidth;
 
-  MOER_DEVICE GeneralRow(const Warp& warp, const SelectJob& job, Row row)
-      : warp_(warp), job_(job), row_(row), routing_(job.batch.routing) {}
+  MOER_DEVICE GeneralPicker(const Warp& warp, const SelectJob& job, Token token)
+      : warp_(warp), job_(job), token_(token), routing_(job.batch.routing) {}
 
   // Leaves the ids unset if they are `given`.
   [[nodiscard]] MOER_DEVICE Picks<kSlots> pick(bool given) const {
     Picks<kSlots> picks{};
-    each_loaded(row_.logits, [&](int expert, float z) { key(expert) = kit::bits_of(z); });
+    each_loaded(token_.logits, [&](int expert, float z) { key(expert) = kit::bits_of(z); });
     if (needs_whole_softmax(job_)) picks.softmax = softmax();
     if (given) return picks;
     make_keys(picks.softmax);
@@ -30,10 +30,10 @@ class GeneralRow {
   static constexpr int kWidth = Warp::kWidth;
 
   [[nodiscard]] MOER_DEVICE uint32_t& key(int expert) const {
-    return row_.scratch[scratch_index(expert)];
+    return token_.scratch[scratch_index(expert)];
   }
   [[nodiscard]] MOER_DEVICE uint32_t& group_key(int group) const {
-    return row_.scratch[scratch_index(routing_.num_experts) + group];
+    return token_.scratch[scratch_index(routing_.num_experts) + group];
   }
 
   template <class Step>
@@ -85,11 +85,11 @@ class GeneralRow {
         key(expert) = kit::bits_of(score(routing_, softmax, capped(routing_, value(expert))));
       });
     }
-    if (!row_.bias) {
+    if (!token_.bias) {
       return each_own(routing_.num_experts,
                       [&](int expert) { key(expert) = kit::ordered_bits(value(expert)); });
     }
-    each_loaded(row_.bias, [&](int expert, float bias) {
+    each_loaded(token_.bias, [&](int expert, float bias) {
       key(expert) = kit::ordered_bits(scored ? value(expert) + bias
                                              : Exact::biased_logit(value(expert), bias));
     });
@@ -161,7 +161,7 @@ class GeneralRow {
 
   const Warp& warp_;
   const SelectJob& job_;
-  Row row_;
+  Token token_;
   const moer_routing& routing_;
 };
 
