@@ -177,6 +177,8 @@ TEST_CASE("a wrong device, stream or option is refused by name") {
   CHECK(mentions(cuda(nullptr, {{"max_isa", "avx2"}}).refusal(), "max_isa"));
 }
 
+TEST_CASE("experts is refused by name") { CHECK_NOTHROW(check_experts_refused(cuda())); }
+
 TEST_CASE("routers and gates give back their memory") {
   const int held = counts().allocations - counts().frees;
   cuda().check(gate_case(1, kRouting, {5, 40, MOER_F32, MOER_BF16}));

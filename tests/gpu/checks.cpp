@@ -5,7 +5,7 @@
 namespace moe_router::test {
 
 void check_random(const Subject& subject, int count, int64_t max_logits) {
-  // Each GPU backend serves all that this release knows.
+  // Each GPU backend serves every tensor and setting of route.
   const conformance::CaseOptions options{
       .uses = kit::kKnown.uses, .max_logits = max_logits, .settings = kit::kKnown.settings};
   for (int seed = 0; seed < count; ++seed) {
@@ -186,6 +186,22 @@ void check_threads(const Subject& subject) {
     threads.push_back(std::async(std::launch::async, work, seed));
   }
   for (std::future<void>& thread : threads) thread.get();
+}
+
+void check_experts_refused(const Subject& subject) {
+  const conformance::DeviceChoice device{subject.options, subject.stream};
+  if ((conformance::probe_backend(subject.plugin, device).uses & MOER_USE_EXPERTS) != 0) {
+    throw std::runtime_error("the backend claims to serve experts");
+  }
+  try {
+    conformance::create_backend(subject.plugin, device, settings(8, 2, MOER_SCORING_SOFTMAX),
+                                MOER_USE_EXPERTS);
+  } catch (const Error& error) {
+    if (error.status() == MOER_UNSUPPORTED && mentions(error.what(), "does not serve experts"))
+      return;
+    throw;
+  }
+  throw std::runtime_error("a router for experts was created");
 }
 
 uint64_t workspace_size(const Subject& subject, const Case& test, int64_t max_tokens) {

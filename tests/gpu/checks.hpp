@@ -32,6 +32,8 @@ void check_replay(const Subject& subject, const moer_routing& routing, const Gat
                   const Recorder& record);
 // Threads route at once through one router and one gate.
 void check_threads(const Subject& subject);
+// Probing leaves `experts` out, and creating a router for it is refused by that name.
+void check_experts_refused(const Subject& subject);
 
 uint64_t workspace_size(const Subject& subject, const Case& test, int64_t max_tokens);
 

@@ -164,6 +164,8 @@ TEST_CASE("a gate may be destroyed while its queue records a graph") {
 
 TEST_CASE("threads share a router") { CHECK_NOTHROW(check_threads(xpu())); }
 
+TEST_CASE("experts is refused by name") { CHECK_NOTHROW(check_experts_refused(xpu())); }
+
 TEST_CASE("a wrong queue, device or option is refused by name") {
   const CallersQueue queue(true);
   moer_stream stream = *queue.stream();
