@@ -2,14 +2,6 @@
 
 namespace moe_router::python {
 
-nb::handle Options::find(std::string_view name) const {
-  nb::handle found;
-  for_each_item(dict_, [&](std::string_view key, nb::handle value) {
-    if (key == name) found = value;
-  });
-  return found;
-}
-
 std::optional<int64_t> Options::integer(const char* name) const {
   const nb::handle value = find(name);
   if (!value.is_valid()) return std::nullopt;

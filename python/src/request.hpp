@@ -42,19 +42,30 @@ void for_each_item(nb::handle dict, const Visit& visit) {
 // A call's arguments that are no arrays.
 class Options {
  public:
-  Options(nb::handle dict, std::span<const std::string_view> known) : dict_(dict) {
-    for_each_item(dict, [&](std::string_view name, nb::handle /*value*/) {
-      if (std::ranges::find(known, name) != known.end()) return;
-      throw Error(MOER_UNSUPPORTED, "this release has no option " + std::string(name));
+  Options(nb::handle dict, std::span<const std::string_view> known) : known_(known) {
+    for_each_item(dict, [&](std::string_view name, nb::handle value) {
+      const size_t at = index_of(name);
+      if (at == known.size()) {
+        throw Error(MOER_UNSUPPORTED, "this release has no option " + std::string(name));
+      }
+      values_.at(at) = value;
     });
   }
 
   // Invalid if absent.
-  [[nodiscard]] nb::handle find(std::string_view name) const;
+  [[nodiscard]] nb::handle find(std::string_view name) const {
+    const size_t at = index_of(name);
+    return at < known_.size() ? values_.at(at) : nb::handle();
+  }
   [[nodiscard]] std::optional<int64_t> integer(const char* name) const;
 
  private:
-  nb::handle dict_;
+  [[nodiscard]] size_t index_of(std::string_view name) const {
+    return std::ranges::find(known_, name) - known_.begin();
+  }
+
+  std::span<const std::string_view> known_;
+  std::array<nb::handle, 16> values_;
 };
 
 inline nb::handle required(const char* name, nb::handle array) {

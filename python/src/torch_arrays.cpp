@@ -79,16 +79,19 @@ class TorchArrays final : public Arrays {
   }
 
   [[nodiscard]] Allocation empty(const Extents& shape, moer_dtype dtype) const override {
-    // Most outputs have the shape of the one before.
-    if (!last_sizes_.is_valid() || shape != last_shape_) {
-      nb::object sizes = shape.tuple();
-      last_strides_ = shape.contiguous_strides().tuple();
-      last_sizes_ = std::move(sizes);
-      last_shape_ = shape;
+    const auto mix = [](size_t hash, int64_t size) { return hash * 31 + size; };
+    Geometry& known =
+        geometries_.at(std::accumulate(shape.begin(), shape.end(), size_t{0}, mix) % kGeometries);
+    if (!known.sizes.is_valid() || shape != known.shape) {
+      known = {shape, shape.tuple(), shape.contiguous_strides().tuple()};
     }
     // With references of its own, since another thread may run meanwhile.
     nb::object tensor =
-        empty_strided_(nb::object(last_sizes_), nb::object(last_strides_), dtypes_.at(dtype));
+        empty_strided_(nb::object(known.sizes), nb::object(known.strides), dtypes_.at(dtype));
+    if (DLTensor view; exchange_ != nullptr && on_cpu() && exchange_(tensor.ptr(), &view) == 0) {
+      return {std::move(tensor), static_cast<char*>(view.data) + view.byte_offset};
+    }
+    PyErr_Clear();
     void* data = data_of(tensor, "an output");
     return {std::move(tensor), data};
   }
@@ -222,9 +225,14 @@ class TorchArrays final : public Arrays {
   std::vector<nb::object> watchers_;
   std::array<nb::object, kit::kDtypes.size() + 1> dtypes_;
 
-  mutable Extents last_shape_;
-  mutable nb::object last_sizes_;
-  mutable nb::object last_strides_;
+  // At decode the outputs have the same few shapes, call after call.
+  struct Geometry {
+    Extents shape;
+    nb::object sizes;
+    nb::object strides;
+  };
+  static constexpr size_t kGeometries = 61;
+  mutable std::array<Geometry, kGeometries> geometries_;
 
   nb::object device_ = hooks_.attr("device");
   nb::object empty_strided_ = hooks_.attr("empty_strided");

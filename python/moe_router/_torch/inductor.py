@@ -5,6 +5,7 @@ generated code, so `bind` and the arguments of what it returns are as fixed as t
 """
 
 import hashlib
+import operator
 import urllib.parse
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -79,12 +80,18 @@ def _lower_call(*arguments: Any) -> Sequence[Any]:
         fallback = lowering.fallback_handler(_CALL, add_to_fallback_set=False)
         return list(fallback(*_for_cpp(*arguments)))
     call, _ = unpack(*arguments)
-    outputs = [
-        _allocate(example, zeroed=call.is_counts(name))
-        for name, example in call.name_outputs(V.graph.current_node.meta["val"]).items()
-    ]
-    _DirectCall.create(_CALL_OUT, *arguments, outputs)
-    return outputs
+    node = V.graph.current_node
+    outputs = {
+        name: _allocate(example, zeroed=call.is_counts(name))
+        for name, example in call.name_outputs(node.meta["val"]).items()
+    }
+    written = dict(outputs)
+    # Each output of a plan is optional, and at decode a buffer costs more than filling it.
+    if call.operation == "plan" and all(user.target is operator.getitem for user in node.users):
+        read = {call.outputs[user.args[1]] for user in node.users}  # type: ignore[index]
+        written = {name: outputs[name] for name in outputs if name in read} or written
+    _DirectCall.create(_CALL_OUT, *arguments[:-1], ",".join(written), list(written.values()))
+    return list(outputs.values())
 
 
 def _allocate(example: torch.Tensor, zeroed: bool) -> Any:
