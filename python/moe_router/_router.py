@@ -81,7 +81,7 @@ class Router:
         each output.
         """
         tensors["logits"] = logits
-        if out is None and isinstance(emit, str) and not emit:
+        if out is None and emit == "":
             outputs = _emit.WEIGHTS_AND_IDS
         else:
             outputs = _emit.outputs(emit, out)
@@ -116,12 +116,13 @@ class Router:
         empty_slots: str = "drop",
         *,
         out: Plan | None = None,
+        num_empty_blocks: Array | None = None,
     ) -> Plan:
         """Sorts the slots of `ids` by expert, and pads each expert's run to whole blocks.
 
         `num_experts` is by default the physical and shared experts. Empty slots are left out, or
         with "first" form a run before expert 0. With `out`, only the buffers that it has are
-        written, and it is returned.
+        written, and it is returned. Beside `out`, `num_empty_blocks` is a further buffer.
         """
         inputs = {"ids": ids, "expert_map": expert_map}
         options = {"block_size": block_size}
@@ -131,10 +132,14 @@ class Router:
             options["empty_slots"] = 1
         elif empty_slots != "drop":
             raise InvalidArgumentError(f"empty_slots is {empty_slots!r}, wanted 'drop' or 'first'")
-        if out is None:
+        if out is None and num_empty_blocks is None:
             return Plan(*self._call("plan", inputs, options, _WHOLE_PLAN))
+        if out is None:
+            raise InvalidArgumentError("num_empty_blocks is given, but out is not")
         _check_plan("out", out)
         buffers = {name: out[at] for at, name in enumerate(_WHOLE_PLAN) if out[at] is not None}
+        if num_empty_blocks is not None:
+            buffers["num_empty_blocks"] = num_empty_blocks
         if not buffers:
             raise InvalidArgumentError("out has no buffer, wanted at least one")
         self._call("plan", inputs, options, buffers)

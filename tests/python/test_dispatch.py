@@ -237,3 +237,12 @@ def test_the_operators_pass_opcheck(router):
     ):
         torch.library.opcheck(torch.ops.moe_router.call.default, arguments)
     torch.library.opcheck(torch.ops.moe_router.call_out.default, (*planning, [*plan.values()]))
+
+
+def test_plan_counts_the_blocks_of_empty_slots_into_a_buffer(array, router):
+    ids, counts = array(torch.tensor([[-1, 2], [-1, -1]])), array(torch.zeros(2).int())
+    out = Plan(num_padded=counts[:1])
+    router.plan(ids, 2, empty_slots="first", out=out, num_empty_blocks=counts[1:])
+    assert counts.tolist() == [6, 2]
+    with pytest.raises(InvalidArgumentError, match="num_empty_blocks is given, but out is not"):
+        router.plan(ids, num_empty_blocks=counts[1:])
