@@ -1,4 +1,4 @@
-"""What users stored with release 0.1.0 still works. released/make.py made the samples."""
+"""What users stored with each release still works. The scripts in released/ made the samples."""
 
 import pickle
 from pathlib import Path
@@ -37,3 +37,17 @@ def test_an_exported_graph_gives_the_bits_that_it_gave_and_follows_its_weight(st
     given = {"hidden_states": hidden, "gate_weight": weight, "correction_bias": bias}
     wanted = router.route(ids_dtype=torch.int64, **given)
     assert_same(layer(hidden, weight, bias, load)[3:5], wanted)
+
+
+def test_pickles_and_graphs_of_the_second_release_give_the_bits_that_they_gave():
+    folder = SAMPLES / "0.2.0"
+    router, *gates, inputs, outputs = pickle.loads((folder / "objects.pickle").read_bytes())
+    for gate in gates:
+        routed = router.route(hidden_states=inputs[0], gate=gate, padding_mask=inputs[2])
+        assert_same(routed, outputs[:2])
+    if torch.__version__ < "2.16":
+        pytest.skip("torch 2.16 wrote the archive")
+    layer, load = torch.export.load(folder / "layer.pt2").module(), torch.zeros(8).int()
+    for each in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
+        assert_same(each(*inputs, load), outputs)
+    assert load.sum() == 2 * 8
