@@ -81,10 +81,7 @@ class Router:
         each output.
         """
         tensors["logits"] = logits
-        if out is None and emit == "":
-            outputs = _emit.WEIGHTS_AND_IDS
-        else:
-            outputs = _emit.outputs(emit, out)
+        outputs = _emit.WEIGHTS_AND_IDS if out is None and emit == "" else _emit.outputs(emit, out)
         options = (
             {} if ids_dtype is None and out is None else _emit.options(ids_dtype, outputs["ids"])
         )
