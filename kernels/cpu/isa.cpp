@@ -11,10 +11,11 @@ struct Ceiling {
 };
 
 #if defined(__x86_64__)
-// AMX serves the gate alone, so selection stops at AVX-512.
-constexpr std::array kCeilings{Ceiling{"scalar", Isa::kScalar}, Ceiling{"sse4", Isa::kSse4},
-                               Ceiling{"avx2", Isa::kAvx2}, Ceiling{"avx512", Isa::kAvx512},
-                               Ceiling{"amx", Isa::kAvx512}};
+// The last two serve only GEMMs, and the rest stops at AVX-512.
+constexpr std::array kCeilings{
+    Ceiling{"scalar", Isa::kScalar},      Ceiling{"sse4", Isa::kSse4},
+    Ceiling{"avx2", Isa::kAvx2},          Ceiling{"avx512", Isa::kAvx512},
+    Ceiling{"avx512_bf16", Isa::kAvx512}, Ceiling{"amx", Isa::kAvx512}};
 
 // Each test lists what Highway's target enables. The builtin also asks whether the system saves
 // the registers. Every CPU with AVX2 and FMA has F16C, which clang's builtin cannot name.
@@ -63,6 +64,20 @@ Isa choose_isa(const kit::Device& device) {
   }
   throw Error(MOER_INVALID_ARGUMENT, "backend_options.max_isa is " + std::string(*asked) +
                                          ", wanted one of " + wanted + " on this kind of CPU");
+}
+
+bool has_fast_dot_products() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16") &&
+         __builtin_cpu_supports("avx512vbmi");
+#else
+  return false;
+#endif
+}
+
+bool may_use_dot_products(const kit::Device& device) {
+  return choose_isa(device) == Isa::kAvx512 && device.option("max_isa") != "avx512" &&
+         has_fast_dot_products();
 }
 
 }  // namespace moe_router::simd

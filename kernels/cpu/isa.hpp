@@ -17,6 +17,12 @@ std::vector<Isa> usable_isas();
 // The best one that this CPU has, held to `backend_options.max_isa`.
 Isa choose_isa(const kit::Device& device);
 
+// AVX-512's bf16 dot product has been measured to beat f32 multiply-adds only on AMD's CPUs.
+bool has_fast_dot_products();
+
+// The same, held to `backend_options.max_isa`.
+bool may_use_dot_products(const kit::Device& device);
+
 }  // namespace moe_router::simd
 
 // MOER_DECLARE_PER_ISA(declaration) declares something in each instruction set's namespace, below

@@ -68,6 +68,44 @@ MOER_INLINE Floats load_floats(const F16* from) {
 #endif
 }
 
+MOER_INLINE Floats with_one_nan(Floats values) {
+  const Floats nan = hn::BitCast(kFloats, hn::Set(kInts, kit::kNanBits));
+  return hn::IfThenElse(hn::Eq(values, values), values, nan);
+}
+
+// To nearest even, in each lane's low half.
+MOER_INLINE Ints round_to_bf16(Floats values) {
+  const hn::RebindToUnsigned<decltype(kInts)> words;
+  const auto bits = hn::BitCast(words, with_one_nan(values));
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
+  return hn::BitCast(kInts,
+                     hn::ShiftRight<16>(hn::Add(hn::Add(bits, hn::Set(words, 0x7FFF)), odd)));
+}
+
+// Each rounds kLanes values to nearest even, and stores them at any alignment. Every NaN becomes
+// the same one.
+MOER_INLINE void store_floats(Floats values, float* to) {
+  hn::StoreU(with_one_nan(values), kFloats, to);
+}
+
+MOER_INLINE void store_floats(Floats values, Bf16* to) {
+  const hn::Rebind<uint16_t, decltype(kInts)> halves;
+  hn::StoreU(hn::DemoteTo(halves, round_to_bf16(values)), halves, &to->bits);
+}
+
+MOER_INLINE void store_floats(Floats values, F16* to) {
+#if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_SSE4
+  // Highway's emulation truncates.
+  HWY_ALIGN float wide[kLanes];
+  hn::Store(with_one_nan(values), kFloats, wide);
+  for (int i = 0; i < kLanes; ++i) to[i].bits = kit::to_f16(wide[i]);
+#else
+  const hn::Rebind<hwy::float16_t, decltype(kFloats)> halves;
+  hn::StoreU(hn::DemoteTo(halves, with_one_nan(values)), halves,
+             reinterpret_cast<hwy::float16_t*>(to));
+#endif
+}
+
 #if HWY_TARGET != HWY_SCALAR
 // Trades each lane i for lane i ^ kDistance.
 template <int kDistance, class Vector>

@@ -1,7 +1,8 @@
-// The backend that multiplies bf16 gates on AMX, or with AVX-512's bf16 instructions.
+// The backend that multiplies bf16 gates and experts on AMX, or with AVX-512's bf16 instructions.
 #include "moe_router/kit/backend.hpp"
 
 #include "cpu/dispatch/dispatcher.hpp"
+#include "cpu/experts/experts.hpp"
 #include "cpu/gate/router.hpp"
 #include "cpu_amx/machine.hpp"
 #include "cpu_amx/panel_gate.hpp"
@@ -11,11 +12,14 @@
 namespace moe_router::cpu_amx {
 namespace {
 
-class Backend : public cpu_gate::Router, public cpu_dispatch::Dispatcher {
+class Backend : public cpu_gate::Router,
+                public cpu_dispatch::Dispatcher,
+                public cpu_experts::Experts {
  public:
   static constexpr const char* kName = "cpu_amx";
   static constexpr const char* kDevice = "cpu";
-  static constexpr kit::Served kServes = cpu_gate::kServes | simd::kServes | cpu_dispatch::kServes;
+  static constexpr kit::Served kServes =
+      cpu_gate::kServes | simd::kServes | cpu_dispatch::kServes | cpu_experts::kServes;
 
   static moer_uses probe(const kit::Device& device, bool automatic) {
     inspect_machine(device, automatic);
@@ -26,8 +30,11 @@ class Backend : public cpu_gate::Router, public cpu_dispatch::Dispatcher {
       : Backend(device, routing, inspect_machine(device, false)) {}
 
   [[nodiscard]] moer_backend_info describe() const noexcept {
-    return {sizeof(moer_backend_info), machine_.name, nullptr,
-            MOER_INFO_HOST_MEMORY | (machine_.unit ? 0 : MOER_INFO_BATCH_INVARIANT_GATE)};
+    return {
+        sizeof(moer_backend_info), machine_.name, nullptr,
+        MOER_INFO_HOST_MEMORY | (machine_.unit ? 0 : MOER_INFO_BATCH_INVARIANT_GATE) |
+            (machine_.experts_units.matrix_unit != nullptr ? 0
+                                                           : MOER_INFO_BATCH_INVARIANT_EXPERTS)};
   }
 
   [[nodiscard]] std::unique_ptr<Gate> prepare_gate(const moer_gate_args& args) const {
@@ -55,7 +62,10 @@ class Backend : public cpu_gate::Router, public cpu_dispatch::Dispatcher {
 
  private:
   Backend(const kit::Device& device, const moer_routing& routing, const Machine& machine)
-      : Router(routing, machine.isa, device.exact_gate()), Dispatcher(isa()), machine_(machine) {
+      : Router(routing, machine.isa, device.exact_gate()),
+        Dispatcher(isa()),
+        Experts(isa(), machine.experts_units),
+        machine_(machine) {
     // A handful of experts take a narrower kernel, whose panels the unit can't read.
     if (!machine_.unit || kernel().lanes != kPanelLanes) return;
     unit_ = &*machine_.unit;

@@ -8,6 +8,7 @@
 #include <system_error>
 
 #include "cpu/gate/router.hpp"
+#include "cpu_amx/panel_chunk.hpp"
 
 namespace moe_router::cpu_amx {
 namespace {
@@ -23,12 +24,6 @@ bool cpu_has_amx() {
          (edx & kAmxBf16AndTiles) == kAmxBf16AndTiles;
 }
 
-// AVX-512's bf16 dot product has been measured to beat our f32 kernel only on AMD's CPUs. Where
-// there is AMX, oneDNN would take that instead: its limit is one for the whole process.
-bool cpu_has_fast_dot_products() {
-  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16") && !cpu_has_amx();
-}
-
 // Linux keeps tile registers only for a process that has asked. Older headers lack the names.
 bool request_tiles() {
   constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
@@ -38,15 +33,15 @@ bool request_tiles() {
 
 // Empty if AMX will run. Asking for it changes the whole process, so a router that has no use for
 // it goes by the CPU alone.
-std::string why_no_amx(std::string_view max_isa, bool wanted) {
+std::string why_no_amx(std::string_view max_isa, bool wants_tiles, bool wants_onednn) {
   if (!cpu_has_amx()) return "this CPU has no AMX";
   if (max_isa != "amx") return "backend_options.max_isa is " + std::string(max_isa);
-  if (!wanted) return {};
+  if (!wants_tiles) return {};
   if (!request_tiles()) {
     const std::error_code failure(errno, std::generic_category());
     return "the kernel does not grant AMX (" + failure.message() + ")";
   }
-  if (!OneDnn::get().uses(dnnl_cpu_isa_avx512_core_amx)) {
+  if (wants_onednn && !OneDnn::get().uses(dnnl_cpu_isa_avx512_core_amx)) {
     return "oneDNN does not use AMX here (see ONEDNN_MAX_CPU_ISA)";
   }
   return {};
@@ -59,7 +54,9 @@ Machine inspect_machine(const kit::Device& device, bool automatic) {
   const simd::Isa isa = simd::choose_isa(device);
   const std::string_view max_isa = device.option("max_isa").value_or("amx");
   const bool wants_onednn = device.may_use(cpu_gate::kGateUses) && !device.exact_gate();
-  const std::string no_amx = why_no_amx(max_isa, wants_onednn);
+  const bool wants_tiles =
+      device.may_use(cpu_gate::kGateUses | MOER_USE_EXPERTS) && !device.exact_gate();
+  const std::string no_amx = why_no_amx(max_isa, wants_tiles, wants_onednn);
   if (automatic && !no_amx.empty()) throw Error(MOER_UNAVAILABLE, no_amx);
   if (isa != simd::Isa::kAvx512) {
     const bool held = max_isa == simd::name_of(isa);
@@ -68,12 +65,17 @@ Machine inspect_machine(const kit::Device& device, bool automatic) {
                     (held ? "backend_options.max_isa is " : "this CPU has only ") +
                     simd::name_of(isa));
   }
-  if (wants_onednn && no_amx.empty()) return {isa, "amx", kAmx};
-  if (wants_onednn && cpu_has_fast_dot_products() &&
-      OneDnn::get().uses(dnnl_cpu_isa_avx512_core_bf16)) {
-    return {isa, simd::name_of(isa), kDotProducts};
+  Machine machine{isa, simd::name_of(isa), std::nullopt, {simd::may_use_dot_products(device)}};
+  if (wants_tiles && no_amx.empty()) {
+    machine.name = "amx";
+    machine.experts_units.matrix_unit = multiply_panel_chunk;
+    if (wants_onednn) machine.unit = kAmx;
+  } else if (wants_onednn && simd::has_fast_dot_products() && !cpu_has_amx() &&
+             OneDnn::get().uses(dnnl_cpu_isa_avx512_core_bf16)) {
+    // Where there is AMX, oneDNN would take that instead: its limit is one for the whole process.
+    machine.unit = kDotProducts;
   }
-  return {isa, simd::name_of(isa), std::nullopt};
+  return machine;
 }
 
 }  // namespace moe_router::cpu_amx

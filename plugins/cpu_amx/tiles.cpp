@@ -27,7 +27,8 @@ void publish(const void* memory) { asm volatile("" : : "r"(memory) : "memory"); 
 template <bool kTwoLeft, bool kTwoRight>
 MOER_AMX MOER_INLINE void add_step(const TileProduct& in, int64_t step, const void* left,
                                    const void* second_left, int64_t stride_bytes) {
-  _tile_stream_loadd(6, in.right[0] + step, kRowBytes);
+  const int64_t line = in.right_line_bytes, at = step * kTileSide * line;
+  _tile_stream_loadd(6, static_cast<const std::byte*>(in.right[0]) + at, line);
   _tile_loadd(4, left, stride_bytes);
   _tile_dpbf16ps(0, 4, 6);
   if constexpr (kTwoLeft) {
@@ -35,7 +36,7 @@ MOER_AMX MOER_INLINE void add_step(const TileProduct& in, int64_t step, const vo
     _tile_dpbf16ps(1, 5, 6);
   }
   if constexpr (kTwoRight) {
-    _tile_stream_loadd(7, in.right[1] + step, kRowBytes);
+    _tile_stream_loadd(7, static_cast<const std::byte*>(in.right[1]) + at, line);
     _tile_dpbf16ps(2, 4, 7);
     if constexpr (kTwoLeft) _tile_dpbf16ps(3, 5, 7);
   }
@@ -55,11 +56,15 @@ Tile copy_tail(const uint16_t* left, const TileProduct& in) {
 template <bool kTwoLeft, bool kTwoRight>
 MOER_AMX void multiply(const TileProduct& in, TilePrefetch& upcoming) {
   publish(&in);
+  const int64_t line = in.sums_line_bytes;
+  const auto sums = [&](int right, int left) {
+    return static_cast<std::byte*>(in.sums[right]) + left * kTileSide * line;
+  };
   if (in.adds) {
-    _tile_loadd(0, in.sums[0], kRowBytes);
-    if constexpr (kTwoLeft) _tile_loadd(1, in.sums[0] + 1, kRowBytes);
-    if constexpr (kTwoRight) _tile_loadd(2, in.sums[1], kRowBytes);
-    if constexpr (kTwoLeft && kTwoRight) _tile_loadd(3, in.sums[1] + 1, kRowBytes);
+    _tile_loadd(0, sums(0, 0), line);
+    if constexpr (kTwoLeft) _tile_loadd(1, sums(0, 1), line);
+    if constexpr (kTwoRight) _tile_loadd(2, sums(1, 0), line);
+    if constexpr (kTwoLeft && kTwoRight) _tile_loadd(3, sums(1, 1), line);
   } else {
     _tile_zero(0);
     _tile_zero(1);
@@ -82,10 +87,11 @@ MOER_AMX void multiply(const TileProduct& in, TilePrefetch& upcoming) {
     add_step<kTwoLeft, kTwoRight>(in, steps, tails, tails + 1, kRowBytes);
     publish(tails);
   }
-  _tile_stored(0, in.sums[0], kRowBytes);
-  if constexpr (kTwoLeft) _tile_stored(1, in.sums[0] + 1, kRowBytes);
-  if constexpr (kTwoRight) _tile_stored(2, in.sums[1], kRowBytes);
-  if constexpr (kTwoLeft && kTwoRight) _tile_stored(3, in.sums[1] + 1, kRowBytes);
+  _tile_stored(0, sums(0, 0), line);
+  if constexpr (kTwoLeft) _tile_stored(1, sums(0, 1), line);
+  if constexpr (kTwoRight) _tile_stored(2, sums(1, 0), line);
+  if constexpr (kTwoLeft && kTwoRight) _tile_stored(3, sums(1, 1), line);
+  publish(&in);
 }
 
 // GCC ignores a constructor's target attribute.

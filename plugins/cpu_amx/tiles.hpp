@@ -21,10 +21,11 @@ struct TileProduct {
   bool two_left, two_right;
   const uint16_t* left[2];
   int64_t left_stride;
-  const Tile* right[2];  // each has its tiles along the columns, padded with zeros
+  const void* right[2];  // each has a line of words for each pair of columns, padded with zeros
   int64_t columns;
-  Tile* sums[2];  // for each of `right`, a tile for each of `left`
+  void* sums[2];  // for each of `right`, a line for each row of `left`
   bool adds;      // to the sums, instead of starting from zero
+  int64_t right_line_bytes = sizeof(Tile) / kTileSide, sums_line_bytes = right_line_bytes;
 };
 
 // What the next products will read. Work is counted in columns.

@@ -64,30 +64,6 @@ void permute(const kit::PermuteBatch& batch, int64_t first, int64_t end, bool pa
   if (past_cache) hwy::FlushStream();
 }
 
-// Each rounds kLanes sums to nearest even, and stores them at any alignment.
-MOER_INLINE void store_floats(Floats sums, float* to) { hn::StoreU(sums, kFloats, to); }
-
-MOER_INLINE void store_floats(Floats sums, Bf16* to) {
-  const hn::RebindToUnsigned<decltype(kInts)> words;
-  const auto bits = hn::BitCast(words, sums);
-  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
-  const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, hn::Set(words, 0x7FFF)), odd));
-  const hn::Rebind<uint16_t, decltype(kInts)> halves;
-  hn::StoreU(hn::DemoteTo(halves, hn::BitCast(kInts, rounded)), halves, &to->bits);
-}
-
-MOER_INLINE void store_floats(Floats sums, F16* to) {
-#if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_SSE4
-  // Highway's emulation truncates.
-  HWY_ALIGN float wide[kLanes];
-  hn::Store(sums, kFloats, wide);
-  for (int i = 0; i < kLanes; ++i) to[i].bits = kit::to_f16(wide[i]);
-#else
-  const hn::Rebind<hwy::float16_t, decltype(kFloats)> halves;
-  hn::StoreU(hn::DemoteTo(halves, sums), halves, reinterpret_cast<hwy::float16_t*>(to));
-#endif
-}
-
 // One token's slots, and the next token's, whose rows are fetched meanwhile.
 struct Token {
   const kit::CombineBatch& batch;
@@ -116,11 +92,8 @@ MOER_INLINE void combine_tile(const Token& token, int64_t column) {
       sums[i] = VectorLanes::fma(weight, load_floats(from + i * kLanes), sums[i]);
     }
   }
-  const Floats nan = hn::BitCast(kFloats, hn::Set(kInts, kit::kNanBits));
   Element* to = batch.output.row<Element>(token.index) + column;
-  for (int i = 0; i < kVectors; ++i) {
-    store_floats(hn::IfThenElse(hn::Eq(sums[i], sums[i]), sums[i], nan), to + i * kLanes);
-  }
+  for (int i = 0; i < kVectors; ++i) store_floats(sums[i], to + i * kLanes);
 }
 
 void combine_column(const Token& token, int64_t column) {

@@ -42,12 +42,15 @@ constexpr Kernel kLibmKernel{
         [](const Weight& weight, const Block& block) {
           multiply_with_libm(block, [&](int64_t n, int64_t k) { return weight.number(n, k); });
         },
+    .multiply_streamed = nullptr,
     .pack_bf16 = nullptr};
 
 }  // namespace
 
+const Kernel& kernel_of(simd::Isa isa) { return *MOER_FOR_ISA(isa, kKernel); }
+
 const Kernel& choose_kernel(int64_t n, simd::Isa isa, bool exact) {
-  const Kernel& widest = *MOER_FOR_ISA(isa, kKernel);
+  const Kernel& widest = kernel_of(isa);
   if (exact && !widest.fuses) return kLibmKernel;
   // Up to eight outputs take AVX2: padding them to 16 lanes would double the work.
   const bool half_empty = isa == simd::Isa::kAvx512 && 2 * n <= widest.lanes;

@@ -1,9 +1,10 @@
 // GEMM on a CPU, compiled once per instruction set: C[M][N] = A[M][K] · B[N][K]ᵀ, in f32. A holds
 // tokens in its rows. B is a weight of N outputs by K inputs.
 //
-// Every element of C is summed in one order. K goes in chunks of kChunk; a chunk is one chain of
-// multiply-adds from zero, and the chunks' sums are added first to last. A chain stays in one
-// vector lane, so the order depends on neither M, the tile's shape nor the vector's width.
+// Every element of C is summed in one order. K is cut into runs, at each multiple of kChunk and
+// wherever the scale changes. A run is one chain of multiply-adds from zero, and the runs' sums
+// are multiplied by their scales and added first to last. A chain stays in one vector lane, so the
+// order depends on neither M, the weight's layout, the tile's shape nor the vector's width.
 #pragma once
 
 #include "cpu/gemm/packed_weight.hpp"
@@ -12,7 +13,7 @@
 
 namespace moe_router::gemm {
 
-// The square root of the largest K, which makes the worst rounding error least.
+// The square root of a gate's largest K, which makes the worst rounding error least.
 constexpr int kChunk = 256;
 
 // A part of a GEMM: some rows of A, times the outputs of some whole panels.
@@ -21,8 +22,9 @@ struct Block {
   int64_t m, k;
   int64_t first_n, end_n;
   float* c;          // the first row's output 0
-  int64_t c_stride;  // N, padded to whole vectors
+  int64_t c_stride;  // at least N, padded to whole vectors
   std::byte* scratch;
+  const int32_t* a_rows = nullptr;  // if given, the block's row i is row a_rows[i] of `a`
 
   void clear_c() const {
     const int64_t end = std::min(round_up(end_n, kMaxPanelWidth), c_stride);
@@ -32,18 +34,44 @@ struct Block {
   }
 };
 
+// One chunk of one bf16 panel, for a matrix unit to multiply and add to C.
+struct PanelChunk {
+  const uint16_t* a;  // rows of kChunk, with room up to a multiple of kUnitRows
+  int64_t m, depth;
+  const std::byte* panel;  // kMaxPanelWidth wide
+  int64_t outputs;         // a multiple of 16
+  float* c;
+  int64_t c_stride;
+};
+constexpr int64_t kUnitRows = 16;
+
+// What may multiply a bf16 A by a bf16 or quantized weight, in the place of f32 multiply-adds.
+// Both take subnormal numbers as zero.
+struct Bf16Units {
+  // AVX-512's vdpbf16ps. It keeps the order of summing.
+  bool dot_products = false;
+  // AMX, with a kernel for AVX-512. It gets weights that are scaled and rounded to bf16.
+  void (*matrix_unit)(const PanelChunk& chunk) = nullptr;
+};
+
 // Where M is small, this many elements of A are widened at a time.
 constexpr int64_t kMaxStagedFloats = 32768;
 
-// The scratch memory that serves any block of up to `m` rows: A widened, and for a weight in place
-// a chunk of one transposed panel.
+// A weight in place goes by at most this many outputs at a time.
+constexpr int64_t kMaxBlockOutputs = 512;
+
+// The scratch memory of multiply_streamed: a chunk of A, and one of a panel.
+constexpr int64_t streamed_scratch_size(int64_t m) {
+  return (round_up(m, kUnitRows) + kMaxPanelWidth) * kChunk * int64_t{sizeof(float)};
+}
+
+// The same for the other two, and any block of up to `m` rows.
 constexpr int64_t scratch_size(int64_t m, int64_t k, bool in_place) {
-  const int64_t whole_row = round_up(k, kChunk);
-  const int64_t floats =
-      in_place ? std::max((m + (m > 1 ? kMaxPanelWidth : 0)) * kChunk,
-                          std::min(kMaxStagedFloats, (m > 2 ? round_up(m, 4) : m) * whole_row))
-               : std::max(m * kChunk, whole_row);
-  return floats * int64_t{sizeof(float)};
+  const int64_t row_bytes = round_up(k, kChunk) * int64_t{sizeof(float)};
+  if (!in_place) return std::max(m * kChunk * int64_t{sizeof(float)}, row_bytes);
+  const int64_t small_m =
+      std::min(kMaxStagedFloats * int64_t{sizeof(float)}, (m > 2 ? round_up(m, 4) : m) * row_bytes);
+  return m > 1 ? std::max(small_m, streamed_scratch_size(m)) : small_m;
 }
 
 struct Kernel {
@@ -51,14 +79,21 @@ struct Kernel {
   int tile_rows;  // it is quickest on a multiple of these
   bool fuses;     // whether a multiply-add rounds once
   void (*multiply_packed)(const Panels& weight, const Block& block);
+  // For a weight of floats that is not transposed, and an A without `a_rows`.
   void (*multiply_in_place)(const Weight& weight, const Block& block);
+  // For any weight of up to kMaxBlockOutputs, all of which are the block's. It is one of a
+  // stream: the start of `next`, if there is one, is prefetched meanwhile.
+  void (*multiply_streamed)(const Weight& weight, const Block& block, const Weight* next,
+                            const Bf16Units& units);
   // Transposes `depth` inputs from `k` on, of the `width` outputs from `n` on, into a panel. The
   // weight is bf16, `width` a multiple of `lanes`, and `depth` one of kDepthMultiple.
   void (*pack_bf16)(const Weight& weight, int64_t n, int64_t width, int64_t k, int64_t depth,
                     std::byte* panel);
 };
 
-// The quickest kernel for `n` outputs. If `exact`, it fuses.
+const Kernel& kernel_of(simd::Isa isa);
+
+// The quickest kernel for a gate of `n` outputs. If `exact`, it fuses.
 const Kernel& choose_kernel(int64_t n, simd::Isa isa, bool exact);
 
 }  // namespace moe_router::gemm

@@ -67,7 +67,7 @@ MOER_INLINE void add_step(const Element* const (&rows)[kSpanOutputs], int64_t k,
     MOER_UNROLL for (int v = 0; v < kSpanVectors; ++v) {
       MOER_UNROLL for (int chunk = 0; chunk < kSpanChunks; ++chunk) {
         const int64_t at = k + done + chunk * kChunk;
-        strips[v][chunk] = load_words(rows[2 * v] + at, rows[2 * v + 1] + at);
+        strips[v][chunk] = load_blocks([&](int block) { return rows[2 * v + block] + at; });
       }
       transpose(strips[v]);
     }

@@ -39,6 +39,10 @@ struct Panels {
   int64_t count;
   int64_t bytes_each;
 
+  [[nodiscard]] const std::byte* panel_of(int64_t output) const {
+    return data + output / kMaxPanelWidth * bytes_each;
+  }
+
   // Where an element lies, counted from `data`.
   [[nodiscard]] int64_t index_of(int64_t output, int64_t input) const {
     const int64_t second = dtype == MOER_BF16 ? input % 2 : 0;

@@ -109,7 +109,7 @@ void multiply_small_m(const Weight& weight, const Block& block) {
     const int64_t end = std::min(first + kStagedDepth, block.k);
     auto* staged = reinterpret_cast<float*>(block.scratch);
     for (int64_t chunk = first; chunk < end; chunk += kChunk, staged += kRows * kChunk) {
-      stage(block.a, block.m, chunk, std::min<int64_t>(kChunk, end - chunk), staged);
+      stage(block, chunk, std::min<int64_t>(kChunk, end - chunk), staged);
       std::fill(staged + block.m * kChunk, staged + kRows * kChunk, 0.0F);
     }
     for (int64_t n = block.first_n; n < block.end_n; n += kStreamOutputs) {

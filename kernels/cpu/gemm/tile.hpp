@@ -1,22 +1,28 @@
 // The innermost loops: a tile of C, summed in registers over one chunk of a panel.
+//
+// `B` is the panel's element type and `A` the staged one: float for fused multiply-adds, or
+// SwappedBf16 for dot products.
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
-#include "cpu/gemm/gemm.hpp"
+#include "cpu/gemm/decode.hpp"
 #include "cpu/gemm/prefetch.hpp"
-#include "cpu/lanes.hpp"
-
-#define MOER_UNROLL _Pragma("GCC unroll 16")
-#define MOER_NO_UNROLL _Pragma("GCC unroll 1")
+#include "moe_router/kit/experts_tables.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace moe_router::gemm::MOER_ISA {
 
-using namespace simd::MOER_ISA;
+// Vectors of sums that fill three quarters of the registers.
+constexpr int kTileSums = kLanes == 16 || HWY_ARCH_ARM_A64 ? 24 : 12;
 
-// Two vectors of sums per row fill three quarters of the registers.
-constexpr int kTileRows = kLanes == 16 || HWY_ARCH_ARM_A64 ? 12 : 6;
+// A tile that widens its weights is tall, so that it widens few.
+template <class A>
+constexpr int kTileRows = std::is_same_v<A, float> ? kTileSums / 2 : kTileSums / 4;
+
+// Up to this many rows, a tile decodes quantized weights itself.
+constexpr int kMaxDecodingRows = kTileSums / 6;
 
 // Independent sums that keep two multiply-add units with a latency of four busy.
 constexpr int kChains = 8;
@@ -25,50 +31,44 @@ constexpr int kMaxVectors = std::min<int>(kChains, kMaxPanelWidth / kLanes);
 // A tile prefetches once in this many inputs.
 constexpr int kStepDepth = 8;
 
-// AVX2's tile has too little work in one pair of inputs to hide the loop.
-constexpr bool kUnrollsSteps = kTarget == HWY_AVX2;
+// The runs of one chunk of a panel.
+struct Runs {
+  static constexpr int kMost = kChunk / kit::kBlockInputsUnit;
 
-// Prefetch distance for a single row of 16-bit weights: their widening fills the reorder buffer, so
-// few loads are in flight. Measured: half and twice this are a little slower.
-constexpr int kRowPrefetchBytes = 1024;
-
-// A tile's operands. A is widened to f32 into `staged`, in lines of one chunk each.
-template <class Element>
-struct Operands {
-  const float* staged;
-  int64_t depth;          // in a line; a multiple of kDepthMultiple
-  const Element* weight;  // in a panel, at the first input and the first output
-  int64_t width;
-  float* c;
-  int64_t stride;
-  Upcoming* upcoming;
-
-  void skip_outputs(int64_t outputs) {
-    weight += std::is_same_v<Element, Bf16> ? 2 * outputs : outputs;
-    c += outputs;
-  }
+  int count;
+  int ends[kMost];  // multiples of kStepDepth, from the chunk's start
+  alignas(kCacheLine) float scales[kMost][kMaxPanelWidth];
 };
 
-// The first or the second of the two bf16 numbers in each lane.
-MOER_INLINE Floats widen_half(Ints pairs, int second) {
-  return hn::BitCast(kFloats,
-                     second ? hn::And(pairs, hn::Set(kInts, -0x10000)) : hn::ShiftLeft<16>(pairs));
-}
+template <class B, class A>
+struct Operands {
+  const A* a;              // staged, in rows of kChunk
+  const std::byte* panel;  // at the chunk's first input
+  int64_t width;
+  const Runs* runs;
+  float* c;  // at the panel's first output
+  int64_t c_stride;
+  Upcoming* upcoming;
+};
+
+// The bytes of one output at one line of a panel. Only a packed f16 panel holds no words.
+template <class B>
+constexpr int kLaneBytes = std::is_same_v<B, F16> ? 2 : 4;
 
 // One vector of weights from the first or second of two neighbouring inputs.
-template <class Element>
-MOER_INLINE Floats load_weights(const Element* pair, int64_t width, int second, int vector) {
-  if constexpr (std::is_same_v<Element, Bf16>) {
-    return widen_half(hn::Load(kInts, reinterpret_cast<const int32_t*>(pair) + vector * kLanes),
-                      second);
+template <class B>
+MOER_INLINE Floats load_weights(const std::byte* pair, int64_t width, int second, int vector) {
+  if constexpr (std::is_same_v<B, Bf16>) {
+    return widen_half(load_words(pair + vector * sizeof(Ints)), second);
   } else {
-    return load_floats(pair + second * width + vector * kLanes);
+    return load_floats(reinterpret_cast<const B*>(pair) + second * width + vector * kLanes);
   }
 }
 
 // A compiler barrier that pins a vector to a register here. Without it GCC reorders a tile until it
 // spills, reloads the weights for each row, and copies sums between registers.
-MOER_INLINE void pin([[maybe_unused]] Floats& vector) {
+template <class Vector>
+MOER_INLINE void pin([[maybe_unused]] Vector& vector) {
 #if HWY_ARCH_X86 && HWY_TARGET != HWY_SCALAR
   asm volatile("" : "+v"(vector.raw));
 #elif HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_SCALAR
@@ -76,10 +76,10 @@ MOER_INLINE void pin([[maybe_unused]] Floats& vector) {
 #endif
 }
 
-template <int kLines, int kVectors>
-MOER_INLINE void clear(Floats (&sums)[kLines][kVectors]) {
-  MOER_UNROLL for (auto& line : sums) {
-    MOER_UNROLL for (Floats& sum : line) sum = hn::Zero(kFloats);
+template <int kRows, int kVectors>
+MOER_INLINE void clear(Floats (&sums)[kRows][kVectors]) {
+  MOER_UNROLL for (auto& row : sums) {
+    MOER_UNROLL for (Floats& sum : row) sum = hn::Zero(kFloats);
   }
 }
 
@@ -87,115 +87,166 @@ MOER_INLINE void add_to(float* c, Floats sum) {
   hn::StoreU(hn::Add(hn::LoadU(kFloats, c), sum), kFloats, c);
 }
 
-// Adds two neighbouring inputs to a tile's sums.
-template <bool kOneRow, int kLines, int kVectors, class Element>
-MOER_INLINE void add_pair(const float* a, const Element* pair, int64_t width,
-                          Floats (&sums)[kLines][kVectors]) {
+// Each add_pair adds two neighbouring inputs to a tile's sums.
+template <class B, int kRows, int kVectors>
+MOER_INLINE void add_pair(const float* a, const std::byte* pair, int64_t width,
+                          Floats (&sums)[kRows][kVectors]) {
   MOER_UNROLL for (int second = 0; second < 2; ++second) {
     // Forces a second load of each bf16 pair: no register is free to keep it.
-    if constexpr (!kOneRow && kLines > 2) asm volatile("" : "+r"(pair));
+    if constexpr (kRows > 2) asm volatile("" : "+r"(pair));
     Floats weights[kVectors];
-    MOER_UNROLL for (int line = 0; line < kLines; ++line) {
-      Floats value = hn::Set(kFloats, a[line * kChunk + second]);
+    MOER_UNROLL for (int row = 0; row < kRows; ++row) {
+      Floats value = hn::Set(kFloats, a[row * kChunk + second]);
       MOER_UNROLL for (int v = 0; v < kVectors; ++v) {
-        if (kOneRow || line == 0) {
-          weights[v] = load_weights(pair + line * kChunk * width, width, second, v);
-          if constexpr (!kOneRow) pin(weights[v]);
-        }
-        sums[line][v] = hn::MulAdd(value, weights[v], sums[line][v]);
-        pin(sums[line][v]);
-        if (line + 1 == kLines && (!kOneRow || sizeof(Element) == 2)) pin(weights[v]);
+        if (row == 0) pin(weights[v] = load_weights<B>(pair, width, second, v));
+        pin(sums[row][v] = hn::MulAdd(value, weights[v], sums[row][v]));
+        if (row + 1 == kRows) pin(weights[v]);
       }
       pin(value);
     }
   }
-  constexpr int kPairBytes = 2 * kVectors * kLanes * sizeof(Element);
-  if constexpr (kOneRow && sizeof(Element) == 2 && kPairBytes >= kCacheLine) {
-    MOER_UNROLL for (int line = 0; line < kLines; ++line) {
-      const auto* ahead = reinterpret_cast<const std::byte*>(pair + line * kChunk * width);
-      MOER_UNROLL for (int byte = 0; byte < kPairBytes; byte += kCacheLine) {
-        __builtin_prefetch(ahead + kRowPrefetchBytes + byte);
+}
+
+// Each add_decoded adds one vector of pairs to one vector of each row's sums.
+template <int kRows, int kVectors>
+MOER_INLINE void add_decoded(const float* a, Ints pairs, int v, Floats (&sums)[kRows][kVectors]) {
+  MOER_UNROLL for (int second = 0; second < 2; ++second) {
+    const Floats weights = widen_half(pairs, second);
+    MOER_UNROLL for (int row = 0; row < kRows; ++row) {
+      const Floats value = hn::Set(kFloats, a[row * kChunk + second]);
+      pin(sums[row][v] = hn::MulAdd(value, weights, sums[row][v]));
+    }
+  }
+}
+
+#if HWY_TARGET == HWY_AVX3
+template <class B, int kRows, int kVectors>
+MOER_INLINE void add_pair(const SwappedBf16* a, const std::byte* pair, int64_t /*width*/,
+                          Floats (&sums)[kRows][kVectors]) {
+  Ints weights[kVectors];
+  MOER_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = load_words(pair + v * sizeof(Ints));
+  MOER_UNROLL for (int row = 0; row < kRows; ++row) {
+    int32_t word = 0;
+    std::memcpy(&word, a + row * kChunk, sizeof(word));
+    const Ints values = hn::Set(kInts, word);
+    MOER_UNROLL for (int v = 0; v < kVectors; ++v) {
+      asm volatile("vdpbf16ps %2, %1, %0"
+                   : "+v"(sums[row][v].raw)
+                   : "v"(values.raw), "v"(weights[v].raw));
+    }
+  }
+}
+
+template <int kRows, int kVectors>
+MOER_INLINE void add_decoded(const SwappedBf16* a, Ints pairs, int v,
+                             Floats (&sums)[kRows][kVectors]) {
+  MOER_UNROLL for (int row = 0; row < kRows; ++row) {
+    const auto& word = *reinterpret_cast<const SwappedBf16(*)[2]>(a + row * kChunk);
+    asm volatile("vdpbf16ps %2%{1to16%}, %1, %0"
+                 : "+v"(sums[row][v].raw)
+                 : "v"(pairs.raw), "m"(word));
+  }
+}
+#endif
+
+// What a quantized weight is decoded to, beside a staged A.
+template <class A>
+using PairFor = std::conditional_t<std::is_same_v<A, float>, Bf16, A>;
+
+// Adds kStepDepth inputs to a tile's sums, and moves past them.
+template <class B, class A, int kRows, int kVectors>
+MOER_INLINE void add_step(const A*& a, const std::byte*& line, int64_t width,
+                          Floats (&sums)[kRows][kVectors]) {
+  const int64_t pair_bytes = bytes_of<B>(2 * width);
+  if constexpr (kIsQuantized<B>) {
+    MOER_UNROLL for (int done = 0; done < kStepDepth; done += kPerWord<B>) {
+      MOER_UNROLL for (int v = 0; v < kVectors; ++v) {
+        Pairs<B> pairs;
+        Decoder<B, PairFor<A> >()(load_words(line + v * sizeof(Ints)), pairs);
+        MOER_UNROLL for (int i = 0; i < kPerWord<B> / 2; ++i) {
+          add_decoded(a + 2 * i, pairs[i], v, sums);
+        }
+        // Or GCC keeps every broadcast for the next vector, and spills them.
+        if constexpr (std::is_same_v<A, float> && kRows * kPerWord < B >> kTileSums / 3) {
+          asm volatile("" : "+r"(a));
+        }
       }
+      a += kPerWord<B>;
+      line += width * kLaneBytes<B>;
     }
-  }
-}
-
-// Adds to kVectors vectors of outputs in C. The lines are one chunk of several rows, or,
-// with kOneRow, neighbouring chunks of one row.
-template <int kLines, int kVectors, bool kOneRow, class Element>
-HWY_NOINLINE void multiply_tile(const Operands<Element>& in) {
-  Floats sums[kLines][kVectors];
-  clear(sums);
-  const int64_t width = in.width;
-  const Element* pair = in.weight;
-  for (const float *a = in.staged, *end = a + in.depth; a != end;) {
-    if constexpr (!kOneRow) {
-      in.upcoming->weight.advance(kLines * kVectors * kLanes * kStepDepth);
-      in.upcoming->a.advance(kLines * kVectors * kLanes * kStepDepth);
+  } else if constexpr (kTarget == HWY_AVX2 || !std::is_same_v<A, float>) {
+    // One pair is too little work to hide the loop.
+    MOER_UNROLL for (int done = 0; done < kStepDepth; done += 2, a += 2, line += pair_bytes) {
+      add_pair<B>(a, line, width, sums);
     }
-    if constexpr (!kOneRow && kUnrollsSteps) {
-      MOER_UNROLL for (int done = 0; done < kStepDepth; done += 2, a += 2, pair += 2 * width) {
-        add_pair<kOneRow>(a, pair, width, sums);
-      }
-    } else {
-      const float* step_end = kOneRow ? end : a + kStepDepth;
-      MOER_NO_UNROLL for (; a != step_end; a += 2, pair += 2 * width) {
-        add_pair<kOneRow>(a, pair, width, sums);
-      }
-    }
-  }
-  float* c = in.c;
-  const int64_t stride = kOneRow ? 0 : in.stride;
-  MOER_UNROLL for (int line = 0; line < kLines; ++line, c += stride) {
-    MOER_UNROLL for (int v = 0; v < kVectors; ++v) add_to(c + v * kLanes, sums[line][v]);
-  }
-}
-
-// `in.depth` inputs of one row, which may be many chunks. With too few outputs to hide the
-// multiply-add's latency, several chunks are summed at once.
-template <int kVectors = kMaxVectors, class Element>
-void multiply_row(Operands<Element> in, int64_t vectors) {
-  constexpr int kLines = kChains / kVectors;
-  for (; vectors >= kVectors; vectors -= kVectors, in.skip_outputs(kVectors * kLanes)) {
-    Operands<Element> part = in;
-    for (int64_t left = in.depth; left > 0;) {
-      const bool several = left >= kLines * kChunk;
-      part.depth = std::min<int64_t>(left, kChunk);
-      several ? multiply_tile<kLines, kVectors, true>(part)
-              : multiply_tile<1, kVectors, true>(part);
-      const int64_t done = several ? kLines * kChunk : part.depth;
-      left -= done;
-      part.staged += done;
-      part.weight += done * in.width;
-    }
-  }
-  if constexpr (kVectors > 1) multiply_row<kVectors / 2>(in, vectors);
-}
-
-// One chunk of kRows rows, in the widest tiles that fit. It changes `in` and then restores it: a
-// copy would load 16 bytes that were just stored as 8, and stall.
-template <int kRows, int kVectors = std::clamp(kChains / kRows, 2, kMaxVectors), class Element>
-MOER_INLINE void multiply_across(Operands<Element>& in, int64_t vectors) {
-  int64_t done = 0;
-  for (; done + kVectors <= vectors; done += kVectors, in.skip_outputs(kVectors * kLanes)) {
-    multiply_tile<kRows, kVectors, false>(in);
-  }
-  if constexpr (kVectors > 1) multiply_across<kRows, kVectors / 2>(in, vectors - done);
-  in.skip_outputs(-done * kLanes);
-}
-
-// One chunk of `rows` rows, in the tallest tiles that fit.
-template <int kRows = kTileRows, class Element>
-void multiply_rows(Operands<Element>& in, int64_t vectors, int64_t rows) {
-  if constexpr (kRows == 1) {
-    if (rows == 1) multiply_row(in, vectors);
   } else {
-    for (; rows >= kRows; rows -= kRows) {
-      multiply_across<kRows>(in, vectors);
-      in.staged += kRows * kChunk;
-      in.c += kRows * in.stride;
+    MOER_NO_UNROLL for (const A* end = a + kStepDepth; a != end; a += 2, line += pair_bytes) {
+      add_pair<B>(a, line, width, sums);
     }
-    multiply_rows<kRows % 3 == 0 ? kRows / 3 * 2 : kRows / 2>(in, vectors, rows);
+  }
+}
+
+// Adds to kRows rows of C, at kVectors vectors of the panel's outputs from `first` on.
+template <int kRows, int kVectors, class B, class A>
+HWY_NOINLINE void multiply_tile(const Operands<B, A>& in, int64_t first) {
+  constexpr int kStepWork = kRows * kVectors * kLanes * kStepDepth;
+  const int64_t width = in.width, c_stride = in.c_stride;
+  const A* a = in.a;
+  const std::byte* line = in.panel + first * kLaneBytes<B>;
+  Prefetcher weight = in.upcoming->weight;  // a local stays in registers
+  for (int run = 0; run < in.runs->count; ++run) {
+    Floats sums[kRows][kVectors];
+    clear(sums);
+    const A* end = in.a + in.runs->ends[run];
+    do {
+      weight.advance(kStepWork);
+      if constexpr (std::is_same_v<A, float> && !kIsQuantized<B>) in.upcoming->a.advance(kStepWork);
+      add_step<B>(a, line, width, sums);
+    } while (a != end);
+    Floats scales[kVectors];
+    MOER_UNROLL for (int v = 0; v < kVectors; ++v) {
+      scales[v] = hn::Load(kFloats, in.runs->scales[run] + first + v * kLanes);
+    }
+    float* c = in.c + first;
+    MOER_UNROLL for (int row = 0; row < kRows; ++row, c += c_stride) {
+      asm volatile("" : "+r"(c));  // or GCC keeps every row's address, and spills them
+      MOER_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Floats total = hn::LoadU(kFloats, c + v * kLanes);
+        hn::StoreU(hn::MulAdd(sums[row][v], scales[v], total), kFloats, c + v * kLanes);
+      }
+    }
+  }
+  in.upcoming->weight = weight;
+}
+
+template <int kRows, class A>
+constexpr int kTileVectors = std::is_same_v<A, float>
+                                 ? std::clamp<int>(std::bit_floor(0U + kChains / kRows), 2,
+                                                   kMaxVectors)
+                                 : kMaxVectors;
+
+// kRows rows by the outputs `first` to `end` - 1 of the panel, in the widest tiles that fit.
+template <int kRows, int kVectors, class B, class A>
+MOER_INLINE void multiply_across(const Operands<B, A>& in, int64_t first, int64_t end) {
+  for (; first + kVectors * kLanes <= end; first += kVectors * kLanes) {
+    multiply_tile<kRows, kVectors>(in, first);
+  }
+  if constexpr (kVectors > 1) multiply_across<kRows, kVectors / 2>(in, first, end);
+}
+
+// One chunk of `m` rows by `outputs`, a multiple of kLanes, in the tallest tiles that fit.
+template <class B, class A, int kRows = kIsQuantized<B> ? kMaxDecodingRows : kTileRows<A> >
+void multiply_rows(Operands<B, A>& in, int64_t m, int64_t outputs) {
+  // A last tile of one or two rows would have too few chains, so the one before it leaves it more.
+  const int64_t spared = kRows > 4 ? 2 : 0;
+  for (; m == kRows || m > kRows + spared; m -= kRows) {
+    multiply_across<kRows, kTileVectors<kRows, A> >(in, 0, outputs);
+    in.a += kRows * kChunk;
+    in.c += kRows * in.c_stride;
+  }
+  constexpr int kShorter = kRows > 8 ? 8 : kRows > 6 ? 6 : kRows > 4 ? 4 : kRows - 1;
+  if constexpr (kShorter > 0) {
+    if (m > 0) multiply_rows<B, A, kShorter>(in, m, outputs);
   }
 }
 

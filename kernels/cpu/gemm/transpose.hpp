@@ -1,16 +1,13 @@
 // Reads a weight in the caller's layout, and transposes it in registers so that each lane has a
 // chain of its own.
 //
-// A strip is kLanes outputs by a few 32-bit words. A word is one input as f32, or two of bf16.
+// A strip is kLanes outputs by a few 32-bit words.
 #pragma once
 
 #include "cpu/gemm/tile.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace moe_router::gemm::MOER_ISA {
-
-template <class Element>
-constexpr int kPerWord = std::is_same_v<Element, Bf16> ? 2 : 1;
 
 // A strip is square, except on AVX2, which is short of registers and shuffle units. There it is
 // loaded half a vector at a time, which saves the shuffles across halves. f16 stays square, since
@@ -24,6 +21,10 @@ constexpr int kStripDepth = (kPerWord<Element> * kStripWords<Element>);
 template <class Element>
 using Strip = Ints[kStripWords<Element>];
 
+// Bringing a weight into a panel takes about as long as multiplying it by this many rows.
+template <class Element>
+constexpr int kPackingCost = kBits<Element> / 4;
+
 // The weights of one input in a transposed strip.
 template <class Element>
 MOER_INLINE Floats strip_weights(const Strip<Element>& strip, int k) {
@@ -32,33 +33,23 @@ MOER_INLINE Floats strip_weights(const Strip<Element>& strip, int k) {
 }
 
 #if HWY_TARGET == HWY_SCALAR
-MOER_INLINE Ints load_words(const void* from) {
-  int32_t word = 0;
-  std::memcpy(&word, from, sizeof(word));
-  return hn::Set(kInts, word);
-}
-
-MOER_INLINE void store_words(Ints words, std::byte* to) {
-  std::memcpy(to, &words.raw, sizeof(Ints));
-}
-
 MOER_INLINE void transpose(Ints (&/*strip*/)[1]) {}
 #else
-// As bytes, since a pair of bf16 may lie at any even address, and the words may be floats.
-constexpr hn::Repartition<uint8_t, decltype(kInts)> kBytes;
-
-MOER_INLINE Ints load_words(const void* from) {
-  return hn::BitCast(kInts, hn::LoadU(kBytes, static_cast<const uint8_t*>(from)));
-}
-
-MOER_INLINE Ints load_words(const void* lower, const void* upper) {
-  const hn::Half<hn::Repartition<uint8_t, hn::ScalableTag<int32_t> > > half;
-  return hn::BitCast(kInts, hn::Combine(kBytes, hn::LoadU(half, static_cast<const uint8_t*>(upper)),
-                                        hn::LoadU(half, static_cast<const uint8_t*>(lower))));
-}
-
-MOER_INLINE void store_words(Ints words, std::byte* to) {
-  hn::Store(hn::BitCast(kBytes, words), kBytes, reinterpret_cast<uint8_t*>(to));
+// A vector of 16-byte blocks from kLanes / 4 places.
+template <class PlaceOf>
+MOER_INLINE Ints load_blocks(const PlaceOf& place_of) {
+  const auto block = [&](int index) MOER_LAMBDA {
+    return hn::LoadU(hn::Full128<uint8_t>(), reinterpret_cast<const uint8_t*>(place_of(index)));
+  };
+#if HWY_MAX_BYTES == 64
+  const hn::Full256<uint8_t> half;
+  return hn::BitCast(kInts, hn::Combine(kBytes, hn::Combine(half, block(3), block(2)),
+                                        hn::Combine(half, block(1), block(0))));
+#elif HWY_MAX_BYTES == 32
+  return hn::BitCast(kInts, hn::Combine(kBytes, block(1), block(0)));
+#else
+  return hn::BitCast(kInts, block(0));
+#endif
 }
 
 // The even or the odd 128-bit blocks of `a`, then those of `b`.
@@ -109,45 +100,59 @@ template <class Element, int kOutputs = kLanes>
 class WeightRows {
  public:
   // Outputs past the weight's end repeat its last one, and their sums are never used.
-  WeightRows(const Weight& weight, int64_t first_n) : depth_(weight.k) {
-    for (int i = 0; i < kOutputs; ++i) {
-      rows_[i] = row_of<Element>(weight, std::min(first_n + i, weight.n - 1));
+  WeightRows(const Weight& weight, int64_t first_n) : row_bytes_(bytes_of<Element>(weight.k)) {
+    const std::byte* row = weight.row(std::min(first_n, weight.n - 1));
+    if (first_n + kOutputs <= weight.n) {
+      MOER_UNROLL for (int i = 0; i < kOutputs; ++i) rows_[i] = row + i * weight.n_stride;
+    } else {
+      for (int i = 0; i < kOutputs; ++i) rows_[i] = weight.row(std::min(first_n + i, weight.n - 1));
     }
   }
 
   // The transposed strip at `k` of one vector of outputs. Past the rows' end it holds zeros.
   MOER_INLINE void load(int vector, int64_t k, Strip<Element>& strip) {
-    const Element* const* rows = rows_ + vector * kLanes;
-    if (HWY_UNLIKELY(depth_ - k < kStripDepth<Element>)) {
-      rows = copy_tail(rows, k);
-      k = 0;
+    const std::byte* const* rows = rows_ + vector * kLanes;
+    int64_t at = bytes_of<Element>(k);
+    if (HWY_UNLIKELY(row_bytes_ - at < kStripBytes)) {
+      rows = copy_tail(rows, at);
+      at = 0;
     }
     MOER_UNROLL for (int lane = 0; lane < kStripWords<Element>; ++lane) {
       if constexpr (std::is_same_v<Element, F16>) {
-        strip[lane] = hn::BitCast(kInts, load_floats(rows[lane] + k));
+        strip[lane] =
+            hn::BitCast(kInts, load_floats(reinterpret_cast<const F16*>(rows[lane] + at)));
       } else if constexpr (kStripWords<Element> < kLanes) {
-        strip[lane] = load_words(rows[lane] + k, rows[lane + kLanes / 2] + k);
+#if HWY_TARGET != HWY_SCALAR
+        strip[lane] = load_blocks([&](int block) { return rows[lane + 4 * block] + at; });
+#endif
       } else {
-        strip[lane] = load_words(rows[lane] + k);
+        strip[lane] = load_words(rows[lane] + at);
       }
     }
     transpose(strip);
   }
 
  private:
-  HWY_NOINLINE const Element* const* copy_tail(const Element* const* rows, int64_t k) {
-    std::memset(tail_, 0, sizeof(tail_));
+  static constexpr int64_t kStripBytes = bytes_of<Element>(kStripDepth<Element>);
+
+  HWY_NOINLINE const std::byte* const* copy_tail(const std::byte* const* rows, int64_t at) {
+    const int64_t count = std::max<int64_t>(row_bytes_ - at, 0);
     for (int lane = 0; lane < kLanes; ++lane) {
-      if (k < depth_) std::copy(rows[lane] + k, rows[lane] + depth_, tail_[lane]);
+#if HWY_TARGET == HWY_AVX3
+      store_words({_mm512_maskz_loadu_epi8((1ULL << count) - 1, rows[lane] + at)}, tail_[lane]);
+#else
+      std::memset(tail_[lane], 0, sizeof(Ints));
+      if (count > 0) std::memcpy(tail_[lane], rows[lane] + at, count);
+#endif
       tail_rows_[lane] = tail_[lane];
     }
     return tail_rows_;
   }
 
-  int64_t depth_;
-  const Element* rows_[kOutputs];
-  const Element* tail_rows_[kLanes];
-  Element tail_[kLanes][kStripDepth<Element>];
+  alignas(sizeof(Ints)) std::byte tail_[kLanes][sizeof(Ints)];
+  int64_t row_bytes_;
+  const std::byte* rows_[kOutputs];
+  const std::byte* tail_rows_[kLanes];
 };
 
 // For a loop that reads kOutputs rows side by side from input `first` to `end`, and then the next
@@ -170,30 +175,31 @@ MOER_INLINE void prefetch_rows(const Weight& weight, int64_t n, int64_t k, int64
   __builtin_prefetch(row_of<Element>(weight, later) + k, 0, 2);
 }
 
-// What a transposed panel holds.
-template <class Element>
-using Transposed = std::conditional_t<std::is_same_v<Element, Bf16>, Bf16, float>;
-
-// Writes `depth` inputs of `vectors` vectors of outputs into a panel that is `width` outputs wide.
-template <class Element>
+// Writes `depth` inputs of `vectors` vectors of outputs into a panel of `B` that is `width` outputs
+// wide. It prefetches meanwhile.
+template <class Element, class B>
 HWY_NOINLINE void transpose_panel(const Weight& weight, int64_t n, int64_t vectors, int64_t k,
-                                  int64_t depth, std::byte* panel, int64_t width) {
+                                  int64_t depth, std::byte* panel, int64_t width,
+                                  Prefetcher& ahead) {
+  Prefetcher local = ahead;  // it stays in registers
   for (int64_t vector = 0; vector < vectors; ++vector) {
     WeightRows<Element> rows(weight, n + vector * kLanes);
     std::byte* to = panel + vector * sizeof(Ints);
     for (int64_t done = 0; done < depth; done += kStripDepth<Element>) {
       // A caller that goes a chunk at a time has prefetched it.
-      if (depth > kChunk) {
-        prefetch_rows<Element, kLanes>(weight, n + vector * kLanes, k + done, k, k + depth);
+      if (std::is_same_v<B, Bf16> && depth > kChunk) {
+        prefetch_rows<Bf16, kLanes>(weight, n + vector * kLanes, k + done, k, k + depth);
       }
       Strip<Element> strip;
       rows.load(0, k + done, strip);
       MOER_UNROLL for (const Ints& word : strip) {
-        store_words(word, to);
+        store_words(std::is_same_v<B, SwappedBf16> ? swap_halves(word) : word, to);
         to += width * sizeof(int32_t);
       }
+      local.advance(kPackingCost<Element> * kLanes * kStripDepth<Element>);
     }
   }
+  ahead = local;
 }
 
 }  // namespace moe_router::gemm::MOER_ISA

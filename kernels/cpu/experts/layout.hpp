@@ -1,0 +1,49 @@
+// How a call is cut up, and where its parts lie in the workspace.
+//
+//   pass    up to kPassTokens tokens, whose slots are sorted by expert into rows
+//   wave    up to kWaveRows neighbouring rows. Its intermediate results stay in cache
+//   group   up to kGroupRows of a wave's rows, all of one expert
+//   job     some outputs of one projection, or of gate and up together, for one group
+#pragma once
+
+#include <cstddef>
+
+#include "moe_router/kit/experts_batch.hpp"
+
+namespace moe_router::cpu_experts {
+
+// Each pass reads the weights again, and the workspace holds one pass's totals.
+constexpr int64_t kPassTokens = 4096;
+constexpr int64_t kWaveRows = 2048;
+// A chunk of A and a job's C stay in L2.
+constexpr int64_t kGroupRows = 256;
+constexpr int64_t kJobOutputs = 256;
+// Room beside a power of two, so that rows don't meet in one set of the cache.
+constexpr int64_t kSumsStride = 2 * kJobOutputs + 16;
+
+struct Group {
+  int32_t expert;
+  int32_t first_row;  // in the wave
+  int32_t rows;
+  int32_t job_outputs;  // of the present projection
+  int64_t end_job;      // the jobs of this group and the earlier ones
+};
+
+// Byte offsets. No size falls as tokens grow.
+struct Layout {
+  explicit Layout(const kit::ExpertsBatch& batch);
+
+  int64_t pass_tokens, wave_rows, group_rows;
+  moer_dtype activation_dtype;
+  int64_t activation_stride, hidden_stride;  // in elements
+
+  int64_t plan_workspace, plan_workspace_size;
+  int64_t offsets, sorted_slots;                 // of a pass
+  int64_t totals;                                // f32 [token][H]
+  int64_t groups, row_tokens, row_weights;       // of a wave
+  int64_t activations, expert_outputs;           // [row][I], and f32 [row][H]
+  int64_t workers, worker_size, worker_scratch;  // each has its sums, then the GEMM's scratch
+  int64_t size = 0;
+};
+
+}  // namespace moe_router::cpu_experts

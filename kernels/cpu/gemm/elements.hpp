@@ -1,0 +1,93 @@
+// The element types of weights and panels. A panel holds one 32-bit word in each vector lane.
+#pragma once
+
+#include "cpu/gemm/gemm.hpp"
+#include "cpu/lanes.hpp"
+
+#define MOER_UNROLL _Pragma("GCC unroll 16")
+#define MOER_NO_UNROLL _Pragma("GCC unroll 1")
+
+HWY_BEFORE_NAMESPACE();
+namespace moe_router::gemm::MOER_ISA {
+
+using namespace simd::MOER_ISA;
+
+// bf16 with the two inputs of each word traded. vdpbf16ps adds a word's upper half first, so it
+// then sums in the order of K.
+struct SwappedBf16 {
+  uint16_t bits;
+};
+struct Fp8 {};
+struct Fp4 {};
+struct Int4 {};
+
+template <class Element>
+constexpr int kBits = 8 * sizeof(Element);
+template <>
+inline constexpr int kBits<Fp4> = 4;
+template <>
+inline constexpr int kBits<Int4> = 4;
+
+template <class Element>
+constexpr bool kIsQuantized = kBits<Element> < 16;
+
+// Inputs in a word. f16 is widened to f32 before it is transposed.
+template <class Element>
+constexpr int kPerWord = std::is_same_v<Element, F16> ? 1 : 32 / kBits<Element>;
+
+template <class Element>
+constexpr int64_t bytes_of(int64_t inputs) {
+  return kBits<Element> < 8 ? inputs >> 1 : inputs * (kBits<Element> / 8);
+}
+
+// As with_element, for the type of any weight.
+template <class Body>
+MOER_INLINE void with_weight_element(moer_dtype dtype, const Body& body) {
+  if (dtype == MOER_F8_E4M3) return body(static_cast<const Fp8*>(nullptr));
+  if (dtype == MOER_FP4X2) return body(static_cast<const Fp4*>(nullptr));
+  if (dtype == MOER_INT4X2) return body(static_cast<const Int4*>(nullptr));
+  with_element(dtype, body);
+}
+
+#if HWY_TARGET == HWY_SCALAR
+MOER_INLINE Ints load_words(const void* from) {
+  int32_t word = 0;
+  std::memcpy(&word, from, sizeof(word));
+  return hn::Set(kInts, word);
+}
+
+MOER_INLINE void store_words(Ints words, std::byte* to) {
+  std::memcpy(to, &words.raw, sizeof(Ints));
+}
+#else
+// As bytes, since a word may lie at any address, and may be a float.
+constexpr hn::Repartition<uint8_t, decltype(kInts)> kBytes;
+using Bytes = hn::Vec<hn::ScalableTag<uint8_t> >;
+
+MOER_INLINE Ints load_words(const void* from) {
+  return hn::BitCast(kInts, hn::LoadU(kBytes, static_cast<const uint8_t*>(from)));
+}
+
+MOER_INLINE void store_words(Ints words, std::byte* to) {
+  hn::Store(hn::BitCast(kBytes, words), kBytes, reinterpret_cast<uint8_t*>(to));
+}
+#endif
+
+MOER_INLINE Ints shift_right(Ints words, int bits) {
+  const hn::RebindToUnsigned<decltype(kInts)> logical;
+  return hn::BitCast(kInts, hn::ShiftRightSame(hn::BitCast(logical, words), bits));
+}
+
+MOER_INLINE Ints swap_halves(Ints words) {
+  const hn::RebindToUnsigned<decltype(kInts)> logical;
+  return hn::BitCast(kInts, hn::RotateRight<16>(hn::BitCast(logical, words)));
+}
+
+// The first or the second of the two bf16 numbers in each lane.
+MOER_INLINE Floats widen_half(Ints pairs, int second) {
+  return hn::BitCast(kFloats,
+                     second ? hn::And(pairs, hn::Set(kInts, -0x10000)) : hn::ShiftLeft<16>(pairs));
+}
+
+}  // namespace moe_router::gemm::MOER_ISA
+HWY_AFTER_NAMESPACE();
