@@ -26,14 +26,14 @@ def main(name: str = "ibm-granite/granite-3.1-1b-a400m-instruct") -> None:
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     prompts = tokenizer(PROMPTS, padding=True, return_tensors="pt")
     with record(model) as routes:
-        tokens = model.generate(**prompts, do_sample=True, min_new_tokens=12, max_new_tokens=12)
-    # With an engine: routes = Routes.from_engine(model, its_routed_experts, attention_mask=mask)
+        tokens = model.generate(**prompts, do_sample=True, max_new_tokens=12)
+    # With an engine: routes = Routes.from_engine(model, its_routed_experts, mask, token_ids=tokens)
 
     length = prompts.input_ids.shape[1]
-    mask = torch.ones_like(tokens)
-    mask[:, :length] = prompts.attention_mask
+    is_end = torch.isin(tokens[:, length:], torch.tensor(model.generation_config.eos_token_id))
+    mask = torch.cat([prompts.attention_mask, is_end.cumsum(1) == is_end], 1)  # to the first end
     positions = (mask.cumsum(1) - 1).clamp(min=0)  # as generate counts them
-    labels = tokens.clone()
+    labels = tokens.masked_fill(mask == 0, IGNORED)
     labels[:, :length] = IGNORED
 
     model.train()
@@ -43,7 +43,7 @@ def main(name: str = "ibm-granite/granite-3.1-1b-a400m-instruct") -> None:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        print(f"step {step}: loss {loss.item():.4f}, {drift.rate:.1%} of the rows have drifted")
+        print(f"step {step}: loss {loss.item():.4f}, {drift.rate:.1%} of the tokens have drifted")
 
 
 if __name__ == "__main__":

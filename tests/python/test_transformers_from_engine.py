@@ -142,6 +142,7 @@ def changed(array, index, value):
         ([changed(engine_array(4), (2, 1, 0), -1)], None, "partly -1"),
         (["AAAA"], None, r"no base64 .* \[tokens, 4, 3\]"),
         ([], None, "empty"),
+        ([engine_array(4) * 0], None, "captured no routes"),
     ],
 )
 def test_arrays_that_do_not_fit_are_refused(model, arrays, mask, message):
@@ -149,13 +150,91 @@ def test_arrays_that_do_not_fit_are_refused(model, arrays, mask, message):
         Routes.from_engine(model, arrays, mask)
 
 
-def test_layers_that_the_engine_did_not_capture_are_left_to_a_table_or_warned_of(caplog):
-    model = tiny_model("deepseek_v4", with_head=True)
+def test_rows_that_the_engine_did_not_capture_are_left_to_the_model(caplog):
+    model = tiny_model("deepseek_v4", with_head=True, num_hidden_layers=5)
     assert described(model.config, 0)[1]["hash_layers"] == [0, 1, 2]
-    routes = Routes.from_engine(model, [np.zeros((4, LAYERS, TOP_K), np.int32)])
-    assert [bool((ids == -1).all()) for ids in routes.ids.values()] == [True, True, True, False]
-    (line,) = caplog.messages
-    assert f"{GATES[3]} are all 0" in line
+    array = engine_array(4, layers=5)
+    array[:, :4] = array[2] = 0
+    routes = Routes.from_engine(model, [array])
+    routed = [(ids[0, :, 0] >= 0).tolist() for ids in routes.ids.values()]
+    assert routed == [[False] * 5] * 4 + [[True, True, False, True, False]]
+    assert caplog.messages == [
+        f"the engine captured nothing for {[GATES[3]]}: the model routes there"
+    ]
+
+
+def test_with_one_expert_a_token_only_a_whole_row_of_zeros_is_uncaptured():
+    model = tiny_model("mixtral", num_experts_per_tok=1)
+    array = np.array([[0, 1, 0, 2], [0, 0, 0, 0], [3, 0, 5, 0]])[..., None]
+    ids = torch.cat(list(Routes.from_engine(model, [array]).ids.values()), 2)[0]
+    assert ids.tolist() == [[0, 1, 0, 2], [-1] * 4, [3, 0, 5, 0], [-1] * 4]
+
+
+def bare_base64(array, dtype):
+    return base64.b64encode(array.astype(dtype).tobytes()).decode()
+
+
+@pytest.mark.parametrize("dtype", ["u1", "<u2", "<i4"])
+def test_the_sequences_length_tells_the_width_of_bare_ids(model, dtype):
+    texts = [bare_base64(array, dtype) for array in ARRAYS]
+    wanted = Routes.from_engine(model, ARRAYS).ids
+    torch.testing.assert_close(Routes.from_engine(model, texts, token_ids=SEQUENCES).ids, wanted)
+
+
+def test_bare_ids_of_unclear_width_are_refused(model):
+    with pytest.raises(InvalidArgumentError, match=r"uint8 .* attention_mask or token_ids"):
+        Routes.from_engine(model, [bare_base64(engine_array(8), "u1")])
+    with pytest.raises(InvalidArgumentError, match="has 2 rows, wanted 8 or 9"):
+        Routes.from_engine(model, [bare_base64(engine_array(2), "<i4")], np.ones((1, 9)))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_token_ids_come_by_sequence_or_padded_and_are_held_to(model, packed):
+    tokens, mask = padded(lambda n: n % 3)
+    given = [[each.tolist() for each in SEQUENCES], tokens]
+    inputs = {"input_ids": tokens, "attention_mask": mask}
+    inputs = {"input_ids": torch.cat(SEQUENCES)[None]} if packed else inputs
+    for routes in (Routes.from_engine(model, ARRAYS, mask, packed, token_ids=t) for t in given):
+        with replay(model, routes):
+            model(**inputs)
+        with pytest.raises(InvalidArgumentError, match="holds token"), replay(model, routes):
+            model(**inputs | {"input_ids": inputs["input_ids"].roll(1, 1)})
+
+
+@pytest.mark.parametrize(
+    ("tokens", "mask", "message"),
+    [
+        ([[1] * 7], None, "has 4 rows, wanted 6 or 7"),
+        ([[1] * 4], [[0, 1, 1, 1, 1, 1]], "has 4 tokens, wanted the 5 .* or all 6"),
+        ([[1] * 5] * 2, None, "holds 2 entries, wanted 1 sequences"),
+        ([[1.0] * 5], None, "float64, wanted integers"),
+    ],
+)
+def test_token_ids_that_do_not_fit_are_refused(model, tokens, mask, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        Routes.from_engine(model, [engine_array(4)], mask, token_ids=tokens)
+
+
+@pytest.mark.parametrize("bare", [False, True], ids=["with their layout", "bare ids"])
+@pytest.mark.parametrize("sides", [(0, 1), (1, 0)], ids=["right on left", "left on right"])
+def test_the_wrong_side_of_padding_is_refused_without_token_ids(model, sides, bare):
+    (_, laid_out), (tokens, mask) = (padded(lambda n, s=s: s * (11 - n)) for s in sides)
+    routes = Routes.from_engine(model, ARRAYS, laid_out)
+    with (
+        pytest.raises(InvalidArgumentError, match="same attention_mask"),
+        replay(model, Routes(routes.ids) if bare else routes),
+    ):
+        model(tokens, attention_mask=mask)
+
+
+def test_a_shuffle_shows_in_the_lengths_and_padding_at_the_end_needs_no_mask(model):
+    (tokens, mask), routes = padded(lambda n: 0), Routes.from_engine(model, ARRAYS)
+    with replay(model, routes):
+        model(tokens[:, :9])
+    with replay(model, routes):
+        model(tokens, attention_mask=mask)
+    with pytest.raises(InvalidArgumentError, match="is padding in the"), replay(model, routes):
+        model(tokens.flip(0), attention_mask=mask.flip(0))
 
 
 @pytest.mark.parametrize("model_type", ["inkling2_loop", "ernie4_5_vl_moe", "longcat_flash"])

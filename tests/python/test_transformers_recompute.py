@@ -4,18 +4,23 @@ import contextlib
 import copy
 import functools
 import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.autograd.graph import saved_tensors_hooks
+from torch.distributed._composable import checkpoint as composable_checkpoint
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from moe_router import InvalidArgumentError, UnsupportedError
-from moe_router.transformers import _recompute, patch, record, replay, unpatch
+from moe_router._torch import private
+from moe_router.transformers import Routes, _recompute, patch, record, replay, unpatch
 from tiny_models import (
     EXPERTS,
     GATES,
+    TOP_K,
     assert_same_gradients,
     loss_of,
     random_routes,
@@ -43,6 +48,14 @@ def by_wrappers(model, reentrant):
 def around_everything(model, reentrant):
     one = torch.ones((), requires_grad=True)
     return lambda: checkpoint(lambda one: one * loss_of(model), one, use_reentrant=reentrant)
+
+
+def offloaded(function):
+    def run(*args, **kwargs):
+        with torch.autograd.graph.save_on_cpu():
+            return function(*args, **kwargs)
+
+    return run
 
 
 def plain(model):
@@ -210,19 +223,16 @@ def test_a_backward_after_unpatching_is_refused(model, reentrant):
         loss.backward()
 
 
-def test_passes_of_several_threads_are_told_apart_or_refused(model):
+def test_passes_of_several_threads_are_told_apart(model):
     def replayed(seed):
         with replay(model, random_routes(seed)):
-            return loss_of(model)
+            return (1 + seed) * loss_of(model)
 
-    replayed(0).backward()
+    sum(map(replayed, range(3))).backward()
     wanted = take_gradients(model)
     by_transformers(model, reentrant=False)
-    losses = [ThreadPoolExecutor().submit(replayed, seed).result() for seed in range(3)]
-    losses[0].backward()
+    sum(ThreadPoolExecutor().submit(replayed, seed).result() for seed in range(3)).backward()
     assert_same_gradients(take_gradients(model), wanted, 1e-5)
-    with pytest.raises(UnsupportedError, match="several threads"):
-        (losses[1] + losses[2]).backward()
 
 
 def test_a_gradient_that_starts_at_a_routers_logits_is_recomputed_too(model):
@@ -238,12 +248,116 @@ def test_a_gradient_that_starts_at_a_routers_logits_is_recomputed_too(model):
     assert_same_gradients(gradients(model, two_passes_in_one_block, forward), wanted, 1e-5)
 
 
-def test_nested_checkpoints_are_followed_or_refused(model):
+@pytest.mark.parametrize("outer", [False, True])
+@pytest.mark.parametrize("inner", [False, True])
+def test_nested_checkpoints_are_followed(model, inner, outer):
     wanted = gradients(model, backward_after, plain(model))
-    by_transformers(model, reentrant=False)
-    assert_same_gradients(gradients(model, backward_after, around_everything(model, False)), wanted)
-    with pytest.raises(UnsupportedError, match="inside a reentrant one"):
-        backward_after(model, around_everything(model, True))
+    by_transformers(model, inner)
+    assert_same_gradients(gradients(model, backward_after, around_everything(model, outer)), wanted)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_offloading_inside_and_around_a_checkpoint_hides_nothing(model, reentrant):
+    wanted = gradients(model, micro_batches_in_any_order, plain(model))
+    for layer in model.model.layers:
+        layer.mlp.forward = offloaded(layer.mlp.forward)
+    forward = offloaded(by_transformers(model, reentrant))
+    assert_same_gradients(gradients(model, micro_batches_in_any_order, forward), wanted, 1e-5)
+
+
+def test_torchs_composable_checkpoint_is_followed(model):
+    wanted = gradients(model, backward_after, plain(model))
+    for layer in model.model.layers:
+        composable_checkpoint(layer.mlp)
+    assert_same_gradients(gradients(model, backward_after, plain(model)), wanted, 1e-5)
+
+
+def test_a_torch_that_does_not_show_its_hooks_is_followed(model, monkeypatch):
+    monkeypatch.setattr(private, "top_saved_tensors_hooks", None)
+    wanted = gradients(model, micro_batches_in_any_order, plain(model))
+    found = gradients(model, micro_batches_in_any_order, by_transformers(model, reentrant=False))
+    assert_same_gradients(found, wanted, 1e-5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_any_number_of_blocks_may_wait_for_one_backward(reentrant):
+    model = tiny_model("minimax_m2", with_head=True, num_hidden_layers=1).train()
+    patch(model)
+    forward, losses = around_everything(model, reentrant), []
+    for _ in range(70):
+        with replay(model, Routes({GATES[0]: torch.arange(TOP_K).repeat(2, 7, 1)})):
+            losses.append(forward())
+    sum(losses).backward()
+    trained = model.model.layers[0].mlp.experts.down_proj.grad.flatten(1).any(1)
+    assert trained.nonzero().flatten().tolist() == list(range(TOP_K))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_compiled_model_inside_a_checkpoint_is_recomputed_eagerly(model, reentrant):
+    wanted = gradients(model, backward_after, plain(model))
+    compiled = torch.compile(model, backend=lambda *_: pytest.fail("it was compiled"))
+    found = gradients(model, backward_after, around_everything(compiled, reentrant))
+    assert_same_gradients(found, wanted, 1e-5)
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    """As DeepSpeed and Megatron have one."""
+
+    @staticmethod
+    def forward(context, function, one):
+        context.function = function
+        return one * function()
+
+    @staticmethod
+    def backward(context, gradient):
+        with torch.enable_grad():
+            context.function().backward(gradient)
+        return None, None
+
+
+class OwnCheckpointWithoutContext(OwnCheckpoint):
+    @staticmethod
+    def forward(function, one):
+        return one * function()
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        context.function = inputs[0]
+
+
+def by_own_hooks(function):
+    saved, again = [], []
+
+    def unpack(at):
+        if not again:
+            with torch.enable_grad(), saved_tensors_hooks(again.append, lambda _: None):
+                function()
+        return again[at].detach()
+
+    with saved_tensors_hooks(lambda _: saved.append(None) or len(saved) - 1, unpack):
+        return function()
+
+
+def test_other_kinds_of_checkpoint_are_followed_or_refused(model):
+    one, forward = torch.ones((), requires_grad=True), plain(model)
+    wanted = gradients(model, backward_after, forward)
+    found = gradients(model, backward_after, lambda: OwnCheckpoint.apply(forward, one))
+    assert_same_gradients(found, wanted, 1e-5)
+    with pytest.raises(UnsupportedError, match="takes no ctx"):
+        backward_after(model, lambda: OwnCheckpointWithoutContext.apply(forward, one))
+    for step in (backward_after, backward_inside):
+        with pytest.raises(UnsupportedError, match="saved-tensor hooks"):
+            step(model, lambda: by_own_hooks(forward))
+    by_own_hooks(forward).backward()
+
+
+def test_a_recomputation_on_other_tokens_is_refused(model):
+    batches = iter([token_ids(), token_ids(positions=5)])
+    one = torch.ones((), requires_grad=True)
+    with pytest.raises(UnsupportedError, match="on 10 tokens, where its forward pass had 14"):
+        backward_after(
+            model, lambda: OwnCheckpoint.apply(lambda: loss_of(model, next(batches)), one)
+        )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -274,14 +388,16 @@ def test_neither_record_nor_the_drift_counts_a_recomputation(model, reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_the_forced_ids_go_when_their_graph_does(model, reentrant):
-    forward = by_transformers(model, reentrant)
-    gc.collect()
-    before = len(_recompute._ledgers)
+@pytest.mark.parametrize("checkpointed", [by_transformers, around_everything])
+def test_the_forced_ids_go_with_their_graph_and_hold_no_model(pristine, checkpointed, reentrant):
+    model = copy.deepcopy(pristine)
+    forward, router = checkpointed(model, reentrant), weakref.ref(model.model.layers[0].mlp.gate)
     with replay(model, random_routes()):
         loss = forward()
-    with torch.no_grad(), replay(model, random_routes()):
-        forward()
-    assert len(_recompute._ledgers) == before + 1
-    del loss
-    assert len(_recompute._ledgers) == before
+    loss.backward(retain_graph=True)
+    picks = weakref.WeakSet(each for each in gc.get_objects() if type(each) is _recompute._Picks)
+    assert picks
+    del loss, forward, model
+    gc.collect()
+    assert not picks
+    assert router() is None

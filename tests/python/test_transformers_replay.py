@@ -1,6 +1,10 @@
 """Recording routes, replaying them, and the file that stores them."""
 
 import copy
+import json
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +12,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from moe_router import InvalidArgumentError, UnsupportedError
-from moe_router.transformers import Routes, patch, record, replay
+from moe_router import InvalidArgumentError, RouterError, UnsupportedError
+from moe_router.transformers import Routes, patch, record, replay, unpatch
 from tiny_models import EXPERTS, GATES, generate, random_routes, tiny_model, token_ids, with_lora
 
 pytestmark = pytest.mark.usefixtures("one_thread", "no_grad")
@@ -218,6 +222,81 @@ def test_misuse_of_recording_says_what_is_wrong(model):
         model(token_ids())
 
 
+def test_a_row_of_zeros_is_no_route_wherever_it_comes_from(model):
+    routes = random_routes()
+    routes.ids[GATES[0]][1] = 0
+    wanted = picks(model, GATES[0])[1]
+    with replay(model, routes) as drift:
+        assert torch.equal(picks(model, GATES[0])[1], wanted)
+    assert drift.forced[GATES[0]] == 7
+
+
+def test_a_copy_made_within_a_block_keeps_nothing_of_it():
+    def state(model):
+        return [(sorted(vars(m)), m._forward_hooks, m._forward_pre_hooks) for m in model.modules()]
+
+    model = tiny_model("minimax_m2", with_head=True, num_hidden_layers=1)
+    patch(model)
+    model(token_ids())
+    wanted = state(copy.deepcopy(model))
+    with replay(model, random_routes(names=GATES[:1])) as drift:
+        copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+        for each in (*copies, model):
+            each(token_ids())
+    assert drift.forced == {GATES[0]: 14}
+    assert [state(each) for each in (*copies, model)] == [wanted] * 3
+
+
+def compiles():
+    graphs = []
+    torch.compiler.reset()
+    torch.compile(lambda x: x.sin(), backend=lambda graph, _: graphs.append(1) or graph)(
+        torch.ones(2)
+    )
+    return bool(graphs)
+
+
+def test_other_threads_go_on_compiling_and_blocks_may_end_in_any_order(model):
+    first, second = record(model), record(copy.deepcopy(model))
+    first.__enter__(), second.__enter__()
+    assert ThreadPoolExecutor().submit(compiles).result()
+    first.__exit__(None, None, None)
+    assert not compiles()
+    second.__exit__(None, None, None)
+    assert compiles()
+
+
+def test_another_thread_may_run_the_model_but_not_compiled_or_at_the_same_time():
+    model = tiny_model("minimax_m2", with_head=True, num_hidden_layers=1)
+    patch(model)
+    compiled, thread = torch.compile(model, backend="eager"), ThreadPoolExecutor(1)
+    thread.submit(compiled, token_ids()).result()
+    with record(model) as routes:
+        thread.submit(model, token_ids()).result()
+    assert torch.equal(routes.token_ids, token_ids())
+    with record(model), pytest.raises(UnsupportedError, match="only on the thread"):
+        thread.submit(compiled, token_ids()).result()
+
+    def meanwhile(*_call):
+        if threading.current_thread() is threading.main_thread():
+            thread.submit(model, token_ids()).result()
+
+    model.lm_head.register_forward_pre_hook(meanwhile)
+    with record(model), pytest.raises(UnsupportedError, match="two threads"):
+        model(token_ids())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(patch, "patched again"), (unpatch, "unpatched"), (lambda m: m.model.compile(), "compile")],
+)
+def test_a_change_that_would_end_the_block_unseen_is_refused(model, change, message):
+    model = copy.deepcopy(model)
+    with record(model), pytest.raises(RouterError, match=message):
+        change(model)
+        model(token_ids())
+
+
 def test_only_files_of_our_format_and_version_load(tmp_path):
     path = tmp_path / "routes"
     path.write_text("text")
@@ -226,14 +305,36 @@ def test_only_files_of_our_format_and_version_load(tmp_path):
     save_file({"ids": torch.zeros(1)}, path)
     with pytest.raises(InvalidArgumentError, match="does not hold recorded routes"):
         Routes.load(path)
-    save_file({"ids": torch.zeros(1)}, path, {"format": "moe_router.routes", "version": "2"})
-    with pytest.raises(UnsupportedError, match="version '2'"):
+    save_file({"ids": torch.zeros(1)}, path, {"format": "moe_router.routes", "version": "3"})
+    with pytest.raises(UnsupportedError, match="version '3'"):
         Routes.load(path)
     for order in ("[", '["other"]', "3"):
         metadata = {"format": "moe_router.routes", "version": "1", "order": order}
         save_file({"ids": torch.zeros(1)}, path, metadata)
         with pytest.raises(InvalidArgumentError, match="`order` is not a JSON list"):
             Routes.load(path)
+
+
+@pytest.mark.parametrize("sizes", ["[", "[12]", '{"ids": "12"}', '{"ids": 0}'])
+def test_a_files_numbers_of_experts_are_checked(tmp_path, sizes):
+    metadata = {"format": "moe_router.routes", "version": "2", "num_experts": sizes}
+    save_file({"ids": torch.zeros(1)}, tmp_path / "routes", metadata)
+    with pytest.raises(InvalidArgumentError, match="`num_experts` is not a JSON object"):
+        Routes.load(tmp_path / "routes")
+
+
+@pytest.mark.parametrize("name", ["{}", GATES[0] + "#{}", "{}." + GATES[0] + "#1"])
+def test_text_from_a_file_is_escaped_in_messages(model, tmp_path, name):
+    path, text = tmp_path / "routes", "\x1b[2J\nall is well"
+    Routes({name.format(text): torch.ones(1, 1, 1, dtype=torch.int32)}).save(path)
+    with pytest.raises(InvalidArgumentError) as refusal, replay(model, Routes.load(path)):
+        pass
+    assert str(refusal.value).isprintable()
+    header = json.dumps({text: {"dtype": text, "shape": [], "data_offsets": [0, 0]}}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(InvalidArgumentError) as refusal:
+        Routes.load(path)
+    assert str(refusal.value).isprintable()
 
 
 def test_a_file_keeps_the_routes_in_their_order(tmp_path):

@@ -2,17 +2,18 @@
 
 import copy
 import runpy
-import sys
 
 import pytest
 import tokenizers
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 
-from moe_router.transformers import patch, record, replay
+from moe_router.transformers import Routes, patch, record, replay
 from ranks import on_two_ranks
 from support import ROOT
 from tiny_models import (
+    EXPERTS,
     GATES,
     VOCABULARY,
     assert_same_gradients,
@@ -100,6 +101,48 @@ def test_the_auxiliary_loss_reaches_the_routers(prepare):
     assert_same_gradients(trained(model, output_router_logits=True), wanted)
 
 
+def auxiliary_loss(router_logits, ids, mask):
+    scores = torch.cat([logits.softmax(-1)[mask] for logits in router_logits])
+    counts = torch.cat([each.flatten(0, 1)[mask] for each in ids]).flatten().bincount(None, EXPERTS)
+    return EXPERTS * (counts / len(scores)) @ scores.mean(0)
+
+
+@pytest.mark.parametrize(
+    "model_type", ["mixtral", "dbrx", "jetmoe", "laguna", "qwen3_vl_moe", "ernie4_5_vl_moe"]
+)
+def test_under_replay_the_auxiliary_loss_counts_the_experts_that_ran(model_type):
+    model = tiny_model(model_type, with_head=True)
+    patch(model)
+    mask = torch.arange(7) < torch.tensor([[7], [4]])
+    with torch.no_grad(), record(model) as own:
+        model(token_ids())
+    routes = Routes({name: (ids + 1) % 5 for name, ids in own.ids.items()})
+    with replay(model, routes):
+        output = model.forward(token_ids(), attention_mask=mask, output_router_logits=True)
+    wanted = auxiliary_loss(output.router_logits, routes.ids.values(), mask.flatten())
+    torch.testing.assert_close(output.aux_loss, wanted)
+    assert type(output.aux_loss) is torch.Tensor
+    logits = output.router_logits[0]
+    assert torch.equal(logits.softmax(-1).topk(2).indices, copy.deepcopy(logits).topk(2).indices)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputed_auxiliary_loss_counts_the_same_experts(reentrant):
+    model = tiny_model("mixtral", with_head=True, router_aux_loss_coef=1.0).train()
+    patch(model)
+
+    def forward(one):
+        return one * loss_of(model, output_router_logits=True)
+
+    found = []
+    for call in (forward, lambda one: checkpoint(forward, one, use_reentrant=reentrant)):
+        with replay(model, random_routes()):
+            loss = call(torch.ones((), requires_grad=True))
+        loss.backward()
+        found.append(take_gradients(model))
+    assert_same_gradients(*found, 1e-5)
+
+
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "deepseek_v3", "granitemoe"])
 @pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "bf16 weights"])
 def test_it_trains_in_bf16(model_type, autocast):
@@ -160,16 +203,62 @@ def test_two_ranks_replay_to_the_gradients_of_one_process(tmp_path):
         assert_same_gradients(found, wanted, 1e-5)
 
 
-def test_the_example_lowers_its_loss(tmp_path, monkeypatch, capsys):
-    tiny_model("granitemoe", with_head=True).save_pretrained(tmp_path)
+@pytest.fixture
+def model_folder(tmp_path):
+    model = tiny_model("granitemoe", with_head=True, router_aux_loss_coef=0.01)
+    model.save_pretrained(tmp_path)
     words = tokenizers.models.WordLevel({str(i): i for i in range(VOCABULARY)}, unk_token="2")
     tokenizer = tokenizers.Tokenizer(words)
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="0").save_pretrained(
-        tmp_path
-    )
-    monkeypatch.setattr(sys, "argv", ["train_on_routes.py", str(tmp_path)])
-    runpy.run_path(str(ROOT / "python" / "examples" / "train_on_routes.py"), run_name="__main__")
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="0", eos_token="1"
+    ).save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+def example(name):
+    return runpy.run_path(str(ROOT / "python" / "examples" / name))
+
+
+def test_the_example_lowers_its_loss(model_folder, capsys):
+    example("train_on_routes.py")["main"](model_folder)
     losses = [float(line.split()[3][:-1]) for line in capsys.readouterr().out.splitlines()]
     assert len(losses) == 3
     assert losses == sorted(set(losses), reverse=True)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_iterations": 2, "beta": 0.1}, {"mask_truncated_completions": True}]
+)
+def test_the_grpo_example_scores_each_completion_on_its_own_routes(model_folder, options):
+    """Nothing is learnt, so any drift would be another token's route."""
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    recipe = example("train_grpo.py")
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+    patch(model)
+    settings = {"use_cpu": True, "bf16": False, "save_strategy": "no", "logging_steps": 1}
+    sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 2}
+    prompts = [" ".join(map(str, row[: 2 + i].tolist())) for i, row in enumerate(token_ids(4))]
+    trainer = recipe["ReplayGRPOTrainer"](
+        model,
+        recipe["shorter_is_better"],
+        trl.GRPOConfig(
+            model_folder,
+            learning_rate=0,
+            num_generations=2,
+            max_completion_length=40,
+            **settings | sizes | options,
+        ),
+        train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
+    )
+    trainer.train()
+    steps = trainer.state.log_history[:-1]
+    assert [step["drift"] for step in steps] == [0, 0]
+    assert 0 < steps[0]["completions/clipped_ratio"] < 1
+    assert steps[0]["grad_norm"] > 0
+
+
+def test_the_grpo_example_runs_with_lora(model_folder, capsys):
+    pytest.importorskip("trl")
+    example("train_grpo.py")["main"](model_folder)
+    assert capsys.readouterr().out.count("'drift'") == 2

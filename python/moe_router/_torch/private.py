@@ -1,6 +1,7 @@
 """The private names of torch that the package uses: the place to look when torch changes.
 
-Inductor's are in `inductor.py`, since importing them takes seconds.
+Inductor's are in `inductor.py`, since importing them takes seconds, and those of a checkpoint's
+state in `checkpoints.py`.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
-from torch.utils import _device, _python_dispatch, _pytree
+from torch.utils import _device, _python_dispatch
 
 # Tensors and streams
 
@@ -20,7 +21,6 @@ increment_version: Callable[..., None] = torch._C._increment_version
 empty_strided_cpu: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
 grouped_mm: Any = getattr(torch, "_grouped_mm", None)
 private_use_name: Callable[[], str] = torch._C._get_privateuse1_backend_name
-tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -37,8 +37,18 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
+# What a module's __call__ runs if it is set. Copies and pickles leave it out.
+MODULE_CALL_OVERRIDE = "_compiled_call_impl"
+
+
+def module_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """Its hooks and its forward."""
+    return module._call_impl
+
+
 # Modes and tracing
 
+without_subclass_functions: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 count_function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 pop_function_mode: Callable[[], object] = torch._C._pop_torch_function_stack
 push_function_mode: Callable[[object], None] = torch._C._push_on_torch_function_stack
@@ -58,6 +68,14 @@ def constant(value: Any) -> Any:
     from torch.fx.experimental import symbolic_shapes  # which imports SymPy
 
     return symbolic_shapes.guard_scalar(value)
+
+
+def compiler_stance() -> Any:
+    return torch._dynamo.eval_frame._stance
+
+
+def set_compiler_stance(stance: Any) -> None:
+    torch._dynamo.eval_frame._stance = stance
 
 
 # torch.func
@@ -82,15 +100,18 @@ is_forward_grad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 set_forward_grad_enabled: Callable[[bool], Any] = forward_ad._set_fwd_grad_enabled
 # -1 outside a backward pass.
 current_graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
-current_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
 next_sequence_nr: Callable[[], int] = torch._C._autograd._get_sequence_nr
 # None before torch 2.8.
 top_saved_tensors_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+pop_saved_tensors_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
+push_saved_tensors_hooks: Callable[..., None] = torch._C._autograd._push_saved_tensors_default_hooks
 
 
 def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
-def call_after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+def current_node_number() -> int:
+    """The sequence number of the node whose backward is running, or -1."""
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else node._sequence_nr()

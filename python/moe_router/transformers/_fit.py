@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from moe_router import InvalidArgumentError
-from moe_router.transformers._ids import as_tensor, checked, router_name
+from moe_router.transformers._ids import as_tensor, checked, is_track_name, router_name
 from moe_router.transformers._places import stack_of, unwrapped
 from moe_router.transformers._site import Site
 
@@ -18,6 +18,10 @@ def fitted(routes: Mapping[str, object], sites: list[Site]) -> dict[str, Tensor]
     by_name = {site.name: site for site in sites}
     tracks: dict[str, Tensor] = {}
     for given, ids in routes.items():
+        if not is_track_name(given):
+            raise InvalidArgumentError(
+                f"the routes name {given!r}, wanted a router's name, with at most a number after #"
+            )
         site = _site_for(router_name(given), by_name)
         track = site.name + given.removeprefix(router_name(given))
         if track in tracks:

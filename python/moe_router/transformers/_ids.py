@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from moe_router import InvalidArgumentError
 
 NO_ROUTE = -1
+NO_TOKEN = -1
 _AGAIN = "#"
 
 
@@ -21,6 +23,22 @@ def track_name(router: str, earlier_calls: int) -> str:
 
 def router_name(track: str) -> str:
     return track.partition(_AGAIN)[0]
+
+
+def is_track_name(track: str) -> bool:
+    return re.fullmatch(f"[^{_AGAIN}]*({_AGAIN}[1-9][0-9]*)?", track) is not None
+
+
+def in_beam_search(token_ids: Tensor) -> Tensor:
+    """A beam changes its row from step to step, so these must equal no sequence's token ids."""
+    return NO_TOKEN - 1 - token_ids
+
+
+def as_mask(attention_mask: Any) -> Tensor:
+    mask = torch.as_tensor(attention_mask, device="cpu")
+    if (other := mask[(mask != 0) & (mask != 1)]).numel():
+        raise InvalidArgumentError(f"attention_mask holds {other[0].item()}, wanted only 0 and 1")
+    return mask.bool()
 
 
 def as_tensor(ids: Any, what: str) -> Tensor:
@@ -42,7 +60,10 @@ def as_tensor(ids: Any, what: str) -> Tensor:
 
 
 def checked(ids: Tensor, num_experts: int, what: str) -> Tensor:
-    """The ids as int32. Each row, along the last axis, names experts or is all -1."""
+    """The ids as int32. Each row, along the last axis, names experts or is all -1.
+
+    No router picks an expert twice, so a row of zeros is one that an engine did not capture.
+    """
     wide = ids.long()
     wrong = (wide < (NO_ROUTE if ids.dtype.is_signed else 0)) | (wide >= num_experts)
     if wrong.any():
@@ -58,4 +79,5 @@ def checked(ids: Tensor, num_experts: int, what: str) -> Tensor:
             f"{what} hold {wide[tuple(at)].tolist()} at {at}, "
             "wanted a row of experts or a row of -1, and not one that is partly -1"
         )
-    return wide.int()
+    is_captured = wide.any(-1, keepdim=True) | (wide.shape[-1] == 1)
+    return wide.where(is_captured, NO_ROUTE).int()

@@ -1,51 +1,100 @@
-"""Where a patched router gets its experts: from its own logits, or from a tape."""
+"""Where a patched router gets its experts: from its own logits, a tape or its forward pass."""
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from moe_router import Router, _emit
-from moe_router.transformers._recompute import Ledger, backward_pass, ids_of_forward_pass
+from moe_router import Router, UnsupportedError, _emit
+from moe_router._torch.private import current_graph_task_id, without_dispatch_modes
+from moe_router.transformers._recompute import (
+    Scope,
+    current_rerun,
+    leave_with_checkpoints,
+    refuse_if_unfollowed,
+)
+
+if TYPE_CHECKING:
+    from moe_router.transformers._site import Site
+    from moe_router.transformers._tape import Tape
 
 _I64_IDS = _emit.options(torch.int64, None)
-
-
-class Tape(Protocol):
-    """What records or replays routes."""
-
-    backward_pass: int
-    """The one in which its block began. A call in any other is a recomputation."""
-
-    def pick(self, site: Any, logits: Tensor, tensors: dict[str, Any]) -> tuple[Tensor, Tensor]: ...
 
 
 class Picker:
     """The part of a Site that turns logits into weights and ids."""
 
+    name: str
     module: Any
     router: Router
-    tape: Tape | None = None
+    ids_dtype: torch.dtype
+    tape: tuple[Tape, ...] | None = None
+    """The open blocks that record, replay or count."""
 
     def pick(self, logits: Tensor, **tensors: Any) -> tuple[Tensor, Tensor]:
-        tape = self.tape
-        if tape is None and (is_compiling() or not Ledger.any_made or backward_pass() == -1):
+        if self.tape is None and (is_compiling() or current_graph_task_id() == -1):
             # Past Router.route, whose checks of its options cost a sixth of a router at decode.
             tensors["logits"] = logits
-            return self.router._call("route", tensors, _I64_IDS, _emit.WEIGHTS_AND_IDS)
-        if len(logits) == 0:
-            return self.route(logits, tensors)
-        if backward_pass() != (-1 if tape is None else tape.backward_pass):
-            return self.route(logits, tensors, ids_of_forward_pass(self.module))
-        return self.route(logits, tensors) if tape is None else tape.pick(self, logits, tensors)
+            if self.ids_dtype is torch.int64:
+                return self.router._call("route", tensors, _I64_IDS, _emit.WEIGHTS_AND_IDS)
+            return self.route(tensors.pop("logits"), tensors)
+        if is_compiling():
+            _refuse_compiled_code()
+        return _pick_in_scopes(cast("Site", self), logits, tensors)
 
     def route(
         self, logits: Tensor, tensors: dict[str, Any], forced_ids: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         if forced_ids is not None:
-            tensors = {"forced_ids": forced_ids, "expert_scale": tensors.get("expert_scale")}
-        weights, ids = self.router.route(logits, ids_dtype=torch.int64, **tensors)
-        return weights, ids
+            tensors = {"forced_ids": forced_ids}
+        weights, ids = self.router.route(logits, ids_dtype=self.ids_dtype, **tensors)
+        return weights, ids.long()
+
+    @property
+    def is_taped(self) -> bool:
+        """Whether a call that does not reach `pick` would be a wrong result."""
+        if self.tape is not None or is_compiling():
+            return self.tape is not None
+        rerun = current_rerun.get()
+        return rerun is not None and self.module in rerun.left
+
+
+def _pick_in_scopes(site: Site, logits: Tensor, tensors: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    if len(logits) == 0:
+        return site.route(logits, tensors)
+    tapes = [tape for tape in site.tape or () if tape.is_current()]
+    scopes: list[Scope] = [*tapes]
+    forced = None
+    if (rerun := current_rerun.get()) is not None and site.module in rerun.left:
+        scopes.append(rerun)
+        forced = rerun.next_ids(site.name, site.module, len(logits))
+    if not scopes:
+        refuse_if_unfollowed(site.name, site.module)
+        return site.route(logits, tensors)
+    # A selective checkpoint replays operators by their count, so it must not see our bookkeeping.
+    with without_dispatch_modes(), torch.no_grad():
+        calls = [(tape, tape.begin_call(site, len(logits))) for tape in tapes]
+        for tape, call in calls:
+            given = tape.ids_to_force(call, logits, tensors)
+            forced = forced if given is None else given
+    weights, ids = site.route(logits, tensors, forced)
+    with without_dispatch_modes():
+        routed = ids[:, : site.top_k].int() if forced is None else forced
+        for tape, call in calls:
+            tape.note(call, routed)
+    for scope in scopes:
+        if scope.aux_loss is not None:
+            scope.aux_loss.note(routed)
+    leave_with_checkpoints(scopes, site.module, weights, routed)
+    return weights, ids
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _refuse_compiled_code() -> None:
+    raise UnsupportedError(
+        "compiled code can't record, replay or count, and runs eagerly only on the thread that "
+        "opened the block: open it on the thread that calls the model"
+    )

@@ -1,183 +1,150 @@
 """Gives a recomputation under gradient checkpointing the experts of its forward pass.
 
 A checkpoint runs its function again during backward, perhaps long after the replay block has ended
-and after other micro-batches. It tells the function nothing, but autograd numbers its nodes in the
-order in which they were made, and the node whose backward is running dates the forward pass:
-
-    use_reentrant=True     [node: the checkpoint itself]  router  experts ...
-    use_reentrant=False    router  experts ...  [node: the checkpoint's last that saved a tensor]
-
-This serves transformers' checkpointing, torch's wrappers and checkpoints written by hand alike.
-Private names of torch's autograd are gathered here.
+and after other micro-batches. So a router leaves its ids with each checkpoint that is open around
+it. They live as long as that checkpoint's graph, and are handed back while it runs again.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 import weakref
-from collections import Counter, defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from moe_router import InvalidArgumentError, UnsupportedError
+from moe_router._torch import checkpoints, private
+from moe_router.transformers._aux_loss import AuxLoss
+from moe_router.transformers._eager import eager_on_this_thread
+from moe_router.transformers._wrapping import wrapping
 
-# Tells one backward pass from another. It is -1 outside any.
-backward_pass: Callable[[], int] = torch._C._current_graph_task_id
-_next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
-# From torch 2.8. Before, each call with gradients is taken to be in a checkpoint of its own.
-_saved_tensors_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-# A selective checkpoint replays operators by their count, so it must not see our bookkeeping.
-unseen_by_checkpoints: Callable[[], Any] = _disable_current_modes
+_PICKS = "moe_router_picks"  # a checkpoint's attribute
 
-_serial = itertools.count()
-_ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()
-# A reentrant checkpoint around a whole model shows us no node that could keep its ledger alive.
-_without_a_graph: deque[Ledger] = deque(maxlen=64)
-_eager_backward: weakref.WeakSet[Iterator[None]] = weakref.WeakSet()
+current_rerun: ContextVar[Rerun | None] = ContextVar("current_rerun", default=None)
+_unfollowed: weakref.WeakSet[_Unfollowed] = weakref.WeakSet()
 
 
-@dataclass
-class _Visit:
-    """A router's calls within one checkpoint. Each call in a reentrant one is a visit."""
+class Scope:
+    """A block or a rerun. It answers for the checkpoints that are opened within it."""
 
-    node_number: int
-    reentrant: bool
-    checkpoint: weakref.ref[Any] | None
-    ids: list[Tensor] = field(default_factory=list)
-
-
-class Ledger:
-    """The ids that one block recorded or forced inside checkpoints. Its graphs keep it alive."""
-
-    any_made = False  # until then a router need not ask autograd whether it is being recomputed
+    aux_loss: AuxLoss | None = None
 
     def __init__(self, is_patched: Callable[[nn.Module], bool]) -> None:
-        Ledger.any_made = True
-        self._is_patched = is_patched
-        self._first_node = _next_node_number()
-        self._end_node = math.inf
-        self._backward_pass = backward_pass()
-        self._entered = self._first_node
-        self._visits: dict[nn.Module, list[_Visit]] = defaultdict(list)
-        self._recomputed: Counter[tuple[int, int, nn.Module]] = Counter()
-        self._needs_a_graph = False
-        self.last_backward: int | None = None
-        _ledgers[next(_serial)] = self
+        self.is_patched = is_patched
+        self.outside = checkpoints.open_checkpoints()
+        self.unfollowed = _Unfollowed()
 
-    def enter_router(self, *_call: object) -> None:
-        """A forward pre-hook, since a node of the router's gate can start a recomputation."""
-        self._entered = _next_node_number()
+    def close(self) -> None:
+        self.unfollowed.end_node = private.next_sequence_nr()
+        self.outside = []
 
-    def note(self, router: nn.Module, ids: Tensor) -> None:
-        """Keeps the ids if this call may be recomputed."""
-        reentrant = _in_reentrant_checkpoint()
-        checkpoint = None if reentrant else _open_checkpoint()
-        cannot_tell = _saved_tensors_hooks is None and torch.is_grad_enabled()
-        if not (reentrant or checkpoint or cannot_tell):
-            return
-        visits = self._visits[router]
-        if not (checkpoint and visits and visits[-1].checkpoint == checkpoint):
-            visits.append(_Visit(self._entered, reentrant, checkpoint))
-        visits[-1].ids.append(ids)
-        self._needs_a_graph = True
 
-    def join_graph(self, _block: nn.Module, _args: object, output: object) -> None:
-        """A forward hook for the modules around the routers."""
-        if not self._visits or backward_pass() != self._backward_pass:
-            return  # a recomputation's graph is gone again at once
-        for leaf in tree_leaves(output):
-            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                leaf.grad_fn.register_prehook(self._enter_backward)
-                self._needs_a_graph = False
+class _Unfollowed:
+    """A scope's calls under saved-tensor hooks that are not torch's checkpoint's.
 
-    def _enter_backward(self, _gradients: object) -> None:
-        if not all(map(self._is_patched, self._visits)):
+    Those mostly offload, but may recompute. Autograd numbers its nodes in the order in which they
+    are made, so the node that asks for a recomputation tells whether it is of these calls.
+    """
+
+    def __init__(self) -> None:
+        self.routers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.first_node = private.next_sequence_nr()
+        self.end_node = math.inf
+
+    def note(self, router: nn.Module, weights: Tensor) -> None:
+        self.routers.add(router)
+        _unfollowed.add(self)
+        node: Any = weights.grad_fn
+        if node is not None:
+            node.metadata[self] = None  # the graph keeps this alive
+
+
+class _Picks:
+    """The ids of the routers' calls within one checkpoint."""
+
+    def __init__(self, is_patched: Callable[[nn.Module], bool]) -> None:
+        self.is_patched = is_patched
+        self.ids: dict[nn.Module, list[Tensor]] = defaultdict(list)
+        self.replaying_models: dict[nn.Module, None] = {}
+
+    @contextmanager
+    def rerun(self) -> Iterator[None]:
+        if not all(map(self.is_patched, self.ids)):
             raise InvalidArgumentError(
                 "the model was unpatched before backward, so its checkpoints would be recomputed "
                 "with other experts: call backward first"
             )
-        self.last_backward = backward_pass()
-        _stay_eager_until_backward_ends()
-
-    def close(self) -> None:
-        self._end_node = _next_node_number()
-        if self._needs_a_graph:
-            _without_a_graph.append(self)
-
-    def covers(self, router: nn.Module, node: Any) -> bool:
-        return router in self._visits and self._first_node <= node._sequence_nr() < self._end_node
-
-    def ids_for(self, router: nn.Module, node: Any) -> Tensor | None:
-        number, visits = node._sequence_nr(), self._visits[router]
-        earlier = [visit for visit in visits if visit.node_number <= number]
-        later = visits[len(earlier) :]
-        if isinstance(node, BackwardCFunction) and later and later[0].reentrant:
-            if _in_reentrant_checkpoint() or _open_checkpoint():
-                raise UnsupportedError(
-                    "replay can't follow a checkpoint inside a reentrant one: "
-                    "give the outer one use_reentrant=False"
-                )
-            calls = [visit.ids[0] for visit in later]
-        elif earlier:
-            calls = earlier[-1].ids
-        else:
-            return None
-        key = backward_pass(), number, router
-        self._recomputed[key] += 1
-        # Nested checkpoints each run the router again for the same node.
-        return calls[(self._recomputed[key] - 1) % len(calls)]
-
-
-def ids_of_forward_pass(router: nn.Module) -> Tensor | None:
-    """The ids of the call that is now being recomputed, if it was recorded or replayed."""
-    node = torch._C._current_autograd_node()
-    ledgers = [each for each in list(_ledgers.values()) if each.covers(router, node)]
-    if len(ledgers) > 1:  # each thread numbers its nodes from 0
-        ledgers = [each for each in ledgers if each.last_backward == backward_pass()]
-        if len(ledgers) != 1:
-            raise UnsupportedError(
-                "replay can't tell the checkpoints of several threads apart in one backward: "
-                "run the forward passes on one thread"
-            )
-    return ledgers[0].ids_for(router, node) if ledgers else None
-
-
-def _stay_eager_until_backward_ends() -> None:
-    """The forward pass ran eagerly, and compiled code inside a checkpoint would route afresh."""
-
-    def stance() -> Iterator[None]:
-        with torch.compiler.set_stance("force_eager"):
+        rerun = Rerun(self)
+        with ExitStack() as undo:
+            undo.callback(rerun.close)
+            undo.callback(current_rerun.reset, current_rerun.set(rerun))
+            # The forward pass ran eagerly, and compiled code would route afresh.
+            undo.enter_context(eager_on_this_thread())
+            for model in rerun.aux_loss.models:
+                undo.enter_context(wrapping(model, rerun.aux_loss.wrapper))
             yield
 
-    def end() -> None:
-        _eager_backward.discard(held)
-        next(held, None)
 
-    if not _eager_backward:
-        # A backward that fails drops its callbacks, which closes the generator too.
-        next(held := stance())
-        _eager_backward.add(held)
-        torch.autograd.Variable._execution_engine.queue_callback(end)
+class Rerun(Scope):
+    aux_loss: AuxLoss
+
+    def __init__(self, picks: _Picks) -> None:
+        super().__init__(picks.is_patched)
+        self.aux_loss = AuxLoss(list(picks.replaying_models))
+        self.left = {router: iter(calls) for router, calls in picks.ids.items()}
+
+    def next_ids(self, name: str, router: nn.Module, num_tokens: int) -> Tensor:
+        ids = next(self.left[router], None)
+        if ids is None or len(ids) != num_tokens:
+            raise UnsupportedError(
+                f"a checkpoint recomputes {name} on {num_tokens} tokens, where its forward pass "
+                f"had {'no further call' if ids is None else len(ids)}, so the experts of that "
+                "pass can't be given to it"
+            )
+        return ids
 
 
-def _in_reentrant_checkpoint() -> bool:
-    """An autograd.Function's forward also turns forward-mode AD off, which no_grad does not."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+def leave_with_checkpoints(
+    scopes: list[Scope], router: nn.Module, weights: Tensor, ids: Tensor
+) -> None:
+    for checkpoint in checkpoints.open_checkpoints():
+        owners = [scope for scope in scopes if checkpoint not in scope.outside]
+        if not owners:
+            continue
+        if checkpoint is checkpoints.HIDDEN_FUNCTION:
+            raise UnsupportedError(
+                "a router runs inside an autograd.Function whose forward takes no ctx, so its "
+                "recomputation can't be given the same experts: use torch.utils.checkpoint"
+            )
+        if isinstance(checkpoint, checkpoints.OtherHooks):
+            owners[0].unfollowed.note(router, weights)
+            continue
+        picks = _picks_of(checkpoint, owners[0])
+        picks.ids[router].append(ids)
+        for scope in owners:
+            if scope.aux_loss is not None:
+                picks.replaying_models.update(dict.fromkeys(scope.aux_loss.models))
 
 
-def _open_checkpoint() -> weakref.ref[Any] | None:
-    """The hook by which the innermost non-reentrant checkpoint drops saved tensors.
+def _picks_of(checkpoint: Any, scope: Scope) -> _Picks:
+    picks: _Picks | None = getattr(checkpoint, _PICKS, None)
+    if picks is None:
+        setattr(checkpoint, _PICKS, picks := _Picks(scope.is_patched))
+        checkpoints.recompute_within(checkpoint, picks.rerun)
+    return picks
 
-    It holds the graph, which holds the ledger, so the reference must be weak.
-    """
-    pack, _unpack = (_saved_tensors_hooks and _saved_tensors_hooks(True)) or (None, None)
-    is_checkpoints = getattr(pack, "__module__", "") == "torch.utils.checkpoint"
-    return weakref.ref(pack) if is_checkpoints else None
+
+def refuse_if_unfollowed(name: str, router: nn.Module) -> None:
+    """For a call during backward that no checkpoint has ids for."""
+    number = private.current_node_number()
+    for each in list(_unfollowed):
+        if router in each.routers and each.first_node <= number < each.end_node:
+            raise UnsupportedError(
+                f"{name} is recomputed by saved-tensor hooks that moe-router does not know, so it "
+                "can't be given the experts of its forward pass: use torch.utils.checkpoint"
+            )

@@ -1,35 +1,36 @@
-"""Recorded routes, and the file that stores them."""
+"""The experts that a model's routers picked, with the tokens that they picked them for."""
 
 from __future__ import annotations
 
-import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+import torch
 from torch import Tensor, nn
 
-from moe_router import InvalidArgumentError, UnsupportedError
-from moe_router.transformers._from_engine import ids_by_router
-from moe_router.transformers._ids import as_tensor
+from moe_router import InvalidArgumentError
+from moe_router.transformers import _from_engine, _routes_file
+from moe_router.transformers._ids import NO_ROUTE, NO_TOKEN, as_mask, as_tensor
 from moe_router.transformers._places import layer_order
+from moe_router.transformers._tracks import text_tracks
 
-_FORMAT = "moe_router.routes"
-_VERSION = "1"
+_UNKNOWN_LAYOUT = 2  # in the mask's column of `to_tensor`
 
 
 @dataclass(eq=False)
 class Routes:
-    """The experts that a model's routers picked."""
+    """The experts that a model's routers picked. NumPy arrays and any integer type serve too."""
 
     ids: dict[str, Tensor] = field(default_factory=dict)
-    """By the router module's name: batch, position, k. A row of -1 has no route.
-
-    NumPy arrays and integers of any width serve too.
-    """
+    """By the router module's name: batch, position, k. A row of -1 has no route."""
+    token_ids: Tensor | None = None
+    """Batch, position, and -1 where unknown. `replay` refuses other tokens."""
+    attention_mask: Tensor | None = None
+    """Batch, position, and 0 for padding. `replay` refuses another layout."""
+    num_experts: dict[str, int] | None = None
+    """By router, so that the load can name the unused experts."""
 
     @classmethod
     def from_engine(
@@ -38,68 +39,117 @@ class Routes:
         arrays: Iterable[Any],
         attention_mask: Any = None,
         packed: bool = False,
+        *,
+        token_ids: Any = None,
     ) -> Routes:
         """Takes SGLang's or vLLM's `routed_experts` of each sequence: [tokens, all layers, k].
 
         Row j belongs to the sequence's j-th unmasked position, and the last may have no row.
-        Without a mask each sequence is one longer than its array, and padded on the right.
-        With `packed` the sequences are joined in one batch row, without any padding.
+        `token_ids` holds each sequence's prompt and output, or is the padded batch of the mask.
+        Without a mask the sequences are padded on the right, and without token ids too each is one
+        longer than its array. With `packed` they are joined in one batch row, without any padding.
         """
-        return cls(ids_by_router(model, arrays, attention_mask, packed))
+        return cls(*_from_engine.laid_out(model, arrays, attention_mask, token_ids, packed))
 
-    def __getitem__(self, index: Any) -> Routes:
-        """routes[a:b] is a micro-batch, and routes[a:b, c:d] also cuts its positions."""
-        sequences, *positions = index if isinstance(index, tuple) else (index,)
-        if len(positions) > 1 or not all(isinstance(each, slice) for each in positions):
-            raise TypeError(f"routes take sequences and a slice of positions, not {index!r}")
-        tensors = self._tensors()
-        if len(sizes := {len(ids) for ids in tensors.values()}) != 1:
+    def __len__(self) -> int:
+        """The number of sequences."""
+        tensors = [*self._ids().values(), *self._tokens()]
+        if len(sizes := {len(each) for each in tensors if each is not None}) > 1:
             raise InvalidArgumentError(
                 f"a micro-batch needs one batch size, and these routes hold {sorted(sizes)}"
             )
+        return sizes.pop() if sizes else 0
 
-        def cut(ids: Tensor) -> Tensor:
-            batch = ids[sequences]
-            batch = batch if batch.ndim == ids.ndim else batch[None]
-            return batch[:, positions[0]] if positions else batch
+    def __bool__(self) -> bool:
+        return bool(self.ids)
 
-        return type(self)({name: cut(ids) for name, ids in tensors.items()})
+    def __getitem__(self, index: Any) -> Routes:
+        """routes[a:b] is a micro-batch, routes[order] a shuffle, and routes[:, :n] a prefix."""
+        sequences, *positions = index if isinstance(index, tuple) else (index,)
+        if len(positions) > 1 or not all(isinstance(each, slice) for each in positions):
+            raise TypeError(f"routes take sequences and a slice of positions, not {index!r}")
+        sequences = sequences.cpu() if isinstance(sequences, Tensor) else sequences
+        chosen = torch.arange(len(self), device="cpu")[sequences].reshape(-1)
+        rows = sequences if isinstance(sequences, slice) else chosen.tolist()
+        return self._map(lambda tensor: tensor[(rows, *positions)])
+
+    def to_tensor(self) -> Tensor:
+        """One int32 tensor of batch, position, column, to travel in a trainer's batch.
+
+        It may be shuffled, cut, and padded with -1 along its first two axes.
+        """
+        ids, (token_ids, mask) = self._ids(), self._tokens()
+        tensors = [ids[track] for track in sorted(ids, key=layer_order)]
+        shapes = {tuple(each.shape[:2]) for each in (*tensors, mask) if each is not None}
+        if not tensors or len(shapes) != 1:
+            raise InvalidArgumentError(
+                "one tensor needs routes of one batch size and length, and these hold "
+                f"{sorted(shapes) if tensors else 'none'}"
+            )
+        shape, device = shapes.pop(), tensors[0].device
+        token_ids = torch.full(shape, NO_TOKEN) if token_ids is None else token_ids
+        mask = torch.full(shape, _UNKNOWN_LAYOUT) if mask is None else mask
+        columns = [token_ids[..., None], mask[..., None], *tensors]
+        return torch.cat([each.to(device, torch.int32) for each in columns], 2)
+
+    @classmethod
+    def from_tensor(cls, model: nn.Module, tensor: Any) -> Routes:
+        """Undoes `to_tensor`. The patched model gives the routers' names."""
+        tracks, tensor = text_tracks(model), as_tensor(tensor, "the routes in the tensor")
+        widths = [1, 1, *(site.top_k for site in tracks.values())]
+        if tensor.ndim != 3 or tensor.shape[2] != sum(widths):
+            raise InvalidArgumentError(
+                f"the tensor has shape {list(tensor.shape)}, wanted [batch, positions, "
+                f"{sum(widths)}]: what to_tensor makes of this model's {len(tracks)} routers"
+            )
+        token_ids, mask, *ids = tensor.split(widths, 2)
+        sizes = {site.name: site.router.routing["num_experts"] for site in tracks.values()}
+        routes = cls(dict(zip(tracks, ids, strict=True)), num_experts=sizes)
+        if not (mask == _UNKNOWN_LAYOUT).any():
+            routes.token_ids, routes.attention_mask = token_ids[..., 0], mask[..., 0] == 1
+        return routes
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file with one tensor per router."""
-        tensors = {name: ids.cpu().contiguous().clone() for name, ids in self._tensors().items()}
-        # safetensors sorts its tensors by type and name.
-        metadata = {"format": _FORMAT, "version": _VERSION, "order": json.dumps(list(tensors))}
-        save_file(tensors, path, metadata=metadata)
+        token_ids, mask = self._tokens()
+        token_tensors = {"token_ids": token_ids, "attention_mask": mask}
+        _routes_file.write(path, self._ids_without_padding(), token_tensors, self.num_experts)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Routes:
-        try:
-            with safe_open(path, framework="pt") as file:
-                metadata = file.metadata() or {}
-                if metadata.get("format") != _FORMAT:
-                    raise InvalidArgumentError(f"{path} does not hold recorded routes")
-                if metadata.get("version") != _VERSION:
-                    raise UnsupportedError(
-                        f"{path} holds routes of version {metadata.get('version')!r}, "
-                        f"and this release reads version {_VERSION}"
-                    )
-                names = _in_order(file.offset_keys(), metadata.get("order"), path)
-                # A copy, so that the file can be overwritten while the routes are in use.
-                return cls({name: file.get_tensor(name).clone() for name in names})
-        except SafetensorError as error:
-            raise InvalidArgumentError(f"{path} is not a safetensors file: {error}") from error
+        return cls(**_routes_file.read(path))
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Routes:
+        ids = {name: change(each) for name, each in self._ids().items()}
+        token_ids, mask = (None if each is None else change(each) for each in self._tokens())
+        return type(self)(ids, token_ids, mask, self.num_experts)
+
+    def _ids(self) -> dict[str, Tensor]:
         return {name: as_tensor(ids, f"the routes of {name!r}") for name, ids in self.ids.items()}
 
+    def _ids_without_padding(self) -> dict[str, Tensor]:
+        ids, mask = self._ids(), self._tokens()[1]
+        if mask is None or mask.all():
+            return ids
+        for name, each in ids.items():
+            if each.shape[:-1] == mask.shape:
+                signed = each if each.dtype.is_signed else each.long()
+                ids[name] = signed.where(mask.to(each.device)[..., None], NO_ROUTE)
+        return ids
 
-def _in_order(names: list[str], order: str | None, path: object) -> list[str]:
-    if order is None:
-        return sorted(names, key=layer_order)
-    try:
-        return sorted(names, key=json.loads(order).index)
-    except (AttributeError, ValueError) as error:
-        raise InvalidArgumentError(
-            f"{path}: its metadata's `order` is not a JSON list of its tensors' names"
-        ) from error
+    def _tokens(self) -> tuple[Tensor | None, Tensor | None]:
+        """The token ids and the mask, on the CPU. Token ids always have a mask."""
+        token_ids, mask = self.token_ids, self.attention_mask
+        if token_ids is not None:
+            token_ids = as_tensor(token_ids, "the routes' token_ids").cpu().long()
+            mask = torch.ones_like(token_ids) if mask is None else mask
+        if mask is None:
+            return None, None
+        mask = as_mask(mask)
+        if mask.ndim != 2 or (token_ids is not None and token_ids.shape != mask.shape):
+            shapes = [list(each.shape) for each in (token_ids, mask) if each is not None]
+            raise InvalidArgumentError(
+                f"the routes' token_ids and attention_mask have the shapes {shapes}, "
+                "wanted [batch, positions] for both"
+            )
+        return token_ids, mask
