@@ -64,7 +64,7 @@ def route(scores: Any, bias: Any, is_padding: Any, rule: _Rule, call: Any) -> An
         return outputs
     weights, ids = outputs
     # A negative score weighs 0 so far. Only an eager call on a CPU can look without waiting.
-    if call is _try_call and str(device) == "cpu" and weights.all():
+    if call is _try_call and str(device) == "cpu" and (weights.all() or scores.min() >= 0):
         return outputs
     return _weigh_negative_scores(scores, weights, ids, *rule[3:5]), ids
 
