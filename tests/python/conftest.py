@@ -47,7 +47,7 @@ def isa_router(request):
     router = Router(
         routing=SMALL, backend="cpu_generic", backend_options={"max_isa": request.param}
     )
-    if router.info["backend"]["isa"] != request.param:
+    if router.info["backend"]["isa"] != request.param.removesuffix("_bf16"):
         pytest.skip(f"this CPU has no {request.param}")
     return router
 
