@@ -41,6 +41,12 @@ MOER_DEVICE uint32_t load_bits(const kit::View& view, int64_t row, int64_t colum
   return bits;
 }
 
+MOER_DEVICE void* start_of_row(const kit::View& matrix, int64_t row) {
+  void* start = nullptr;
+  with_elements(matrix, [&](auto* elements) { start = elements + row * matrix.stride; });
+  return start;
+}
+
 // The float whose stored bits these are.
 MOER_DEVICE float widen(moer_dtype dtype, uint32_t bits) {
   if (dtype == MOER_F16) return kit::from_f16(static_cast<uint16_t>(bits));

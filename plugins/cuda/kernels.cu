@@ -77,6 +77,17 @@ constexpr bool kFeedsNextKernel = requires {
   Kernel::kFeedsNextKernel;
 };
 
+constexpr int min_select_blocks(int keys, simt::Kind kind) {
+  if (kind == simt::Kind::kAny) {
+    if (keys == simt::kGeneral) return 3;
+    return keys <= 8 ? 4 : keys <= 16 ? 3 : 1;
+  }
+#if __CUDA_ARCH__ == 900
+  if (keys <= 8) return 5;  // which spills on some other GPUs
+#endif
+  return keys <= 16 ? 4 : 2;
+}
+
 // Blocks that must fit a multiprocessor, which caps a thread's registers at 256 over this. Left to
 // itself (0), ptxas spills some selection kernels in order to fit more, and fits too few GEMMs.
 template <class Kernel>
@@ -86,12 +97,7 @@ constexpr int kMinBlocks<simt::Gemm<kSizes...>> = 2;
 template <int kOwn>
 constexpr int kMinBlocks<simt::DecodeGemm<kOwn>> = 2;
 template <int kKeys, simt::Kind kKind>
-constexpr int kMinBlocks<simt::Select<kKeys, kKind>> = kKeys <= 16 ? 4 : 2;
-template <int kKeys>
-constexpr int kMinBlocks<simt::Select<kKeys, simt::Kind::kAny>> = kKeys == simt::kGeneral ? 3
-                                                                  : kKeys <= 8            ? 4
-                                                                  : kKeys <= 16           ? 3
-                                                                                          : 1;
+constexpr int kMinBlocks<simt::Select<kKeys, kKind>> = min_select_blocks(kKeys, kKind);
 
 template <class Kernel>
 __global__ void __launch_bounds__(simt::kMaxThreads, kMinBlocks<Kernel>)

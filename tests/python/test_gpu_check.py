@@ -66,6 +66,15 @@ def test_a_whole_run_takes_every_step_and_skips_nothing(check):
         assert call in check.calls()
 
 
+def test_the_python_tests_that_it_names_exist(check):
+    check()
+    call = next(line for line in check.calls().splitlines() if "-m pytest" in line)
+    names = [Path(word).name for word in call.split() if word.endswith(".py")]
+    assert names
+    for name in names:
+        assert "def test_a_gpu" in Path(__file__).with_name(name).read_text()
+
+
 def test_make_serves_where_there_is_no_ninja(check):
     assert check({"ninja": None})[0] == 0
     assert "Ninja" not in check.calls()

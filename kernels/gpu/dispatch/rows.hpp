@@ -33,20 +33,18 @@ struct Pieces {
 
 template <class Unit>
 MOER_DEVICE Unit* units_of(const kit::View& matrix, int64_t row) {
-  Unit* units = nullptr;
-  with_elements(matrix, [&](auto* elements) {
-    units = reinterpret_cast<Unit*>(elements + row * matrix.stride);
-  });
-  return units;
+  return static_cast<Unit*>(start_of_row(matrix, row));
 }
+
+template <class Batch>
+struct RowsJob {
+  Batch batch;
+  Pieces pieces;
+};
 
 struct Permute {
   static constexpr int kUnitsPerLane = 4;
-
-  struct Job {
-    kit::PermuteBatch batch;
-    Pieces pieces;
-  };
+  using Job = RowsJob<kit::PermuteBatch>;
 
   template <BlockLike Block>
   static MOER_DEVICE void run(const Block& block, const Job& job) {
@@ -84,11 +82,7 @@ struct Permute {
 
 struct Combine {
   static constexpr int kUnitsPerLane = 1;
-
-  struct Job {
-    kit::CombineBatch batch;
-    Pieces pieces;
-  };
+  using Job = RowsJob<kit::CombineBatch>;
 
   template <BlockLike Block>
   static MOER_DEVICE void run(const Block& block, const Job& job) {

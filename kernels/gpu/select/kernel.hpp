@@ -72,15 +72,17 @@ struct Select {
       route_token<Picker>(block, job, token_of(block, job, first, block.warp()));
   }
 
-  // The token of this warp. After a gate, a register kernel hands its inputs on through shared
-  // memory, which saves a trip. The general kernel's may not fit there.
+  // The token of a warp. After a gate, a register kernel hands its inputs on through shared memory,
+  // which saves a trip. The general kernel's may not fit there.
   template <BlockLike Block>
   static MOER_DEVICE Token token_of(const Block& block, const Job& job, int64_t first, int warp) {
     const int64_t index = job.first_token + first + warp;
     // Counted in 16 bytes, so that the compiler knows the alignment and reads four words at once.
     uint32_t* scratch = block.shared() + (warp * (job.layout.scratch_words >> 2) << 2);
     if (kKeys == kGeneral || job.sums.parts == 0) {
-      return {index, scratch, job.batch.logits.vector_at(first + warp), job.batch.bias_of(index)};
+      const kit::View logits{start_of_row(job.batch.logits, first + warp), 1,
+                             job.batch.logits.dtype};
+      return {index, scratch, logits, job.batch.bias_of(index)};
     }
     return {index,
             scratch,
