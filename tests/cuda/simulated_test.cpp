@@ -56,6 +56,14 @@ TEST_CASE("small batches take our own GEMM, and large ones cuBLASLt's unless the
   CHECK(gemms(exact_gate_case(1, kRouting, {17, 64, MOER_BF16, MOER_BF16})) == 0);
 }
 
+TEST_CASE("DeepSeek-V3's decode step takes two launches, and gives the contract's bits") {
+  for (const int64_t tokens : {1, 16}) {
+    const Case test = exact_gate_case(1, settings(256, 8, MOER_SCORING_SIGMOID, 8),
+                                      {tokens, 7168, MOER_BF16, MOER_BF16});
+    CHECK(rise(counts().launches, cuda(), in_place(test)) == 2);
+  }
+}
+
 TEST_CASE("our own GEMM serves where cuBLASLt has no algorithm") {
   simulated::faults().no_algorithm = true;
   CHECK(rise(counts().gemms, cuda(), gate_case(1, kRouting, {40, 64, MOER_BF16, MOER_F32})) == 0);
