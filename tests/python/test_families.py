@@ -14,12 +14,14 @@ from transformers import CONFIG_MAPPING
 
 import moe_router
 from moe_router.transformers import patch, record, replay
+from moe_router.transformers._blocks import is_block
 from moe_router.transformers._kinds import kind_name
 from support import randn
 from tiny_models import (
     assert_same_gradients,
     counts_experts,
     described,
+    experts_calls,
     moe_model_types,
     nested_classes,
     take_gradients,
@@ -65,9 +67,12 @@ def assert_same_when_patched(model, **settings):
     with patch(model, **settings) as patched:
         assert patched.taken
         assert patched.left == patched.experts_left == {}
-        assert len(patched.experts_taken) == sum(hasattr(m, "has_gate") for m in model.modules())
+        experts = [m for m in model.modules() if hasattr(m, "has_gate") or is_block(m)]
+        assert len(patched.experts_taken) == len(experts) > 0
         assert list(model.state_dict()) == state
-        torch.testing.assert_close(run(model), wanted, rtol=1e-4, atol=1e-5)
+        with experts_calls() as calls:
+            torch.testing.assert_close(run(model), wanted, rtol=1e-4, atol=1e-5)
+        assert bool(calls) != getattr(experts[0], "has_post_expert_norm", False)
     return patched
 
 

@@ -14,10 +14,14 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import moe_router
 from moe_router import InvalidArgumentError
 from moe_router.transformers import patch, record, replay, unpatch
+from support import ROOT, run
 from tiny_models import (
     EXPERTS,
     GATES,
+    assert_same_gradients,
     generate,
+    loss_of,
+    take_gradients,
     tiny_model,
     token_ids,
     torch_calls,
@@ -218,6 +222,20 @@ def test_a_patched_model_follows_its_weights_and_can_be_copied(model, tmp_path):
     for each in (*copies, transformers.AutoModelForCausalLM.from_pretrained(tmp_path)):
         torch.testing.assert_close(each(token_ids()).logits, before)
     assert not any(map(calls_topk, copies))
+
+
+def test_a_backend_with_only_the_required_features_serves_a_model(model, tmp_path):
+    library, api = tmp_path / "libmoe_router_template.so", ROOT / "plugin_api"
+    flags = ["-shared", "-fPIC", '-DBACKEND_NAME="template"', "-I", api / "include"]
+    run("cc", *flags, *(api / "template").glob("*.c"), "-o", library, "-lm")
+    with torch.enable_grad():
+        loss_of(model).backward()
+        wanted = take_gradients(model)
+        patched = patch(model, backend=str(library))
+        assert (patched.taken, len(patched.experts_left)) == (GATES, len(GATES))
+        loss_of(model).backward()
+    assert_same_gradients(take_gradients(model), wanted)
+    assert not calls_topk(model)
 
 
 def test_router_logits_are_still_reported(model):

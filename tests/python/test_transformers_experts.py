@@ -166,14 +166,6 @@ def test_experts_that_widen_their_weights_stay_in_16_bits():
     assert {"in f32" in reason for reason in patched.experts_left.values()} == {True}
 
 
-def test_asking_for_experts_that_offer_no_choice_gets_the_reason():
-    model = tiny_model("llama4")
-    assert patch(model).experts_left == {}
-    assert {"no choice" in why for why in patch(model, experts=True).experts_left.values()} == {
-        True
-    }
-
-
 @pytest.mark.parametrize("model_type", ["minimax_m2", "gpt_oss", "ergo"])
 @pytest.mark.parametrize("tokens", [0, 1, 9])
 def test_other_ranks_slots_add_nothing_in_either_direction(model_type, tokens):
@@ -213,6 +205,7 @@ def test_compiled_inference_takes_torchs_grouped_product_where_rows_are_aligned(
     experts = next(each for each in model.modules() if hasattr(each, "is_transposed"))
     assert experts.down_proj.shape[1] == width
     experts._is_expert_parallel = True
+    experts._apply_gate = lambda rows: rows[:, ::2].tanh() * rows[:, 1::2]  # not the contract's
     ids = torch.tensor([[1, 2, EXPERTS], [2, EXPERTS, 0]])
     inputs = randn(2, experts.down_proj.shape[2]).to(dtype), ids, randn(2, 3, seed=1).to(dtype)
     operators = []

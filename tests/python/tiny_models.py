@@ -1,11 +1,13 @@
 """A tiny model of each MoE family in the installed transformers, which its source says it has."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import json
 import re
 from pathlib import Path
+from unittest import mock
 
 import peft
 import torch
@@ -13,7 +15,7 @@ import transformers
 from transformers import CONFIG_MAPPING
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
-from moe_router import _config
+from moe_router import Router, _config
 from moe_router.transformers import Routes
 
 VOCABULARY = 64
@@ -235,6 +237,20 @@ def torch_calls(model, tokens=None):
     with Spy():
         model(token_ids() if tokens is None else tokens)
     return called
+
+
+@contextlib.contextmanager
+def experts_calls():
+    """The options of each layer's eager call of Router.experts within the block."""
+    calls, call = [], Router._call
+
+    def spy(router, operation, inputs, options, *rest):
+        if operation == "experts" and inputs["hidden_states"].shape[1] > 2:  # not a trial's
+            calls.append(options)
+        return call(router, operation, inputs, options, *rest)
+
+    with mock.patch.object(Router, "_call", spy):
+        yield calls
 
 
 def with_lora(model, **options):

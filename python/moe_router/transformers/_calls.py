@@ -127,7 +127,7 @@ def phi(site: Site, hidden_states: Tensor) -> Any:
     """In training mode its rule is random, and stays its own."""
     if not site.module.training:
         return usual(site, hidden_states)
-    if site.tape is not None:
+    if site.is_taped:
         site.refuse_a_random_rule()
     return site.original(hidden_states)
 

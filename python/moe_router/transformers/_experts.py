@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 from typing import Any
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import moe
 
-from moe_router import Router, RouterError
+from moe_router import Router
 from moe_router.transformers._grouped import OPERATIONS, run_grouped, up_projection
+from moe_router.transformers._inference import run_native
 from moe_router.transformers._stock import forward_class, is_elsewhere, is_library_class, is_plain
-from moe_router.transformers._trial import Draws
+from moe_router.transformers._trial import Draws, try_outputs
 
 NAME = "moe_router"
 # None is what a module built outside any model has, and means eager.
@@ -25,6 +27,11 @@ ANY_ROUTING = {"num_experts": 1, "top_k": 1, "scoring_func": "none", "renormaliz
 
 
 class ExpertsRouter(Router):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.is_native = self.device == "cpu" and self.serves("experts")
+        self.dispatches = self.serves(*OPERATIONS)
+
     def __repr__(self) -> str:
         backend = self.info["backend"]
         return f"<Router: experts by {backend['name']} ({backend['isa']}) on {self.device}>"
@@ -81,19 +88,13 @@ def taken_experts_of(model: nn.Module) -> list[TakenExperts]:
 
 def is_experts(module: nn.Module) -> bool:
     """Whether it takes an experts implementation, or is named like the modules that do."""
-    named = _ROUTED_EXPERTS.search(forward_class(module).__name__)
-    return "is_transposed" in vars(module) or named is not None
-
-
-def has_fixed_implementation(experts: nn.Module) -> bool:
-    """Whether transformers offers no choice for this class of its own, as for Llama 4's."""
-    return is_library_class(forward_class(experts)) and "is_transposed" not in vars(experts)
+    own = forward_class(module)
+    is_named = not is_library_class(own) and _ROUTED_EXPERTS.search(own.__name__) is not None
+    return is_named or "is_transposed" in vars(module)
 
 
 def objection(experts: Any) -> str | None:
     """Why this module stays as it is, if there is a reason that needs no trial."""
-    if has_fixed_implementation(experts):
-        return "transformers offers no choice of implementation for its class"
     if not is_library_class(forward_class(experts)):
         return f"{type(experts).__qualname__} has kernels of its own"
     if (chosen := experts.config._experts_implementation) not in _REPLACEABLE:
@@ -118,54 +119,59 @@ def try_experts(experts: Any, router: Router) -> str | None:
         return None
     weight = getattr(experts, up_projection(experts))
     hidden = Draws(weight.device)(1, weight.shape[1 if experts.is_transposed else 2])
-    hidden, ids = (
-        hidden.to(weight.dtype),
-        torch.tensor([[len(weight) - 1, 0]], device=weight.device),
-    )
-    arguments = hidden, ids, hidden.new_tensor([[0.75, 0.25]])
-    try:
-        wanted = forward_class(experts).forward(experts, *arguments)  # type: ignore[attr-defined]
-    except Exception as error:
-        return f"its own forward fails on a trial token ({type(error).__name__}: {error})"
-    try:
-        found = run_grouped(router, experts, *arguments)
-    except RouterError:
-        raise
-    except (AttributeError, RuntimeError, TypeError) as error:
-        return f"it is not as this release of moe-router knows it ({error})"
-    is_alike = (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
-    # Loose enough for 16 bits, and false of NaN.
-    if is_alike and (found.float() - wanted.float()).norm() <= 0.05 * wanted.float().norm():
-        return None
-    return "on a trial token its own forward gives another result, or NaN"
+    ids = torch.tensor([[len(weight) - 1, 0]], device=weight.device)
+    arguments = hidden.to(weight.dtype), ids, weight.new_tensor([[0.75, 0.25]])
+    own = forward_class(experts).forward.__get__(experts)  # type: ignore[attr-defined]
+    return try_outputs(functools.partial(_run, router, experts), own, arguments)
 
 
 # For a model that names the implementation without `patch`.
 _routers: dict[str, Router] = {}
 
 
+def default_router(device: str) -> Router:
+    device = _open_router(device)
+    return _routers[device]
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _open_router(device: str) -> str:
     """Runs even while a model is being compiled, where no Router can be made."""
     if device not in _routers:
-        _routers[device] = ExpertsRouter(routing=ANY_ROUTING, device=device, uses=list(OPERATIONS))
+        uses = [*OPERATIONS, "experts"] if device == "cpu" else list(OPERATIONS)
+        _routers[device] = ExpertsRouter(routing=ANY_ROUTING, device=device, uses=uses)
     return device
 
 
 def _forward(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    config, device = self.config, str(hidden_states.device)
-    is_taken = isinstance(config, _TakenConfig)
-    if hidden_states.dtype is torch.float64 or (is_taken and device != config.router.device):
-        eager = inspect.unwrap(forward_class(self).forward)  # type: ignore[attr-defined]
-        own = config.replaced if is_taken and config.replaced != NAME else "eager"
-        run = moe.ALL_EXPERTS_FUNCTIONS.get(own, eager)
-        return run(self, hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
-    if not is_taken:
-        device = _open_router(device)
-    router = config.router if is_taken else _routers[device]
-    return run_grouped(router, self, hidden_states, top_k_index, top_k_weights)
+    device = "cpu" if hidden_states.is_cpu else str(hidden_states.device)
+    config = self.config
+    router = config.router if isinstance(config, _TakenConfig) else default_router(device)
+    if hidden_states.dtype is torch.float64 or device != router.device:
+        return _run_own(self, hidden_states, top_k_index, top_k_weights)
+    return _run(router, self, hidden_states, top_k_index, top_k_weights)
+
+
+def _run(router: Router, experts: Any, *routed: Tensor) -> Tensor:
+    # A model that 0.2.0 pickled has a plain Router, which dispatches.
+    if getattr(router, "is_native", False):
+        output = run_native(router, experts, *routed)
+        if output is not None:
+            return output
+    if getattr(router, "dispatches", True):
+        return run_grouped(router, experts, *routed)
+    return _run_own(experts, *routed)
+
+
+def _run_own(experts: Any, *routed: Tensor) -> Tensor:
+    """By the implementation that we replaced."""
+    name = experts.config.replaced if isinstance(experts.config, _TakenConfig) else NAME
+    eager = inspect.unwrap(forward_class(experts).forward)  # type: ignore[attr-defined]
+    run = eager if name == NAME else moe.ALL_EXPERTS_FUNCTIONS.get(name, eager)
+    output: Tensor = run(experts, *routed)
+    return output
 
 
 moe.ExpertsInterface.register(NAME, _forward)

@@ -10,10 +10,14 @@ from torch import nn
 
 from moe_router import InvalidArgumentError, _config
 from moe_router._layer_log import log_layers
-from moe_router.transformers._experts import TakenExperts, taken_experts_of
+from moe_router.transformers import _loading  # noqa: F401, for what it wraps
+from moe_router.transformers._blocks import TakenBlock
+from moe_router.transformers._experts import taken_experts_of
+from moe_router.transformers._packed import taken_packed_of
 from moe_router.transformers._places import outermost_models
-from moe_router.transformers._planner import Outcomes, Planner
-from moe_router.transformers._site import Site, sites_of
+from moe_router.transformers._planner import Outcomes, Planner, StandIn
+from moe_router.transformers._shadow import shadows_of
+from moe_router.transformers._site import sites_of
 
 _logger = logging.getLogger("moe_router.transformers")
 
@@ -28,7 +32,7 @@ class Patch:
     """The names of the modules that now route through moe-router."""
     left: dict[str, str]
     """The names of the routers that were left alone, each with the reason."""
-    _stand_ins: list[Site | TakenExperts] = field(repr=False)
+    _stand_ins: list[StandIn] = field(repr=False)
     experts_taken: tuple[str, ...] = ()
     """The names of the experts modules that now run the implementation `moe_router`."""
     experts_left: dict[str, str] = field(default_factory=dict)
@@ -55,7 +59,7 @@ def patch(model: nn.Module, *, experts: bool | None = None, **settings: Any) -> 
     """Makes the model's routers pick and weigh their experts through moe-router.
 
     Each gets its routing settings from the model's config and its device from its weights, so move
-    the model first. `experts` says whether moe-router also dispatches the tokens to the experts;
+    the model first. `experts` says whether moe-router also runs the experts;
     by default it does on a CPU. `settings` are other top-level config keys, such as `backend` and
     `exact_gate`. If a backend can't serve a router, this raises and changes nothing. A second call
     replaces the first.
@@ -95,8 +99,13 @@ def unpatch(model: nn.Module) -> None:
         stand_in.remove()
 
 
-def _stand_ins(model: nn.Module) -> list[Site | TakenExperts]:
-    return [*sites_of(model), *taken_experts_of(model)]
+def _stand_ins(model: nn.Module) -> list[StandIn]:
+    return [
+        *sites_of(model),
+        *taken_experts_of(model),
+        *shadows_of(model, TakenBlock),
+        *taken_packed_of(model),
+    ]
 
 
 def _split(outcomes: Outcomes) -> tuple[tuple[str, ...], dict[str, str]]:

@@ -11,14 +11,17 @@ from torch import nn
 
 from moe_router import InvalidArgumentError, Router, RouterError, UnsupportedError
 from moe_router.transformers import _experts, _grouped, _review
+from moe_router.transformers._blocks import TakenBlock, is_block
 from moe_router.transformers._configs import Configs
 from moe_router.transformers._kinds import KINDS, kind_name
+from moe_router.transformers._packed import PackedExperts, TakenPacked
 from moe_router.transformers._places import Place, find
 from moe_router.transformers._site import Site
 from moe_router.transformers._stock import is_flattened
 
 # By module name: the router that serves it, or the reason why it was left.
 Outcomes = dict[str, Router | str]
+StandIn = Site | _experts.TakenExperts | TakenBlock | TakenPacked
 _Uses = tuple[str, ...]
 
 # Only for telling the user what was left.
@@ -35,7 +38,7 @@ class Planner:
         self.routers: Outcomes = {}
         self.gates: Outcomes = {}
         self.experts: Outcomes = {}
-        self.stand_ins: list[Site | _experts.TakenExperts] = []
+        self.stand_ins: list[StandIn] = []
         self._settings = settings
         self._wants_experts = experts
         self._configs = Configs()
@@ -53,7 +56,7 @@ class Planner:
                 self.routers[""] = "it has no known router"
             except _Leave as reason:
                 self.routers[""] = str(reason)
-        for place in find(model, _experts.is_experts):
+        for place in find(model, lambda module: _experts.is_experts(module) or is_block(module)):
             try:
                 self._take_experts(place)
             except _Leave as reason:
@@ -94,21 +97,44 @@ class Planner:
 
     def _take_experts(self, place: Place) -> None:
         module = place.module
-        if self._wants_experts is False or next(module.parameters(), None) is None:
+        # The family's module inside PackedExperts has no weights, and Llama 4's block calls it.
+        children = module.children()
+        if not list(module.parameters()) or any(isinstance(x, PackedExperts) for x in children):
             return
         device = _device(module)
-        if not self._wants_experts and (
-            device != "cpu" or _experts.has_fixed_implementation(module)
-        ):
+        if self._wants_experts is False or not (self._wants_experts or device == "cpu"):
             return
-        if objection := _experts.objection(module):
-            raise _Leave(objection)
-        needed = _grouped.OPERATIONS
-        router = self._router(_experts.ExpertsRouter, _experts.ANY_ROUTING, device, needed, [])
-        if objection := _experts.try_experts(module, router):
-            raise _Leave(objection)
-        self.stand_ins.append(_experts.TakenExperts.plan(module, router))
+        if isinstance(module, PackedExperts):
+            router = self._experts_router(device, ("experts",))
+            self._take(place, router, TakenPacked(module, router))
+        elif is_block(module):
+            if device != "cpu":
+                raise _Leave("moe-router runs this class's experts only on a CPU")
+            block = TakenBlock(module, self._experts_router(device, ("experts",)))
+            if objection := block.objection() or block.try_a_token():
+                raise _Leave(objection)
+            self._take(place, block.router, block)
+        else:
+            if objection := _experts.objection(module):
+                raise _Leave(objection)
+            router = self._experts_router(device, ())
+            if objection := _experts.try_experts(module, router):
+                raise _Leave(objection)
+            self._take(place, router, _experts.TakenExperts.plan(module, router))
+
+    def _take(self, place: Place, router: Router, stand_in: StandIn) -> None:
+        self.stand_ins.append(stand_in)
         self.experts[place.name] = router
+
+    def _experts_router(self, device: str, needed: _Uses) -> Router:
+        optional: list[_Uses] = [("experts",)] if device == "cpu" and not needed else []
+        optional.append(_grouped.OPERATIONS)
+        router = self._router(
+            _experts.ExpertsRouter, _experts.ANY_ROUTING, device, needed, optional
+        )
+        if not any(router.serves(*part) for part in (needed, *optional) if part):
+            raise _Leave("its backend serves neither experts nor plan, permute and combine")
+        return router
 
     def _describe(self, config: Any, layer: int | None) -> dict[str, Any]:
         try:

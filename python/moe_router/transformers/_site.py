@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from math import inf, isfinite
 from operator import attrgetter
-from types import MethodType
 from typing import Any
 
 import torch
@@ -18,17 +17,12 @@ from moe_router.transformers import _calls, _review
 from moe_router.transformers._calls import UnservedError
 from moe_router.transformers._kinds import KINDS
 from moe_router.transformers._picker import Picker
+from moe_router.transformers._shadow import REPLICATE, Shadow, is_shadowed, shadows_of
 from moe_router.transformers._trial import try_router
 
-_REPLICATE = "_replicate_for_data_parallel"
 
-
-class Site(Picker):
-    """Shadows the method in the module's own __dict__.
-
-    The module keeps its class, parameters, buffers and hooks, and a copy of it gets a copy of this.
-    Each call compares what the class's method depends on with what it was at the last review.
-    """
+class Site(Picker, Shadow):
+    """Each call compares what the class's method depends on with what it was at the last review."""
 
     exact_gate: object = None
     """True if we compute the logits too."""
@@ -40,17 +34,14 @@ class Site(Picker):
 
     def __init__(self, name: str, module: nn.Module, kind_name: str, router: Router) -> None:
         self.name = name
-        self.module: Any = module
         self.kind_name = kind_name
         self.router = router
         self._derive()
-        # accelerate's wrapper, which moves inputs and weights, calls the method under this name.
-        wrapped = self.kind.method == "forward" and "_old_forward" in vars(module)
-        self._slot = "_old_forward" if wrapped else self.kind.method
-        self._shadowed = vars(module).get(self._slot)
+        Shadow.__init__(self, module)
 
     def _derive(self) -> None:
         self.kind = KINDS[self.kind_name]
+        self.method = self.kind.method
         if not self.kind.routing.items() <= self.router.routing.items():
             self.router = Router(self.router.config, routing=self.kind.routing)
         routing = self.router.routing
@@ -69,7 +60,7 @@ class Site(Picker):
         vars(self).update(state)
         self._derive()
         if "_seen" not in state:  # pickled by 0.1.0 or 0.2.0
-            vars(self.module)[_REPLICATE] = self.replicate
+            vars(self.module)[REPLICATE] = self.replicate
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given: Any = args[0] if args else kwargs.get("hidden_states", kwargs.get("router_logits"))
@@ -151,9 +142,9 @@ class Site(Picker):
         )
 
     def _give_way(self, reason: str) -> None:
-        if self.tape is not None:
+        if self.is_taped:
             raise UnsupportedError(
-                f"the routes of {self.name} can't be recorded or replayed, since it runs "
+                f"the routes of {self.name} can't be recorded, replayed or counted, since it runs "
                 f"transformers' own code: {reason}"
             )
         _warn(f"{self.name} runs transformers' own code: {reason}")
@@ -162,54 +153,20 @@ class Site(Picker):
         if self.kind.call is _calls.phi and self.module.training:
             raise UnsupportedError(
                 f"{self.name} draws its experts at random in training mode, by its own code, so "
-                "its routes can't be recorded or replayed there: call eval() on it or on the model"
+                "its routes can't be recorded, replayed or counted there: call eval() on the model"
             )
 
     def replicate(self) -> nn.Module:
-        """nn.DataParallel copies the module's __dict__, and with it our tie to the original."""
         self._give_way("nn.DataParallel has made replicas of it")
-        replica: nn.Module = getattr(type(self.module), _REPLICATE)(self.module)
-        self._remove_from(replica)
-        return replica
-
-    @property
-    def is_replaced(self) -> bool:
-        """Whether something else stood in for the method before."""
-        return self._shadowed is not None and self._shadowed != self.original
-
-    @property
-    def original(self) -> Any:
-        return getattr(type(self.module), self.kind.method).__get__(self.module)
-
-    def install(self) -> None:
-        # A bound method: the compiler guards on any other callable's identity, layer by layer.
-        vars(self.module).update({self._slot: self.forward, _REPLICATE: self.replicate})
-
-    def remove(self) -> None:
-        self._remove_from(self.module)
-
-    def _remove_from(self, module: nn.Module) -> None:
-        attributes = vars(module)
-        # accelerate may have moved the stand-in behind its wrapper since.
-        for slot in [name for name, value in attributes.items() if _site_of(value) is self]:
-            if slot == _REPLICATE or (self._shadowed is None and slot == self.kind.method):
-                del attributes[slot]
-            else:
-                attributes[slot] = self._shadowed or self.original
+        return super().replicate()
 
 
 def sites_of(model: nn.Module) -> list[Site]:
-    values = (value for module in model.modules() for value in vars(module).values())
-    return [site for site in dict.fromkeys(map(_site_of, values)) if site is not None]
+    return shadows_of(model, Site)
 
 
 def is_patched(router: nn.Module) -> bool:
-    return any(map(_site_of, vars(router).values()))
-
-
-def _site_of(attribute: object) -> Site | None:
-    owner = attribute.__self__ if isinstance(attribute, MethodType) else attribute
-    return owner if isinstance(owner, Site) else None
+    return is_shadowed(router, Site)
 
 
 def _is_known_finite(logits: Tensor, bias: Tensor | None) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -62,6 +62,29 @@ def try_router(site: Site, hidden_size: int) -> str | None:
     if differing > _NEAR_TIES:
         return f"on {differing} of {_TOKENS} trial tokens it does not route as its config says"
     return None
+
+
+@torch.no_grad()
+def try_outputs(
+    ours: Callable[..., Any], own: Callable[..., Any], arguments: tuple[Tensor, ...]
+) -> str | None:
+    """The reason to leave experts alone, if there is one. They run on their real weights."""
+    try:
+        wanted = own(*arguments)
+    except Exception as error:
+        return f"its own forward fails on a trial token ({type(error).__name__}: {error})"
+    try:
+        found = ours(*arguments)
+    except RouterError:
+        raise
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        return f"it is not as this release of moe-router knows it ({error})"
+    found, wanted = (each[0] if isinstance(each, tuple) else each for each in (found, wanted))
+    is_alike = (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+    # Loose enough for 16 bits, and false of NaN.
+    if is_alike and (found.float() - wanted.float()).norm() <= 0.05 * wanted.float().norm():
+        return None
+    return "on a trial token its own forward gives another result, or NaN"
 
 
 def _twin(module: nn.Module, draw: Draws, children: set[str] | None = None) -> nn.Module:
