@@ -8,6 +8,7 @@ from importlib import metadata
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 EXPERTS, TOP_K, TOKENS = 64, 6, 37
 
@@ -109,6 +110,22 @@ def compiled_graphs(function, calls, **options):
     compiled = torch.compile(function, backend=keep, fullgraph=True, **options)
     with torch.compiler.set_stance("default"):
         return graphs, [compiled(*arguments) for arguments in calls]
+
+
+def launches(function):
+    """The operators that a call runs, without views and allocations, once it is warm."""
+    seen = []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if not operator.is_view and "empty" not in operator.name():
+                seen.append(operator.namespace)
+            return operator(*args, **kwargs or {})
+
+    function()
+    with Counting():
+        function()
+    return seen
 
 
 def run_python(*arguments, prefix=(), **environment):

@@ -1,9 +1,11 @@
 """Our plan in the place of SGLang's moe_align_block_size, and under its Triton expert kernel."""
 
+from functools import partial
+
 import pytest
 import torch
 import triton.language as tl
-from engine_support import EXPERT_KERNEL, expert_case, expert_products, since
+from engine_support import EXPERT_KERNEL, expert_case, expert_products, launches, since
 from sglang.kernels.ops.moe.fused_moe_triton_kernels import invoke_fused_moe_kernel
 from sglang.kernels.ops.moe.moe_align_small_numel import moe_align_small_numel
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
@@ -49,3 +51,9 @@ def test_the_plan_is_that_of_sglangs_stable_kernel(tokens, block, count):
     assert torch.equal(ours[0][:rows], slots[:rows]) and (ours[0][rows:] == ids.numel()).all()
     blocks = rows // block
     assert torch.equal(ours[1][:blocks], experts[:blocks]) and (ours[1][blocks:] == -1).all()
+
+
+@since("sglang", 0, 5, 23)
+def test_marlins_count_of_empty_blocks_takes_no_further_launch():
+    align = partial(fused_moe.moe_align_block_size, expert_case()[3], 4, 6)
+    assert launches(partial(align, return_inactive_prefix_count=True)) == ["moe_router"]

@@ -15,6 +15,7 @@ from engine_support import (
     bias,
     compiled_graphs,
     every,
+    launches,
     since,
 )
 from sglang.srt.layers.moe import topk
@@ -132,3 +133,5 @@ def test_deepseek_v41s_image_rows_pick_with_their_own_bias(flags, our_calls):
     ours = vl_routing.vision_topk(*inputs)
     assert_same_routes(ours, inspect.unwrap(vl_routing.vision_topk)(*inputs))
     assert len(our_calls) == 1
+    if not OLDEST:  # which takes the steps after the pick itself, outside CUDA
+        assert launches(lambda: vl_routing.vision_topk(*inputs)) == ["moe_router"]

@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import pickle
+from functools import partial
 from types import MethodType, SimpleNamespace
 
 import pytest
@@ -18,6 +19,7 @@ from engine_support import (
     batch,
     bias,
     compiled_graphs,
+    launches,
     since,
     token_table,
 )
@@ -263,6 +265,8 @@ def test_image_rows_pick_with_their_own_bias(hashed, shards, dsv4_kernel, our_ca
     )
     assert_same_routes(for_mega_moe, (weights, ids))
     assert len(our_calls) == 2
+    select = partial(router.select_experts, hidden, logits, input_ids=tokens)
+    assert launches(select) == ["moe_router"]
 
 
 def test_zero_experts_become_expert_0_and_a_share_of_the_input(monkeypatch, our_calls):

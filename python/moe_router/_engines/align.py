@@ -21,13 +21,14 @@ class AlignLayer(NamedTuple):
 
     device: str
     aiter: bool
+    uses: tuple[str, ...] = ("plan",)
 
     def rule(self) -> Rule | str:
-        return AITER if self.aiter else Rule(plain_settings(1), ("plan",), True, _Planner)
+        return AITER if self.aiter else Rule(plain_settings(1), self.uses, True, _Planner)
 
 
 def find_planner(
-    routers: Routers, ids: torch.Tensor, block_size: int, num_experts: int, *, aiter: bool
+    routers: Routers, layer: AlignLayer, block_size: int, num_experts: int
 ) -> Router | None:
     if not (1 <= num_experts <= _MOST_EXPERTS and 1 <= block_size <= _LARGEST_BLOCK):
         routers.report_call_left(
@@ -35,7 +36,7 @@ def find_planner(
             f"wanted at most {_MOST_EXPERTS} in blocks of at most {_LARGEST_BLOCK}"
         )
         return None
-    planner = routers.decide(AlignLayer(ids.device.type, aiter))
+    planner = routers.decide(layer)
     # Logged only now, since many expert kernels never call it.
     routers.once(NAME, lambda: routers.report("a call", [(NAME, planner)]))
     return None if isinstance(planner, str) else planner

@@ -39,6 +39,7 @@ _REMEDY = (
     "Name a kernel that calls the router: `--moe-runner-backend flashinfer_trtllm_routed`, "
     "`triton` or `marlin`. "
 )
+_PLAN_USES = ("plan", "num_empty_blocks")
 
 _routers: Routers
 
@@ -123,7 +124,7 @@ def _take_model(model: Any) -> dict[str, Router | str]:
             )
     _routers.check_all_routed(layers, _REMEDY)
     if layers:
-        _routers.decide(align.AlignLayer(device, release.AITER))
+        _routers.decide(align.AlignLayer(device, release.AITER, _PLAN_USES))
     return layers | other_parts
 
 
@@ -192,9 +193,8 @@ def _align(
     if unknown:
         _routers.report_call_left(unknown_flags(sorted(unknown)))
     elif not (ignore_invalid_expert and any(options.values())):  # which SGLang refuses
-        planner = align.find_planner(
-            _routers, topk_ids, block_size, num_experts, aiter=release.AITER
-        )
+        layer = align.AlignLayer(topk_ids.device.type, release.AITER, _PLAN_USES)
+        planner = align.find_planner(_routers, layer, block_size, num_experts)
     if planner is None:
         return original(topk_ids, block_size, num_experts, ignore_invalid_expert, **options)
 
@@ -209,10 +209,11 @@ def _align(
         sorted_slots=empty(rows),
         block_experts=empty((rows + block_size - 1) // block_size),
         num_padded=counts[:1],
-        offsets=empty(num_experts + 1) if count_empty_blocks else None,
     )
     empty_slots = "drop" if ignore_invalid_expert else "first"
-    planner.plan(align.as_slots(topk_ids), block_size, num_experts, None, empty_slots, out=out)
-    if out.offsets is not None:
-        torch.floor_divide(out.offsets[:1], block_size, out=counts[1:])
+    planner.plan(
+        *(align.as_slots(topk_ids), block_size, num_experts, None, empty_slots),
+        out=out,
+        num_empty_blocks=counts[1:] if count_empty_blocks else None,
+    )
     return out.sorted_slots, out.block_experts, counts

@@ -77,7 +77,7 @@ class TopKLayer(NamedTuple):
     def _uses(self) -> tuple[str, ...]:
         uses = list(self.custom.uses) if self.custom else []
         if self.bias_by:
-            uses.append("bias_index")
+            uses += ["bias_index", "image_bias"] if self.bias_by == "image" else ["bias_index"]
         if self.finish is not None:
             uses.append("num_valid_tokens")
             if self.finish.packed:

@@ -83,12 +83,8 @@ def vision_topk(
         return original(moe, logits, input_ids, valid, placement)
     inputs = {"correction_bias": moe.gate.e_score_correction_bias}
     if input_ids is not None:
-        # Row 0 is the text's, which every index out of range takes too.
-        rows = torch.stack([moe.gate.e_score_correction_bias, moe.gate.e_score_correction_bias_vl])
-        inputs = {
-            "correction_bias": rows,
-            "bias_index": input_ids - (moe.config.image_token_id - 1),
-        }
+        biases = moe.gate.e_score_correction_bias, moe.gate.e_score_correction_bias_vl
+        inputs = tables.image_inputs(input_ids, *biases, moe.config.image_token_id, 1)
     return _select(site, _SELECT_EXPERTS, _Call(logits, logits, config, inputs, options))
 
 

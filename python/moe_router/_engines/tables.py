@@ -21,6 +21,22 @@ def table(device: torch.device, values: Callable[..., Iterable[int]], *sizes: in
     return _made[key]
 
 
+def image_inputs(
+    tokens: torch.Tensor, text_bias: torch.Tensor, image_bias: torch.Tensor, first: int, count: int
+) -> dict[str, torch.Tensor]:
+    """Gives the `count` token ids from `first` on a bias of their own, with no launch."""
+    return {
+        "correction_bias": text_bias[None],
+        "bias_index": tokens,
+        "image_bias": image_bias,
+        "image_range": table(tokens.device, _bounds, first, count),
+    }
+
+
+def _bounds(first: int, count: int) -> list[int]:
+    return [first, first + count]
+
+
 def ones(count: int) -> list[int]:
     return [1] * count
 

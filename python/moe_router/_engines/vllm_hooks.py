@@ -159,10 +159,10 @@ def _align(
     **unknown: Any,
 ) -> None:
     """Fills vLLM's buffers. It drops empty slots, and passes a map only to drop other ranks'."""
-    aiter = release.uses_aiter()
+    layer = align.AlignLayer(topk_ids.device.type, release.uses_aiter())
     if unknown:
         _routers.report_call_left(unknown_flags(unknown))
-    elif planner := align.find_planner(_routers, topk_ids, block_size, num_experts, aiter=aiter):
+    elif planner := align.find_planner(_routers, layer, block_size, num_experts):
         ids = align.as_slots(topk_ids)
         out = Plan(
             sorted_slots=sorted_token_ids,

@@ -89,16 +89,14 @@ def token_inputs(
     first_image: int,
 ) -> dict[str, Any]:
     """DeepSeek-V4's inputs that depend on the token."""
+    if tokens is None and not layer.hashed:
+        return {"correction_bias": bias}
     # Its draft layer shards the states and not the ids, of which vLLM's kernels read the first.
     tokens = tokens[: logits.shape[0]]
-    if not layer.hashed:
-        # Row 0 is the text's, which every index out of range takes too.
-        rows = torch.stack([bias, *[image_bias] * _IMAGE_TOKENS])
-        return {"correction_bias": rows, "bias_index": tokens - (first_image - 1)}
-    inputs = {"token_ids": tokens, "token_to_experts": table}
+    inputs = {"token_ids": tokens, "token_to_experts": table} if layer.hashed else {}
     if layer.image_bias:
-        is_text = tokens.clamp(first_image, first_image + _IMAGE_TOKENS - 1) != tokens
-        inputs |= {"correction_bias": image_bias, "forced_mask": is_text}
+        text_bias = image_bias if layer.hashed else bias  # a hash layer's is never read
+        inputs |= tables.image_inputs(tokens, text_bias, image_bias, first_image, _IMAGE_TOKENS)
     return inputs
 
 

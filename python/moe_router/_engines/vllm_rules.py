@@ -63,7 +63,7 @@ class RouterLayer(NamedTuple):
     def _uses(self) -> tuple[str, ...]:
         uses = ["token_ids", "token_to_experts"] if self.hashed else []
         if self.image_bias:
-            uses.append("forced_mask" if self.hashed else "bias_index")
+            uses += ["bias_index", "image_bias"]
         if self.zero_expert_type is not None:
             uses += ["expert_map", "dropped_weight"]
         if self.masks_padding:
