@@ -7,10 +7,11 @@ from moe_router._errors import InvalidArgumentError
 
 def scaled(array: Any, scale: float) -> Any:
     """A gate's weight or bias times `scale`, in f32. Any other input is left to the checks."""
-    dtype = str(getattr(array, "dtype", None)).removeprefix("torch.")
+    name = str(getattr(array, "dtype", None))
+    is_torch, dtype = name.startswith("torch."), name.removeprefix("torch.")
     if scale == 1 or dtype not in ("float32", "bfloat16", "float16", ">f4", ">f2"):
         return array
-    return (array.float() if hasattr(array, "float") else array.astype("float32")) * scale
+    return (array.float() if is_torch else array.astype("float32")) * scale
 
 
 class ScaledModel(dict[str, Any]):

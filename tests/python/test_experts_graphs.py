@@ -60,7 +60,7 @@ def test_inductor_reads_the_weights_in_place_and_follows_the_activations_paramet
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_graph_gives_the_same_bits_for_any_batch(tmp_path, strict):
-    layer, shapes = Layer(), ({0: torch.export.Dim("tokens", min=0)},)
+    layer, shapes = Layer(), ({0: torch.export.Dim("tokens", max=1 << 20)},)
     program = torch.export.export(layer, draw_batch(5)[:1], dynamic_shapes=shapes, strict=strict)
     torch.export.save(program, tmp_path / "layer.pt2")
     loaded = torch.export.load(tmp_path / "layer.pt2").module()

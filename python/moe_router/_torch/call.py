@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from moe_router import _native, _open
-from moe_router._torch import private
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +54,8 @@ def pack(
         if isinstance(value, (int, torch.SymInt)):
             integers[name] = value
         else:
-            others.append(f"{name}={private.constant(value)}")
+            # The compiler may have made a float symbolic. A dict's key is always a constant.
+            others.append(f"{name}={next(iter({value: None}))}")
     return (
         operation,
         settings,

@@ -60,24 +60,6 @@ FakeTensor = fake_tensor.FakeTensor
 DefaultDeviceMode = _device.DeviceContext
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 
-
-def constant(value: Any) -> Any:
-    """The value of a float that the compiler may have made symbolic."""
-    if not isinstance(value, (float, torch.SymFloat)):
-        return value
-    from torch.fx.experimental import symbolic_shapes  # which imports SymPy
-
-    return symbolic_shapes.guard_scalar(value)
-
-
-def compiler_stance() -> Any:
-    return torch._dynamo.eval_frame._stance
-
-
-def set_compiler_stance(stance: Any) -> None:
-    torch._dynamo.eval_frame._stance = stance
-
-
 # torch.func
 
 is_under_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
