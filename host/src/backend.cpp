@@ -26,7 +26,20 @@ std::optional<std::string> packed_refusal(const moer_routing& routing) {
       MOER_MAX_PACKED_IDS);
 }
 
+// No backend applies the factor, so a gate would give other logits than the model's.
+[[noreturn]] void refuse_scaled_gate(float gate_scale) {
+  throw Error(
+      MOER_INVALID_ARGUMENT,
+      fmt::format("gate_scale is {}, which the C API does not apply: multiply gate_weight and "
+                  "gate_bias by it and set `gate_scale: 1`, or pass logits",
+                  gate_scale));
+}
+
 moer_uses choose_uses(const ResolvedConfig& config, moer_uses serves) {
+  if (const float scale = config.gate_scale.value_or(1); scale != 1) {
+    if ((config.uses.value_or(0) & kGateUses) != 0) refuse_scaled_gate(scale);
+    serves &= ~kGateUses;
+  }
   const std::optional<std::string> no_packed = packed_refusal(config.routing);
   if (!config.uses) return no_packed ? serves & ~MOER_USE_PACKED : serves;
   if (no_packed && (*config.uses & MOER_USE_PACKED) != 0) {
@@ -43,6 +56,7 @@ Backend::Backend(const moer_plugin& table, const ResolvedConfig& config, const m
                  bool automatic)
     : table_(table),
       routing_(config.routing),
+      gate_scale_(config.gate_scale.value_or(1)),
       on_cpu_(table.device == kCpu),
       handle_(nullptr, table.destroy) {
   moer_stream stream_copy;
@@ -78,6 +92,7 @@ void Backend::refuse(moer_uses lacking) const {
   if (const auto refusal = packed_refusal(routing_); refusal && (lacking & MOER_USE_PACKED) != 0) {
     throw Error(MOER_INVALID_ARGUMENT, *refusal);
   }
+  if (gate_scale_ != 1 && (lacking & kGateUses) != 0) refuse_scaled_gate(gate_scale_);
   if ((lacking & ~serves_) != 0) {
     throw Error(MOER_UNSUPPORTED, fmt::format("backend {} {}", printable(table_.name),
                                               not_served(lacking & ~serves_, serves_)));

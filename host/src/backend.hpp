@@ -45,6 +45,7 @@ class Backend {
   moer_uses serves_ = 0;
   moer_uses uses_ = 0;
   moer_uses allowed_ = 0;  // uses_, and what naming the gate brings with it
+  float gate_scale_;
   bool on_cpu_;
   std::unique_ptr<moer_backend, void (*)(moer_backend*)> handle_;
   moer_backend_info info_{};

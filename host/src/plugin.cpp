@@ -116,8 +116,7 @@ moer_uses lacking_slots(const moer_plugin& table) {
   moer_uses lacking = 0;
   if (table.prepare_gate == nullptr || table.refresh_gate == nullptr ||
       table.destroy_gate == nullptr) {
-    lacking = MOER_USE_HIDDEN_STATES | MOER_USE_LOGITS_OUT | MOER_USE_GATE_IN_PLACE |
-              MOER_USE_GATE_LOGITS;
+    lacking = kGateUses;
   }
   kit::for_each_operation([&]<class Args>(const Args& /*blank*/) {
     using Operation = kit::Operation<Args>;

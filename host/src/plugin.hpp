@@ -10,6 +10,10 @@
 
 namespace moe_router {
 
+// All that needs a gate.
+constexpr moer_uses kGateUses =
+    MOER_USE_HIDDEN_STATES | MOER_USE_LOGITS_OUT | MOER_USE_GATE_IN_PLACE | MOER_USE_GATE_LOGITS;
+
 // The library's table in this release's size: slots that it lacks are NULL, and the required ones
 // are there. The library stays loaded for good. An Error gives the reason, and not the path.
 moer_plugin load_plugin(const std::filesystem::path& path);

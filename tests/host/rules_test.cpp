@@ -134,3 +134,18 @@ TEST_CASE("naming the gate in uses allows it in place and alone, and adds nothin
   check_refused([&] { batch.route(); }, MOER_INVALID_ARGUMENT,
                 {"hidden_states: shape is [3, 32], wanted [T, 33] (T, gate_weight's H)"});
 }
+
+TEST_CASE("a gate is refused while gate_scale is not 1, and logits still route") {
+  const Router router = router_with("gate_scale: 0.125");
+  const std::vector<std::string> advice{"gate_scale is 0.125", "set `gate_scale: 1`"};
+  check_refused([&] { make_gate(router); }, MOER_INVALID_ARGUMENT, advice);
+  check_refused([] { router_with("gate_scale: 0.125\nuses: [gate_in_place]"); },
+                MOER_INVALID_ARGUMENT, advice);
+  Batch batch(router, 2);
+  CHECK(batch.route().back() >= 0);
+  batch.args.logits = nullptr;
+  batch.args.hidden_states = batch.add(MOER_F32, 2, kHidden);
+  batch.args.gate_weight = batch.add(MOER_F32, kExperts, kHidden);
+  check_refused([&] { batch.route(); }, MOER_INVALID_ARGUMENT, advice);
+  CHECK_NOTHROW(make_gate(router_with("gate_scale: 1")));
+}
