@@ -1,7 +1,7 @@
 include(Variants.cmake)
 
 moer_add_test(reference SOURCES accuracy_test.cpp compare_test.cpp dispatch_test.cpp
-              generate_test.cpp reference_test.cpp LIBRARIES moer_harness)
+              experts_test.cpp generate_test.cpp reference_test.cpp LIBRARIES moer_harness)
 
 if(TARGET moe_router_cpu_generic)
   moer_add_test(properties SOURCES properties_test.cpp LIBRARIES moer_conformance

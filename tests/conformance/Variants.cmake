@@ -47,7 +47,7 @@ moer_add_variant(crashes backend.c "${in_route}" "abort(); ${in_route}")
 moer_add_variant(exits backend.c "${in_route}" "_Exit(0); ${in_route}")
 moer_add_variant(hangs backend.c "${in_route}" "int pause(void); pause(); ${in_route}")
 moer_add_variant(wears_out backend.c "${in_route}"
-  "${in_route} static int calls; if (++calls == 20) abort();")
+  "${in_route} static int calls; if (++calls == 150) abort();")
 moer_add_variant(fails_late backend.c "${in_route}"
   "${in_route}
   if (args.forced_ids) return fail(error, MOER_UNSUPPORTED, \"no replay\", \"\");")
@@ -60,7 +60,8 @@ set(refusal "routing.num_fused_shared_experts != 0")
 moer_add_variant(refuses_all backend.c "${refusal}" "1")
 moer_add_variant(one_model backend.c "${refusal}" "${refusal} || routing.num_experts != 256")
 
-foreach(fault hides_setting inexact_gate plan_ignores_map inexact_permute inexact_combine)
+foreach(fault hides_setting inexact_gate plan_ignores_map inexact_permute inexact_combine
+              unshareable short_route short_combine takes_any_stream takes_vendors_streams)
   moer_add_plugin_library(variant_${fault} ${fault} ${PROJECT_BINARY_DIR}/tests/variants
                           spoilt_plugin.c)
   target_compile_definitions(variant_${fault} PRIVATE FAULT="${fault}"
@@ -68,3 +69,10 @@ foreach(fault hides_setting inexact_gate plan_ignores_map inexact_permute inexac
   target_link_libraries(variant_${fault} PRIVATE ${CMAKE_DL_LIBS})
   add_dependencies(moer_variants variant_${fault})
 endforeach()
+
+# Plain experts on the kit, which are right unless an option names a fault.
+moer_add_plugin_library(variant_plain_experts plain_experts ${PROJECT_BINARY_DIR}/tests/variants
+                        plain_experts.cpp)
+target_link_libraries(variant_plain_experts PRIVATE moer_harness)
+target_compile_options(variant_plain_experts PRIVATE -O1)
+add_dependencies(moer_variants variant_plain_experts)

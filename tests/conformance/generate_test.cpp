@@ -50,6 +50,36 @@ TEST_CASE("each of the contract's tensors is drawn, in each of its types") {
   check_that_each_row_is_drawn<moer_plan_args, Options>(make_plan_case, {100, kit::kKnown.uses});
   check_that_each_row_is_drawn<moer_permute_args, Options>(make_permute_case, {100});
   check_that_each_row_is_drawn<moer_combine_args, Options>(make_combine_case, {100});
+  check_that_each_row_is_drawn<moer_experts_args, const CaseOptions&>(
+      draw_case, {.max_logits = 1, .tokens = 1});
+}
+
+TEST_CASE("experts are drawn in each format with each type of hidden states, and in each layout") {
+  std::set<std::pair<std::string, moer_dtype>> formats;
+  std::set<std::pair<moer_activation, bool>> activations;
+  std::set<std::string> layouts;
+  for (uint64_t seed = 1; seed <= 1000; ++seed) {
+    const auto test = draw_case<moer_experts_args>(seed, {.max_logits = 300, .tokens = 1});
+    const Projection& up = test.projections[1];
+    for (const kit::WeightFormat& format : kit::kWeightFormats) {
+      if (up.weight().memory.dtype == format.dtype &&
+          up.scales().memory.dtype == format.scale_dtype &&
+          up.block == std::array{format.block_outputs, format.block_inputs}) {
+        formats.emplace(format.name, test.in["hidden_states"].dtype);
+      }
+    }
+    activations.emplace(test.fields.activation, static_cast<bool>(test.projections[0]));
+    const auto [by_expert, by_output, by_input] = up.weight().strides;
+    if (by_input > 2) layouts.insert(by_output == 2 ? "transposed and interleaved" : "transposed");
+    if (by_input == 1 && by_output == 2 * up.weight().shape[2]) layouts.insert("interleaved");
+    if (by_expert < 0 || by_output < 0) layouts.insert("backwards");
+    if (by_expert == 0) layouts.insert("one matrix for all");
+  }
+  CHECK(formats.size() == 3 * kit::kWeightFormats.size());
+  const auto may_lack_a_gate =
+      std::ranges::count(kit::kActivations, false, &kit::ActivationRow::needs_gate);
+  CHECK(activations.size() == kit::kActivations.size() + may_lack_a_gate);
+  CHECK(layouts.size() == 5);
 }
 
 TEST_CASE("each of the contract's settings is drawn, with each of its choices") {

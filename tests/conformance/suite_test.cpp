@@ -83,10 +83,37 @@ TEST_CASE("each wrong backend is caught, and the printed command repeats its fai
       {"plan_ignores_map", ", wanted "},
       {"inexact_permute", "rows[0, 0]"},
       {"inexact_combine", "output[0, 0]"},
+      {"short_route", "ids[0, 0] was not written"},
+      {"short_combine", "in a batch of 66"},
+      {"takes_any_stream", "accepted a stream of the unknown kind 0xffff in route"},
+      {"takes_vendors_streams", "accepted a stream of the unknown kind 0x7fffffff in route"},
   };
   for (const auto& fault : faults) {
     INFO(fault.first);
     check_caught(conformance(variant(fault.first)), fault.second);
+  }
+}
+
+TEST_CASE("a backend that threads can't share is caught") {
+  const Finished finished = conformance(variant("unshareable"));
+  CHECK(finished.exit_code == 1);
+  CHECK(says(finished, "4 threads at once"));
+}
+
+TEST_CASE("experts may round all that the contract allows") {
+  const Finished finished = conformance(variant("plain_experts"), {"--cases", "300"});
+  CHECK(finished.exit_code == 0);
+  CHECK(says(finished, "300 ran, 0 refused, 0 failed"));
+}
+
+TEST_CASE("each fault in experts is caught") {
+  for (const std::string fault :
+       {"halves_for_interleaved", "multiplier_of_the_gate", "map_ignored", "weights_always_last",
+        "clamp_before_silu", "one_gelu", "stale_workspace", "order_follows_batch",
+        "unsigned_scales", "empty_slots_times_zero", "always_bf16", "bias_unweighted"}) {
+    INFO(fault);
+    check_caught(conformance(variant("plain_experts"), {"--set", "backend_options.fault=" + fault}),
+                 "output[");
   }
 }
 

@@ -29,9 +29,10 @@ add_library(moer_pool_for_tests STATIC ${source}/pool.cpp ${source}/cores.cpp)
 target_include_directories(moer_pool_for_tests PUBLIC ${source})
 target_link_libraries(moer_pool_for_tests PUBLIC moe_router::plugin_api)
 
-moer_add_test(host SOURCES loading_test.cpp call_test.cpp dispatch_test.cpp rules_test.cpp pool_test.cpp process_test.cpp
+moer_add_test(host SOURCES loading_test.cpp call_test.cpp dispatch_test.cpp experts_test.cpp
+              rules_test.cpp pool_test.cpp process_test.cpp
               LIBRARIES moer_host_fixture moer_pool_for_tests moer_harness ${CMAKE_DL_LIBS}
-              DEPENDS moer_fakes)
+              DEPENDS moer_fakes variant_plain_experts)
 moer_add_test(host_allocation SOURCES allocation_test.cpp LIBRARIES moer_host_fixture)
 moer_add_test(host_threads SOURCES threads_test.cpp LIBRARIES moer_host_fixture moer_pool_for_tests
               LABEL threads)

@@ -4,9 +4,9 @@
 #   judge/      whether a backend's outputs are right
 #   driver/     puts a case in a backend's memory, calls it and times it
 add_library(moer_harness STATIC
-  cases/case.cpp cases/dispatch.cpp cases/draw.cpp cases/generate.cpp cases/settings.cpp
-  cases/tensor.cpp cases/typical.cpp cases/values.cpp
-  reference/dispatch.cpp reference/gate.cpp reference/route.cpp
+  cases/case.cpp cases/dispatch.cpp cases/draw.cpp cases/experts.cpp cases/generate.cpp
+  cases/projection.cpp cases/settings.cpp cases/tensor.cpp cases/typical.cpp cases/values.cpp
+  reference/dispatch.cpp reference/experts.cpp reference/gate.cpp reference/route.cpp
   judge/compare.cpp judge/difference.cpp judge/rounding.cpp judge/tolerant.cpp
   driver/call.cpp driver/memory.cpp driver/plugin_target.cpp driver/rotation.cpp driver/timing.cpp)
 target_link_libraries(moer_harness PUBLIC moe_router::plugin_api)

@@ -23,14 +23,16 @@ std::string value_text(const kit::Setting& setting, double value) {
 }
 
 template <class Args>
-std::string heading(const CaseOf<Args>& test, const char* operation) {
+std::string gate_heading(const CaseOf<Args>& test, const char* operation) {
   constexpr std::array kForms{"", ", gate refreshed", ", gate in place"};
   return operation + describe_settings(test.routing) + (test.exact_gate ? ", exact_gate" : "") +
          kForms.at(static_cast<size_t>(test.gate_form));
 }
 
-std::string heading(const Case& test) { return heading(test, ""); }
-std::string heading(const LogitsCase& test) { return heading(test, "the gate alone, "); }
+}  // namespace
+
+std::string heading(const Case& test) { return gate_heading(test, ""); }
+std::string heading(const LogitsCase& test) { return gate_heading(test, "the gate alone, "); }
 std::string heading(const PlanCase& test) {
   return "plan, num_experts " + std::to_string(test.fields.num_experts) + ", block_size " +
          std::to_string(test.fields.block_size) + ", empty_slots " +
@@ -40,8 +42,6 @@ std::string heading(const PermuteCase& test) {
   return "permute, slots_per_token " + std::to_string(test.fields.slots_per_token);
 }
 std::string heading(const CombineCase& /*test*/) { return "combine"; }
-
-}  // namespace
 
 std::string describe_settings(const moer_routing& routing) {
   using Default = kit::Setting::Default;
@@ -86,11 +86,8 @@ std::string CaseOf<Args>::describe() const {
          "\n  in: " + describe_tensors(in) + "\n  out: " + describe_tensors(out);
 }
 
-template struct CaseOf<moer_route_args>;
-template struct CaseOf<moer_logits_args>;
-template struct CaseOf<moer_plan_args>;
-template struct CaseOf<moer_permute_args>;
-template struct CaseOf<moer_combine_args>;
+#define MOER_INSTANTIATE(name) template struct CaseOf<moer_##name##_args>;
+MOER_FOR_EACH_OPERATION(MOER_INSTANTIATE)
 
 LogitsCase logits_case(Case test) {
   LogitsCase alone{.seed = test.seed,

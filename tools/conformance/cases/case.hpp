@@ -4,7 +4,7 @@
 #include <array>
 #include <string>
 
-#include "cases/tensor.hpp"
+#include "cases/projection.hpp"
 #include "moe_router/kit/served.hpp"
 
 namespace moe_router::conformance {
@@ -28,6 +28,20 @@ class RowOf {
  private:
   size_t index_ = 0;
 };
+
+// The first output that every call has; null if there is none. If it is empty, so are the others.
+template <class Args>
+constexpr const kit::TensorRow<Args>* main_output() {
+  for (const auto& row : kRows<Args>) {
+    if (row.required && row.is_written()) return &row;
+  }
+  return nullptr;
+}
+
+template <class Args>
+constexpr bool allows(moer_uses uses) {
+  return (kit::Operation<Args>::kUse & ~uses) == 0;
+}
 
 // A tensor for each row, absent until it is set: tensors["logits"], or tensors[row].
 template <class Args>
@@ -53,8 +67,9 @@ struct CaseOf {
   uint64_t seed = 0;
   moer_routing routing{};
   Tensors<Args> in = {};
-  Tensors<Args> out = {};  // canaries, and in expert_load the counts so far
-  Args fields{};           // those that are no tensors, such as block_size
+  Tensors<Args> out = {};                    // canaries, and in expert_load the counts so far
+  Args fields{};                             // those that are no tensors, such as block_size
+  std::vector<Projection> projections = {};  // in the order of the operation's kProjections
   bool exact_gate = false;
   GateForm gate_form = GateForm::kPrepared;
   int64_t spare_tokens = 0;  // the workspace is asked for this many more rows, which must serve too
@@ -80,7 +95,13 @@ using LogitsCase = CaseOf<moer_logits_args>;
 using PlanCase = CaseOf<moer_plan_args>;
 using PermuteCase = CaseOf<moer_permute_args>;
 using CombineCase = CaseOf<moer_combine_args>;
+using ExpertsCase = CaseOf<moer_experts_args>;
 using Plan = Tensors<moer_plan_args>;
+
+// The operation's name, and the case's settings and fields.
+#define MOER_DECLARE_HEADING(name) std::string heading(const CaseOf<moer_##name##_args>& test);
+MOER_FOR_EACH_OPERATION(MOER_DECLARE_HEADING)
+#undef MOER_DECLARE_HEADING
 
 // The gate alone, from a case that has one and logits_out.
 LogitsCase logits_case(Case test);

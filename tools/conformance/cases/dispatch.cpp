@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "cases/draw.hpp"
+#include "cases/generate.hpp"
 #include "cases/typical.hpp"
 #include "cases/values.hpp"
 #include "moe_router/kit/float_mode.hpp"
@@ -218,6 +219,16 @@ class Generator {
   int64_t budget_;
 };
 
+template <class Args>
+CaseOf<Args> drawn_by(CaseOf<Args> (*make)(uint64_t, const DispatchOptions&), uint64_t seed,
+                      const CaseOptions& options) {
+  DispatchOptions own{.uses = options.uses};
+  own.max_elements = std::min(own.max_elements, 4 * options.max_logits);
+  CaseOf<Args> test = make(seed, own);
+  test.routing = options.routing.value_or(test.routing);
+  return test;
+}
+
 }  // namespace
 
 PlanCase plan_case(const moer_routing& routing, Tensor ids, const PlanSettings& settings) {
@@ -274,6 +285,21 @@ PermuteCase make_permute_case(uint64_t seed, const DispatchOptions& options) {
 CombineCase make_combine_case(uint64_t seed, const DispatchOptions& options) {
   const kit::StandardFloatMode mode;
   return Generator(seed, options).combine();
+}
+
+template <>
+PlanCase draw_case(uint64_t seed, const CaseOptions& options) {
+  return drawn_by(make_plan_case, seed, options);
+}
+
+template <>
+PermuteCase draw_case(uint64_t seed, const CaseOptions& options) {
+  return drawn_by(make_permute_case, seed, options);
+}
+
+template <>
+CombineCase draw_case(uint64_t seed, const CaseOptions& options) {
+  return drawn_by(make_combine_case, seed, options);
 }
 
 }  // namespace moe_router::conformance

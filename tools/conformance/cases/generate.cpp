@@ -231,4 +231,14 @@ LogitsCase make_logits_case(uint64_t seed, CaseOptions options) {
   return logits_case(make_case(seed, options));
 }
 
+template <>
+Case draw_case(uint64_t seed, const CaseOptions& options) {
+  return make_case(seed, options);
+}
+
+template <>
+LogitsCase draw_case(uint64_t seed, const CaseOptions& options) {
+  return make_logits_case(seed, options);
+}
+
 }  // namespace moe_router::conformance

@@ -21,6 +21,26 @@ Case make_case(uint64_t seed, const CaseOptions& options);
 // The gate alone.
 LogitsCase make_logits_case(uint64_t seed, CaseOptions options);
 
+// A case of any operation. One that reads no routing settings still carries options.routing, so
+// that the same router takes it, and grows with options.max_logits.
+template <class Args>
+CaseOf<Args> draw_case(uint64_t seed, const CaseOptions& options);
+#define MOER_DECLARE_DRAW(name) \
+  template <>                   \
+  CaseOf<moer_##name##_args> draw_case(uint64_t seed, const CaseOptions& options);
+MOER_FOR_EACH_OPERATION(MOER_DECLARE_DRAW)
+#undef MOER_DECLARE_DRAW
+
+// The first from `seed` on that has something to write.
+template <class Args>
+CaseOf<Args> draw_filled_case(uint64_t seed, const CaseOptions& options) {
+  const auto* output = main_output<Args>();
+  for (;; ++seed) {
+    CaseOf<Args> test = draw_case<Args>(seed, options);
+    if (output == nullptr || !test.out[*output].bytes.empty()) return test;
+  }
+}
+
 // The settings that make_case draws for a seed.
 moer_routing routing_of(uint64_t seed, moer_settings allowed = MOER_SETTINGS_1_0);
 bool has_exact_gate(uint64_t seed, moer_settings allowed);

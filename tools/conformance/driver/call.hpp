@@ -9,31 +9,30 @@
 
 #include "driver/memory.hpp"
 #include "judge/compare.hpp"
+#include "moe_router/kit/backend.hpp"
 
 namespace moe_router::conformance {
 
 // A router made for a case's settings. Its functions throw to fail, and only the operation that
 // is called is required.
 struct Target {
-  std::function<void(const moer_route_args&)> route = {};  // also called with T = 0
+  // A function for each operation, such as `route`, which is also called with T = 0.
+#define MOER_MEMBERS(name)                                                 \
+  std::function<void(const moer_##name##_args&)> name = {};                \
+  auto& function_for(const moer_##name##_args& /*blank*/) { return name; } \
+  void run(const moer_##name##_args& args) const { name(args); }
+  MOER_FOR_EACH_OPERATION(MOER_MEMBERS)
+#undef MOER_MEMBERS
+
   std::function<void(moer_workspace_args&)> workspace = {};
+  std::function<void(moer_plan_size_args&)> plan_workspace = {};
+  std::function<void(moer_call_workspace_args&)> call_workspace = {};
   std::function<std::shared_ptr<moer_gate>(const moer_gate_args&)> prepare_gate = {};
   std::function<void(moer_gate*, const moer_gate_args&)> refresh_gate = {};
   std::function<void()> synchronize = {};
   DeviceMemory memory = {};
   const moer_stream* stream = nullptr;
   const moer_thread_pool* pool = nullptr;
-  std::function<void(const moer_logits_args&)> logits = {};
-  std::function<void(moer_plan_size_args&)> plan_workspace = {};
-  std::function<void(const moer_plan_args&)> plan = {};
-  std::function<void(const moer_permute_args&)> permute = {};
-  std::function<void(const moer_combine_args&)> combine = {};
-
-  void run(const moer_route_args& args) const { route(args); }
-  void run(const moer_logits_args& args) const { logits(args); }
-  void run(const moer_plan_args& args) const { plan(args); }
-  void run(const moer_permute_args& args) const { permute(args); }
-  void run(const moer_combine_args& args) const { combine(args); }
 };
 
 // A case in a target's memory, with its gate and workspace. The target must outlive it.
@@ -48,7 +47,8 @@ class CallOf {
   [[nodiscard]] const Args& args() const { return args_; }
   void run() const { target_.run(args_); }
 
-  // Puts a case with the same shapes and types in the same memory, as for replaying a graph.
+  // Puts the tensors of a case with the same shapes and types in the same memory, as for replaying
+  // a graph.
   void reload(const CaseOf<Args>& test);
   // These wait for the target. judge is damage, then compare.
   [[nodiscard]] Tensors<Args> outputs() const;
@@ -61,19 +61,25 @@ class CallOf {
     moer_tensor view;
   };
 
+  struct PlacedProjection {
+    std::vector<FencedBuffer> buffers;  // for each part
+    moer_projection view;
+  };
+
   [[nodiscard]] Placed place(const Tensor& tensor) const;
-  static constexpr bool kTakesGate = requires(Args args) { args.gate; };
+  [[nodiscard]] PlacedProjection place(const Projection& projection) const;
 
   // Each does nothing for an operation that has no such part.
   void load_gate(bool zeros);
-  void add_gate_and_workspace();
-  void add_plan_workspace();
-  [[nodiscard]] void* reserve_workspace(uint64_t size, uint64_t alignment);
+  void add_projections();
+  void add_workspace();
+  [[nodiscard]] kit::WorkspaceNeed ask_workspace() const;
   void wait() const;
 
   CaseOf<Args> test_;
   const Target& target_;
   std::array<std::optional<Placed>, kRows<Args>.size()> placed_;
+  std::vector<PlacedProjection> projections_;
   std::shared_ptr<moer_gate> gate_;
   std::optional<FencedBuffer> workspace_;
   Args args_;

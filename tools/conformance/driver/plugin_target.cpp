@@ -69,19 +69,18 @@ Backend create_backend(const moer_plugin& plugin, const DeviceChoice& device,
 Target backend_target(const moer_plugin& plugin, const Backend& backend,
                       const moer_stream* stream) {
   Target target{.memory = memory_of(plugin, backend, stream), .stream = stream};
-  // As the host does, these leave out a call that has nothing to write.
-  const auto unless_empty = [=](auto slot, auto output) {
-    return [=](const auto& args) {
-      const moer_tensor& written = *(args.*output);
-      if (written.shape[0] > 0 && written.shape[1] > 0)
-        call_slot(plugin.*slot, backend.get(), &args);
+  kit::for_each_operation([&]<class Args>(const Args& blank) {
+    target.function_for(blank) = [=](const Args& args) {
+      // As the host does, it leaves out a call that has nothing to write.
+      const auto* row = main_output<Args>();
+      const moer_tensor* output = row != nullptr ? args.*row->member : nullptr;
+      if (output != nullptr && (output->shape[0] == 0 || output->shape[1] == 0)) return;
+      call_slot(plugin.*kit::Operation<Args>::kSlot, backend.get(), &args);
     };
+  });
+  target.call_workspace = [=](moer_call_workspace_args& args) {
+    call_slot(plugin.call_workspace, backend.get(), &args);
   };
-  target.route = unless_empty(&moer_plugin::route, &moer_route_args::weights);
-  target.logits = unless_empty(&moer_plugin::logits, &moer_logits_args::logits_out);
-  target.permute = unless_empty(&moer_plugin::permute, &moer_permute_args::rows);
-  target.combine = unless_empty(&moer_plugin::combine, &moer_combine_args::output);
-  target.plan = [=](const moer_plan_args& args) { call_slot(plugin.plan, backend.get(), &args); };
   target.plan_workspace = [=](moer_plan_size_args& args) {
     call_slot(plugin.plan_workspace, backend.get(), &args);
   };

@@ -17,13 +17,11 @@ struct Verdict {
 };
 
 // With a gate, emitted logits must lie within gate_row's bound, or with exact_gate be exact_logits,
-// and the routes must follow from them. The logits of padded rows don't count.
-Verdict compare(const Case& test, const Outputs& got);
-Verdict compare(const LogitsCase& test, const Tensors<moer_logits_args>& got);
-
-// Dispatch leaves nothing to rounding: it is identical or wrong.
-Verdict compare(const PlanCase& test, const Plan& got);
-Verdict compare(const PermuteCase& test, const Tensors<moer_permute_args>& got);
-Verdict compare(const CombineCase& test, const Tensors<moer_combine_args>& got);
+// and the routes must follow from them. The logits of padded rows don't count. Dispatch leaves
+// nothing to rounding, and experts have no reference bits: both are kIdentical or kWrong.
+#define MOER_DECLARE_COMPARE(name) \
+  Verdict compare(const CaseOf<moer_##name##_args>& test, const Tensors<moer_##name##_args>& got);
+MOER_FOR_EACH_OPERATION(MOER_DECLARE_COMPARE)
+#undef MOER_DECLARE_COMPARE
 
 }  // namespace moe_router::conformance

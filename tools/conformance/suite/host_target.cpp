@@ -17,28 +17,24 @@ DeviceMemory memory_of(const Router& router) {
 }  // namespace
 
 Target host_target(const Router& router) {
-  return {
-      .route = [&](const moer_route_args& args) { router.route(args); },
-      .workspace =
-          [&](moer_workspace_args& args) {
-            args = router.workspace(args.max_tokens, args.gate, args.pool, args.gate_weight);
-          },
-      .prepare_gate = [&](const moer_gate_args& args) -> std::shared_ptr<moer_gate> {
-        return detail::make<moer_gate, moer_gate_destroy>(moer_gate_prepare, router.get(), &args);
-      },
-      .refresh_gate =
-          [](moer_gate* gate, const moer_gate_args& args) {
-            detail::call(moer_gate_refresh, gate, &args);
-          },
-      .synchronize = [&] { router.synchronize(); },
-      .memory = memory_of(router),
-      .logits = [&](const moer_logits_args& args) { router.logits(args); },
-      .plan_workspace =
-          [&](moer_plan_size_args& args) { detail::call(moer_plan_sizes, router.get(), &args); },
-      .plan = [&](const moer_plan_args& args) { router.plan(args); },
-      .permute = [&](const moer_permute_args& args) { router.permute(args); },
-      .combine = [&](const moer_combine_args& args) { router.combine(args); },
+  Target target{.memory = memory_of(router)};
+  kit::for_each_operation([&]<class Args>(const Args& blank) {
+    target.function_for(blank) = [&router](const Args& args) { router.run(args); };
+  });
+  const auto asking = [&router](auto function) {
+    return [&router, function](auto& args) { detail::call(function, router.get(), &args); };
   };
+  target.workspace = asking(moer_router_workspace);
+  target.plan_workspace = asking(moer_plan_sizes);
+  target.call_workspace = asking(moer_call_workspace);
+  target.prepare_gate = [&router](const moer_gate_args& args) -> std::shared_ptr<moer_gate> {
+    return detail::make<moer_gate, moer_gate_destroy>(moer_gate_prepare, router.get(), &args);
+  };
+  target.refresh_gate = [](moer_gate* gate, const moer_gate_args& args) {
+    detail::call(moer_gate_refresh, gate, &args);
+  };
+  target.synchronize = [&router] { router.synchronize(); };
+  return target;
 }
 
 }  // namespace moe_router::conformance

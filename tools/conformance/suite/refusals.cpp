@@ -2,10 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "cases/dispatch.hpp"
 #include "cases/generate.hpp"
-#include "cases/typical.hpp"
-#include "reference/dispatch.hpp"
 
 namespace moe_router::conformance {
 namespace {
@@ -29,21 +26,27 @@ moer_routing routing_that_needs(moer_settings addition) {
 
 class Checks {
  public:
-  Checks(const moer_plugin& plugin, const DeviceChoice& device, const Case& test)
-      : plugin_(plugin), device_(device), test_(test), served_(probe_backend(plugin, device)) {}
+  Checks(const moer_plugin& plugin, const DeviceChoice& device, const moer_routing& routing)
+      : plugin_(plugin),
+        device_(device),
+        routing_(routing),
+        served_(probe_backend(plugin, device)) {}
 
   RefusalReport run() {
     DeviceChoice odd = device_;
     odd.options.emplace_back("no_such_option", "1");
     must_refuse("an unknown backend option", [&] {
       probe_backend(plugin_, odd);
-      create_backend(plugin_, odd, test_.routing, 0);
+      create_backend(plugin_, odd, routing_, 0);
     });
-    check_growth("moer_routing", test_.routing, [&](const moer_routing& routing) {
+    check_growth("moer_routing", routing_, [&](const moer_routing& routing) {
       create_backend(plugin_, device_, routing, 0);
     });
     check_undeclared();
-    check_each_operation();
+    const CaseOptions small{.max_logits = 1000, .routing = routing_, .tokens = 3};
+    kit::for_each_operation([&]<class Args>(const Args& /*blank*/) {
+      if (allows<Args>(served_.uses)) check_args(draw_filled_case<Args>(1, small));
+    });
     return report_;
   }
 
@@ -55,7 +58,7 @@ class Checks {
       const bool is_sample = (use & known.uses) != 0 || use >> 63 != 0;
       if (!is_sample || (use & served_.uses) != 0) continue;
       must_refuse(fmt::format("uses {:#x}, which probe does not declare", use),
-                  [&] { create_backend(plugin_, device_, test_.routing, use); });
+                  [&] { create_backend(plugin_, device_, routing_, use); });
     }
     const moer_settings lacking = known.settings & ~(served_.settings | MOER_SETTINGS_1_0);
     for (moer_settings bit = 1; bit != 0; bit <<= 1) {
@@ -69,26 +72,7 @@ class Checks {
   void create_with(moer_settings addition) const {
     DeviceChoice device = device_;
     device.exact_gate = addition == MOER_SETTING_EXACT_GATE;
-    create_backend(plugin_, device,
-                   device.exact_gate ? test_.routing : routing_that_needs(addition), 0);
-  }
-
-  void check_each_operation() {
-    const moer_routing& routing = test_.routing;
-    check_args(test_);
-
-    Case gated = typical_case(1, routing, {.tokens = 3, .hidden_size = 8});
-    add_output(gated, "logits_out");
-    check_args(logits_case(gated));
-
-    const Tensor& rows = gated.in["hidden_states"];
-    Tensor ids = Tensor::matrix(MOER_I32, rows.rows, 1);
-    ids.for_each([&](int64_t row, int64_t column) { ids.set_integer(row, column, row); });
-    const PlanCase planning = plan_case(routing, ids, {.num_experts = rows.rows});
-    const Plan plan = reference(planning);
-    check_args(planning);
-    check_args(permute_case(routing, rows, plan));
-    check_args(combine_case(routing, rows, Tensor::matrix(MOER_F32, rows.rows, 1), plan));
+    create_backend(plugin_, device, device.exact_gate ? routing_ : routing_that_needs(addition), 0);
   }
 
   template <class Args>
@@ -97,12 +81,30 @@ class Checks {
     const Target target = backend_target(
         plugin_, create_backend(plugin_, device_, test.routing, test.uses()), nullptr);
     const CallOf<Args> call(test, target);
+    const auto check_unwritten = [&] {
+      if (call.outputs() != test.out) fail("wrote outputs in a call that it refused");
+    };
+    if (std::string_view(plugin_.device) != "cpu") {
+      check_streams(call.args(), target);
+      check_unwritten();
+    }
     check_growth(
         kit::Operation<Args>::kArgsName, call.args(), [&](const Args& args) { target.run(args); },
-        [&] {
-          if (call.outputs() != test.out) fail("wrote outputs in a call that it refused");
-        });
+        check_unwritten);
     if (target.synchronize) target.synchronize();
+  }
+
+  // Nobody has these kinds: the last that is kept for this project, and the last of all.
+  template <class Args>
+  void check_streams(Args args, const Target& target) {
+    for (const moer_stream_kind kind : {MOER_STREAM_VENDOR - 1, INT32_MAX}) {
+      std::array<uint64_t, 64> nothing{};
+      const moer_stream stream{sizeof(stream), kind, 0, nothing.data()};
+      args.stream = &stream;
+      must_refuse(fmt::format("a stream of the unknown kind {:#x} in {}", kind,
+                              kit::Operation<Args>::kName),
+                  [&] { target.run(args); });
+    }
   }
 
   template <class Struct, class Pass>
@@ -135,7 +137,7 @@ class Checks {
 
   const moer_plugin& plugin_;
   const DeviceChoice& device_;
-  const Case& test_;
+  const moer_routing& routing_;
   kit::Served served_;
   RefusalReport report_;
 };
@@ -143,8 +145,8 @@ class Checks {
 }  // namespace
 
 RefusalReport check_refusals(const moer_plugin& plugin, const DeviceChoice& device,
-                             const Case& test) {
-  return Checks(plugin, device, test).run();
+                             const moer_routing& routing) {
+  return Checks(plugin, device, routing).run();
 }
 
 }  // namespace moe_router::conformance

@@ -10,8 +10,8 @@ struct RefusalReport {
   std::string fault;  // empty if all passed
 };
 
-// `device` and the case's settings must be ones that the backend accepts.
+// `device` and `routing` must be ones that the backend accepts.
 RefusalReport check_refusals(const moer_plugin& plugin, const DeviceChoice& device,
-                             const Case& test);
+                             const moer_routing& routing);
 
 }  // namespace moe_router::conformance

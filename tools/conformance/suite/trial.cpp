@@ -7,11 +7,8 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "cases/dispatch.hpp"
-#include "cases/generate.hpp"
-#include "cases/typical.hpp"
-#include "reference/route.hpp"
 #include "suite/host_target.hpp"
+#include "suite/properties.hpp"
 #include "suite/refusals.hpp"
 
 namespace moe_router::conformance {
@@ -46,33 +43,6 @@ DeviceChoice device_of(const Json& stated) {
     device.options.emplace_back(key, value.get<std::string>());
   }
   return device;
-}
-
-// Routes the last row that is not padding as a batch of its own.
-std::string batch_dependence(const Case& test, const Tensor& logits, const Target& target) {
-  int64_t row = test.tokens() - 1;
-  while (row >= 0 && is_padding(test, row)) --row;
-  if (row < 0) return {};
-  Case alone{.routing = test.routing, .gate_form = test.gate_form};
-  const Tensor& hidden = test.in["hidden_states"];
-  alone.in["gate_weight"] = test.in["gate_weight"];
-  alone.in["gate_bias"] = test.in["gate_bias"];
-  add_typical_inputs(alone, {1, hidden.dtype, hidden.columns});
-  alone.in["hidden_states"].set_row(0, hidden.row_bytes(row));
-  add_output(alone, "weights");
-  add_output(alone, "ids");
-  add_output(alone, "logits_out");
-
-  const Call call(alone, target);
-  call.run();
-  const Tensor got = call.outputs()["logits_out"];
-  for (int64_t expert = 0; expert < logits.columns; ++expert) {
-    if (got.bits(0, expert) == logits.bits(row, expert)) continue;
-    return fmt::format(
-        "declares a batch-invariant gate, but logits_out[{}, {}] is {}, and {} for that row alone",
-        row, expert, logits.number(row, expert), got.number(0, expert));
-  }
-  return {};
 }
 
 class Trials {
@@ -143,46 +113,48 @@ class Trials {
     tell_(News::kServed, fmt::format("{}", fmt::join(served, ", ")));
   }
 
-  // Returns what is wrong with them.
-  std::string try_refusals(const Router& router, uint64_t seed) {
-    const Case plain = make_case(seed, {.routing = router.routing(), .tokens = 3});
-    const RefusalReport refusals = check_refusals(table_of(path_), device_, plain);
-    tell_(News::kRefusals, std::to_string(refusals.checks));
-    return refusals.fault;
-  }
-
   template <class Args>
-  Verdict try_case(const CaseOf<Args>& test, const Target& target) {
+  Verdict try_case(const Router& router, CaseOf<Args> test, const Target& target) {
     tell_(News::kCase, test.describe());
-    return check(test, target);
-  }
-
-  Verdict try_route(const Router& router, const Case& test, const Target& target) {
-    tell_(News::kCase, test.describe());
-    const Call call(test, target);
+    const CallOf<Args> call(std::move(test), target);
     call.run();
     Verdict verdict = call.judge();
-    const bool invariant = (router.backend_info().flags & MOER_INFO_BATCH_INVARIANT_GATE) != 0;
-    // An exact gate has just been held to more than this.
-    if (verdict.level == Level::kWrong || !invariant || test.exact_gate ||
-        !test.out["logits_out"]) {
-      return verdict;
-    }
-    const std::string fault = batch_dependence(test, call.outputs()["logits_out"], target);
+    if (verdict.level == Level::kWrong) return verdict;
+    const std::string fault = batch_dependence(call, target, router.backend_info().flags);
     return fault.empty() ? verdict : Verdict{Level::kWrong, fault};
   }
 
-  // Five seeds in seven also try an operation besides route, if the router allows it.
-  Verdict try_other(uint64_t seed, const CaseOptions& options, const Target& target) {
-    constexpr std::array<moer_uses, 7> kTurns{MOER_USE_PLAN, MOER_USE_PERMUTE, MOER_USE_COMBINE,
-                                              MOER_USE_PLAN, MOER_USE_GATE_LOGITS};
-    switch (kTurns[seed % kTurns.size()] & options.uses) {
-      case MOER_USE_PLAN: return try_case(make_plan_case(seed, {.uses = options.uses}), target);
-      case MOER_USE_PERMUTE: return try_case(make_permute_case(seed), target);
-      case MOER_USE_COMBINE: return try_case(make_combine_case(seed), target);
-      case MOER_USE_GATE_LOGITS: return try_case(make_logits_case(seed, options), target);
-      default: return {Level::kIdentical, ""};
+  // Each seed also tries one of the other operations that the router allows.
+  Verdict try_other(const Router& router, uint64_t seed, const CaseOptions& options,
+                    const Target& target) {
+    std::vector<std::function<Verdict()>> others;
+    kit::for_each_operation([&]<class Args>(const Args& /*blank*/) {
+      if (std::is_same_v<Args, moer_route_args> || !allows<Args>(options.uses)) return;
+      others.emplace_back([&] { return try_case(router, draw_case<Args>(seed, options), target); });
+    });
+    if (others.empty()) return {Level::kIdentical, ""};
+    return others[Random(seed << 1).between(0, std::ssize(others) - 1)]();
+  }
+
+  // The checks that a run makes once. Returns their fault.
+  std::string try_once(const Router& router, uint64_t seed, CaseOptions options) {
+    const Target target = host_target(router);
+    const Announce announce = [&](const std::string& text) { tell_(News::kCase, text); };
+    options.routing = router.routing();
+    std::string fault;
+    const bool is_first = accepted_++ == 0;
+    if (is_first) {
+      const RefusalReport refusals = check_refusals(table_of(path_), device_, router.routing());
+      tell_(News::kRefusals, std::to_string(refusals.checks));
+      fault = refusals.fault;
     }
+    // A long batch waits a while for settings that make it cheap.
+    const int most_experts = routing_ || accepted_ > 20 ? 1024 : 32;
+    if (fault.empty() && router.routing().num_experts <= most_experts &&
+        !std::exchange(tried_long_batches_, true)) {
+      fault = fault_in_long_batches(seed, options, target, announce);
+    }
+    return fault.empty() && is_first ? fault_in_sharing(seed, options, target, announce) : fault;
   }
 
   Verdict judge(const Router& router, uint64_t seed) {
@@ -195,14 +167,15 @@ class Trials {
     }
     Target target = host_target(router);
     if (on_cpu_ && seed % 3 == 0) target.pool = &kOddPool;
-    // Route comes last, since only its case can be right without being identical, and the suite
-    // reports that with the last description.
-    if (Verdict other = try_other(seed, options, target); other.level == Level::kWrong)
+    if (Verdict other = try_other(router, seed, options, target); other.level == Level::kWrong)
       return other;
-    Verdict verdict = try_route(router, make_case(seed, options), target);
-    if (verdict.level == Level::kWrong || std::exchange(tried_refusals_, true)) return verdict;
-    const std::string fault = try_refusals(router, seed);
-    return fault.empty() ? verdict : Verdict{Level::kWrong, fault};
+    const Case test = make_case(seed, options);
+    Verdict verdict = try_case(router, test, target);
+    if (verdict.level == Level::kWrong) return verdict;
+    if (std::string fault = try_once(router, seed, options); !fault.empty())
+      return {Level::kWrong, fault};
+    if (verdict.level == Level::kRight) tell_(News::kCase, test.describe());
+    return verdict;
   }
 
   Config& config_;
@@ -214,7 +187,8 @@ class Trials {
   std::string path_;                            // empty until a router has been created
   moer_settings settings_ = MOER_SETTINGS_1_0;  // that the backend serves
   bool on_cpu_ = false;
-  bool tried_refusals_ = false;
+  int64_t accepted_ = 0;  // cases
+  bool tried_long_batches_ = false;
 };
 
 }  // namespace

@@ -19,7 +19,8 @@ enum class News : int32_t {
 };
 using Tell = std::function<void(News, const std::string&)>;
 
-// Runs cases until one fails. The first that the backend accepts also checks its refusals.
+// Runs cases until one fails. The first that the backend accepts also check its refusals and
+// its properties.
 void run_trials(Config& config, Seeds seeds, const Tell& tell);
 
 }  // namespace moe_router::conformance
