@@ -1,6 +1,7 @@
 // What was released keeps working: symbols, constants, types, and binaries from the old headers.
 #include <doctest/doctest.h>
 
+#include <array>
 #include <sstream>
 
 #include "support/paths.hpp"
@@ -13,7 +14,13 @@ namespace fs = std::filesystem;
 namespace {
 
 fs::path host_library() { return build_dir() / "lib/libmoe_router.so"; }
-fs::path frozen_plugin() { return build_dir() / "tests/abi/libmoe_router_frozen.so"; }
+// Of ABI 1.
+const std::array<std::string, 2> kReleasedMinors{"0", "1"};
+
+fs::path released(const std::string& file) { return build_dir() / "tests/abi" / file; }
+fs::path frozen_plugin(const std::string& minor) {
+  return released("libmoe_router_frozen_" + minor + ".so");
+}
 
 std::string exports(const fs::path& library) {
   return run({"nm", "-D", "--defined-only", "-j", library}).out;
@@ -56,30 +63,46 @@ TEST_CASE("each plugin exports one symbol") {
 }
 
 TEST_CASE("every released constant keeps its value") {
-  const fs::path frozen = source_dir() / "tests/abi/frozen/1.0";
   const std::string now =
       macros(source_dir() / "plugin_api/include", source_dir() / "host/include");
-  std::istringstream released(macros(frozen, frozen));
-  int constants = 0;
-  for (std::string line; std::getline(released, line);) {
-    if (!line.starts_with("#define MOER_") || line.starts_with("#define MOER_ABI_MINOR")) continue;
-    CHECK_MESSAGE(now.find(line + "\n") != std::string::npos, line);
-    ++constants;
+  for (const std::string& minor : kReleasedMinors) {
+    const fs::path frozen = source_dir() / ("tests/abi/frozen/1." + minor);
+    std::istringstream lines(macros(frozen, frozen));
+    int constants = 0;
+    for (std::string line; std::getline(lines, line);) {
+      if (!line.starts_with("#define MOER_") || line.starts_with("#define MOER_ABI_MINOR"))
+        continue;
+      CHECK_MESSAGE(now.find(line + "\n") != std::string::npos, line);
+      ++constants;
+    }
+    CHECK(constants > 50);
   }
-  CHECK(constants > 50);
 }
 
 TEST_CASE("a client built from the released headers routes, through an old plugin and a new one") {
-  for (const std::string& backend : {frozen_plugin().string(), std::string("cpu_generic")}) {
-    const Finished finished = run({build_dir() / "tests/abi/frozen_client", backend});
-    CHECK_MESSAGE(finished.out == "3 0.75 1 0.25\n", finished.err);
+  for (const std::string& minor : kReleasedMinors) {
+    for (const std::string& backend : {frozen_plugin(minor).string(), std::string("cpu_generic")}) {
+      const Finished finished = run({released("client_" + minor), backend});
+      CHECK_MESSAGE(finished.out == "3 0.75 1 0.25\n", finished.err);
+    }
   }
 }
 
 TEST_CASE("a plugin built from the released headers conforms") {
-  const Finished finished = run({build_dir() / "bin/moe-router", "conformance", "--backend",
-                                 frozen_plugin(), "--cases", "100", "--seed", "5001"});
-  CHECK_MESSAGE(finished.exit_code == 0, finished.out << finished.err);
+  for (const std::string& minor : kReleasedMinors) {
+    const Finished finished = run({build_dir() / "bin/moe-router", "conformance", "--backend",
+                                   frozen_plugin(minor), "--cases", "100", "--seed", "5001"});
+    CHECK_MESSAGE(finished.exit_code == 0, finished.out << finished.err);
+  }
+}
+
+TEST_CASE("a new plugin serves a released host, and touches nothing past that host's structs") {
+  const fs::path plugin = build_dir() / "lib/moe_router/libmoe_router_cpu_generic.so";
+  for (const std::string& minor : kReleasedMinors) {
+    const Finished finished = run({released("released_host_" + minor), plugin});
+    CHECK_MESSAGE(finished.exit_code == 0, finished.err);
+    CHECK(finished.out == std::string("3 0.75 1 0.25\n") + (minor == "0" ? "" : "rows 1 0\n"));
+  }
 }
 
 TEST_CASE("abidiff finds the baseline's ABI, whichever compiler is used") {
@@ -115,7 +138,7 @@ TEST_CASE("abidiff fails when a type, a signature or the library's symbols chang
     named = "destroy";
   }
   SUBCASE("the library lacks a function") {
-    library = frozen_plugin();
+    library = frozen_plugin("0");
     named = "moer_route";
   }
   const Finished finished = check_abi(root.path(), library);

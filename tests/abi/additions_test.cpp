@@ -1,5 +1,5 @@
-// A backend of ABI 1.0 is refused every later tensor, operation and setting, whether it was built
-// then or rebuilt on today's headers.
+// A backend that serves ABI 1.0 alone is refused every later tensor, operation and setting, whether
+// it was built then or rebuilt on today's headers.
 #include <map>
 
 #include "host/fixture.hpp"
@@ -11,7 +11,7 @@ using namespace moe_router::test;
 
 namespace {
 
-constexpr std::array kReleasedBackends{"frozen", "rebuilt"};
+constexpr std::array kReleasedBackends{"frozen_0", "frozen_1", "rebuilt"};
 
 Router router_on(const std::string& backend, const std::string& yaml) {
   return Router(
