@@ -15,9 +15,10 @@ install(TARGETS moer_host moer_plugin_api EXPORT moe_router
 install(DIRECTORY configs DESTINATION ${data_dir} COMPONENT runtime)
 
 install(DIRECTORY plugin_api/include/ host/include/ TYPE INCLUDE COMPONENT development)
-install(DIRECTORY plugin_api/template DESTINATION ${data_dir} COMPONENT development
-        PATTERN build EXCLUDE)
-install(FILES LICENSE docs/backends.md docs/routing.md TYPE DOC COMPONENT development)
+install(DIRECTORY plugin_api/template plugin_api/device_template DESTINATION ${data_dir}
+        COMPONENT development PATTERN build EXCLUDE)
+install(FILES LICENSE TYPE DOC COMPONENT development)
+install(DIRECTORY docs/ TYPE DOC COMPONENT development)
 
 install(EXPORT moe_router NAMESPACE moe_router:: FILE moe_router-targets.cmake
         DESTINATION ${package_dir} COMPONENT development)

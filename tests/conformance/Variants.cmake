@@ -76,3 +76,7 @@ moer_add_plugin_library(variant_plain_experts plain_experts ${PROJECT_BINARY_DIR
 target_link_libraries(variant_plain_experts PRIVATE moer_harness)
 target_compile_options(variant_plain_experts PRIVATE -O1)
 add_dependencies(moer_variants variant_plain_experts)
+
+moer_add_plugin_library(variant_acme acme ${PROJECT_BINARY_DIR}/tests/variants
+                        ${PROJECT_SOURCE_DIR}/plugin_api/device_template/backend.cpp)
+add_dependencies(moer_variants variant_acme)

@@ -61,6 +61,10 @@ TEST_CASE("cpu_amx is bit-identical, and refuses no case") {
   check_bit_identical("cpu_amx");
 }
 
+TEST_CASE("the template for a device is bit-identical, and refuses no case") {
+  check_bit_identical(variant("acme"));
+}
+
 TEST_CASE("each wrong backend is caught, and the printed command repeats its failure") {
   const std::vector<std::pair<std::string, std::string>> faults{
       {"bias_in_weights", "weights["},
