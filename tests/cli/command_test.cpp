@@ -302,6 +302,16 @@ TEST_CASE("paths refuses in a build tree, which has no such folders") {
   check_fails(moe_router({"paths"}), 1, "was not installed with the development files");
 }
 
+TEST_CASE("bench times a layer of experts in the format that it is given") {
+  const Words words{"bench", mixtral(),   "--hidden", "64",     "--experts", "32",   "--tokens",
+                    "1,9",   "--seconds", "0.01",     "--json", "--weights", "nvfp4"};
+  const Json points = Json::parse(answer(words));
+  REQUIRE(points.size() == 2);
+  CHECK(points[1]["weights"] == "nvfp4");
+  CHECK(points[1]["layer_microseconds"] > 0);
+  CHECK(points[1]["experts_workspace_bytes"] >= points[0]["experts_workspace_bytes"]);
+}
+
 TEST_CASE("bench --stage times each part of the stage, and the whole") {
   Words words{"bench", mixtral(),  "--tokens", "5",          "--stage",   "24",  "--block-size",
               "4",     "--hidden", "16",       "--in-place", "--seconds", "0.01"};

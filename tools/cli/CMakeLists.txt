@@ -14,6 +14,7 @@ add_executable(moer_cli
   main.cpp
   output.cpp
   paths_command.cpp
+  random_experts.cpp
   random_input.cpp
   route_command.cpp
   show_routes.cpp

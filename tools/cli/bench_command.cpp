@@ -10,6 +10,7 @@
 #include "driver/rotation.hpp"
 #include "moe_router/kit/sizes.hpp"
 #include "progress.hpp"
+#include "random_experts.hpp"
 #include "random_input.hpp"
 #include "suite/host_target.hpp"
 #include "text/json.hpp"
@@ -25,7 +26,9 @@ struct Point {
   int64_t tokens;
   conformance::Timing timing;
   uint64_t workspace_size;
-  std::vector<conformance::Timing> stage;  // for each of kStageParts, with --stage
+  std::vector<conformance::Timing> stage;         // for each of kStageParts, with --stage
+  std::optional<conformance::Timing> layer = {};  // route and experts, with --experts
+  uint64_t experts_workspace_size = 0;
 
   [[nodiscard]] double nanoseconds_per_token() const {
     return timing.microseconds * 1e3 / static_cast<double>(tokens);
@@ -48,6 +51,7 @@ class Bench final : public Command {
                           "Also time plan, permute and combine, on rows of this width",
                           stage_width_, 1, MOER_MAX_HIDDEN_SIZE));
     for (Option& option : plan_.options()) own.push_back(std::move(option));
+    for (Option& option : experts_.options()) own.push_back(std::move(option));
     own.push_back(flag("--json", "Print JSON", json_));
     return config_.options(true, own);
   }
@@ -66,11 +70,15 @@ class Bench final : public Command {
       throw WrongCall("--block-size, --plan-experts and --empty-slots go with --stage");
     }
     if (in_place_ && input_.hidden == 0) throw WrongCall("--in-place goes with --hidden");
+    if (experts_.format != nullptr && !has_experts())
+      throw WrongCall("--weights goes with --experts");
+    if (has_experts() && input_.hidden == 0) throw WrongCall("--experts goes with --hidden");
     if (tokens_.empty()) tokens_ = {1, 64, 4096};
     Config config = config_.load();
     Case pool = make_pool(config);
     constexpr moer_uses kDispatch = MOER_USE_PLAN | MOER_USE_PERMUTE | MOER_USE_COMBINE;
-    default_uses(config, pool.uses() | (stage_width_ != 0 ? kDispatch : 0));
+    default_uses(config, pool.uses() | (stage_width_ != 0 ? kDispatch : 0) |
+                             (has_experts() ? MOER_USE_EXPERTS : 0));
     const Router router(config);
     const std::vector<Point> points = measure(router, std::move(pool));
     if (json_) {
@@ -79,9 +87,12 @@ class Bench final : public Command {
       print_heading(router);
       print_table(points);
       if (stage_width_ != 0) print_stage(points);
+      if (has_experts()) print_layer(router.routing(), points);
     }
     return kExitSuccess;
   }
+
+  [[nodiscard]] bool has_experts() const { return experts_.intermediate_size != 0; }
 
   Case make_pool(const Config& config) {
     for (const int64_t tokens : tokens_) {
@@ -98,6 +109,11 @@ class Bench final : public Command {
     Progress progress;
     const conformance::Target target = conformance::host_target(router);
     const conformance::Call call(std::move(pool), target);
+    std::optional<RandomExperts> experts;
+    if (has_experts()) {
+      experts.emplace(router, experts_,
+                      conformance::Rotation(call.args(), std::ranges::max(tokens_)).next());
+    }
     std::vector<Point> points;
     for (const int64_t tokens : tokens_) {
       conformance::Schedule schedule = schedule_of(seconds_);
@@ -111,6 +127,15 @@ class Bench final : public Command {
       const uint64_t workspace_size =
           router.workspace(tokens, call.args().gate, nullptr, call.args().gate_weight).size;
       points.push_back({tokens, timings[0], workspace_size, {timings.begin() + 1, timings.end()}});
+      if (!experts) continue;
+      // Each call routes new tokens, so that it reads other experts than the last.
+      const auto layer = [&] {
+        const moer_route_args& routed = rotation.next();
+        router.route(routed);
+        experts->run(routed);
+      };
+      points.back().layer = time_in_turns({calls_on(router, layer)}, schedule)[0];
+      points.back().experts_workspace_size = experts->workspace_size(rotation.next());
     }
     return points;
   }
@@ -163,6 +188,22 @@ class Bench final : public Command {
     }
   }
 
+  void print_layer(const moer_routing& routing, const std::vector<Point>& points) const {
+    constexpr std::string_view kRow = "{:>8}  {:>12}  {:>12}  {:>12}  {:>15}\n";
+    fmt::print("\nLayer    route, then {} experts of intermediate size {}\n\n",
+               experts_.weights().name, experts_.intermediate_size);
+    fmt::print(kRow, "tokens", "us per call", "fastest", "GFLOP/s", "workspace bytes");
+    const int64_t per_token =
+        6 * input_.hidden * experts_.intermediate_size * kit::extent(kit::Dim::kSlots, routing);
+    for (const Point& point : points) {
+      const conformance::Timing& layer = point.layer.value();
+      const double operations = static_cast<double>(per_token) * static_cast<double>(point.tokens);
+      fmt::print(kRow, point.tokens, rounded(layer.microseconds),
+                 rounded(layer.fastest_microseconds),
+                 rounded(operations / layer.microseconds / 1e3), point.experts_workspace_size);
+    }
+  }
+
   void print_json(const BackendFacts& backend, const std::vector<Point>& points) const {
     const auto or_null = [](int64_t count) { return count == 0 ? Json() : Json(count); };
     Json list = Json::array();
@@ -182,6 +223,10 @@ class Bench final : public Command {
       for (size_t i = 0; i < point.stage.size(); ++i) {
         list.back()[std::string(kStageParts[i]) + "_microseconds"] = point.stage[i].microseconds;
       }
+      if (!point.layer) continue;
+      list.back()["layer_microseconds"] = point.layer->microseconds;
+      list.back()["experts_workspace_bytes"] = point.experts_workspace_size;
+      list.back()["weights"] = experts_.weights().name;
     }
     fmt::print("{}\n", json_text(list));
   }
@@ -193,6 +238,7 @@ class Bench final : public Command {
   bool in_place_ = false;
   int64_t stage_width_ = 0;
   PlanOptions plan_;
+  ExpertsOptions experts_;
   bool json_ = false;
   int64_t rows_ = 0;
   std::string rows_text_;
