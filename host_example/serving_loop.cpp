@@ -1,6 +1,7 @@
 // A serving loop around one MoE layer with random weights: build/examples/serving_loop
 #include <cmath>
 #include <cstdio>
+#include <numeric>
 #include <random>
 
 #include "moe_layer.hpp"
@@ -8,10 +9,11 @@
 namespace {
 
 constexpr const char* kConfig = R"(
-uses: [gate_in_place, expert_load, plan, permute, combine]
+uses: [gate_in_place, expert_load, experts]
 routing: {num_experts: 8, top_k: 2, scoring_func: softmax, renormalize: true}
 )";
 constexpr int64_t kHidden = 64;
+constexpr int64_t kIntermediate = 32;
 constexpr int64_t kMaxTokens = 256;
 
 std::vector<float> draw(std::mt19937& random, int64_t count, float deviation) {
@@ -27,8 +29,9 @@ void serve() {
 
   std::mt19937 random(1);
   const int64_t experts = router.routing().num_experts;
-  const example::LayerWeights weights{kHidden, draw(random, experts * kHidden, 0.1F),
-                                      draw(random, experts * kHidden * kHidden, 0.1F)};
+  const int64_t entries = experts * kIntermediate * kHidden;
+  const example::LayerWeights weights{kHidden, kIntermediate, draw(random, experts * kHidden, 0.1F),
+                                      draw(random, 2 * entries, 0.1F), draw(random, entries, 0.1F)};
   example::MoeLayer layer(router, weights, kMaxTokens);
 
   // A prompt, some decoding steps, an idle step, and another prompt.

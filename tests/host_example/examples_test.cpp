@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <iterator>
+#include <numeric>
 #include <sstream>
 
 #include "moe_layer.hpp"
@@ -30,18 +31,23 @@ TEST_CASE("the serving loop sends each of its 256 tokens to two experts") {
 TEST_CASE("the example's layer gives the weighted sum of the picked experts") {
   const Router router(Config().parse(
       "routing: {num_experts: 3, top_k: 2, scoring_func: softmax, renormalize: true}"));
-  // The experts multiply by 1, 10 and 100. The logits are (1, 2, -3) and (-2, 0.5, 1.5).
-  const example::LayerWeights weights{
-      2, {1, 0, 0, 1, -1, -1}, {1, 0, 0, 1, 10, 0, 0, 10, 100, 0, 0, 100}};
+  // Each expert gives silu(x[0]) * x[1] and its negative, times 1, 10 or 100.
+  // The logits are (1, 2, -3) and (-2, 0.5, 1.5).
+  const example::LayerWeights weights{2,
+                                      1,
+                                      {1, 0, 0, 1, -1, -1},
+                                      {1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1},
+                                      {1, -1, 10, -10, 100, -100}};
   example::MoeLayer layer(router, weights, 4);
   const std::vector<float> hidden{1, 2, -2, 0.5F};
   std::vector<float> out(4, NAN);
   layer.forward(hidden, out);
 
-  const double best = 1 / (1 + std::exp(-1.0));
-  CHECK(out[0] == doctest::Approx(best * 10 + (1 - best)));
-  CHECK(out[1] == doctest::Approx(best * 20 + (1 - best) * 2));
-  CHECK(out[2] == 0);
-  CHECK(out[3] == doctest::Approx(best * 50 + (1 - best) * 5));
+  const auto sigmoid = [](double x) { return 1 / (1 + std::exp(-x)); };
+  const double best = sigmoid(1);
+  CHECK(out[0] == doctest::Approx(sigmoid(1) * 2 * (best * 10 + (1 - best))));
+  CHECK(out[1] == -out[0]);
+  CHECK(out[2] == doctest::Approx(-2 * sigmoid(-2) * 0.5 * (best * 100 + (1 - best) * 10)));
+  CHECK(out[3] == -out[2]);
   CHECK(layer.load() == std::vector<int32_t>{1, 2, 1});
 }
