@@ -213,6 +213,9 @@ TEST_CASE("route overwrites no config, plugin or library that it reads, under an
     }
     CHECK(read_file(file) == before);
   }
+  const fs::path latin = folder.write("caf\xE9/config.json", read_file(model));
+  check_fails(moe_router({"route", latin.parent_path(), "--random", "1", "-o", latin}), 1,
+              "not UTF-8");
   folder.write("earlier", "routes");
   CHECK(in_shell(route + " -o earlier", {folder.path()}).exit_code == 0);
 }

@@ -77,8 +77,8 @@ class Bench final : public Command {
     Config config = config_.load();
     Case pool = make_pool(config);
     constexpr moer_uses kDispatch = MOER_USE_PLAN | MOER_USE_PERMUTE | MOER_USE_COMBINE;
-    default_uses(config, pool.uses() | (stage_width_ != 0 ? kDispatch : 0) |
-                             (has_experts() ? MOER_USE_EXPERTS : 0));
+    fit_to_call(config, pool.uses() | (stage_width_ != 0 ? kDispatch : 0) |
+                            (has_experts() ? MOER_USE_EXPERTS : 0));
     const Router router(config);
     const std::vector<Point> points = measure(router, std::move(pool));
     if (json_) {

@@ -83,7 +83,7 @@ void print_heading(const Router& router) {
   fmt::print("Backend  {}\nRouting  {}\n", text, routing_summary(router));
 }
 
-void default_uses(Config& config, moer_uses uses) {
+void fit_to_call(Config& config, moer_uses uses) {
   config.set("gate_scale", "1");
   if (Json::parse(config.describe()).at("config").contains("uses")) return;
   config.set("uses", fmt::format("[{}]", joined(kit::names_of_uses(uses))));

@@ -21,7 +21,7 @@ void print_heading(const Router& router);
 
 // Sets `uses` unless the config does, so that `auto` and lists pick a backend that serves the call.
 // It clears `gate_scale`, which is in the call's gate by now.
-void default_uses(Config& config, moer_uses uses);
+void fit_to_call(Config& config, moer_uses uses);
 
 void print_info(const Config& config, bool as_json);
 void print_backends(const Config& config, bool probe, bool as_json);

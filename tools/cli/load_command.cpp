@@ -105,7 +105,8 @@ class Load final : public Command {
   static int64_t guess_experts(const checkpoint::Load& load) {
     int64_t experts = 0;
     for (const auto& [name, router] : load.routers) {
-      if (router.num_experts == 0) experts = std::max({experts, std::ssize(router.counts), {1}});
+      if (router.num_experts == 0)
+        experts = std::max({experts, std::ssize(router.counts), int64_t{1}});
     }
     if (experts != 0) {
       note(

@@ -81,7 +81,7 @@ class Route final : public Command {
     output.protect_files_of(config);
     Case batch = gather_inputs(config);
     add_outputs(batch, request_);
-    default_uses(config, batch.uses() | (plans_ ? MOER_USE_PLAN : 0));
+    fit_to_call(config, batch.uses() | (plans_ ? MOER_USE_PLAN : 0));
     const Router router(config);
     output.protect_loaded_libraries();
     const conformance::Target target = conformance::host_target(router);

@@ -108,8 +108,11 @@ float scale_gate(std::string_view described_config, StoredTensors& tensors) {
 std::optional<ModelFolder> model_folder(std::string_view described_config) {
   const auto model = nlohmann::json::parse(described_config).at("model");
   if (model.is_null() || model.at("folder").is_null()) return {};
+  // JSON has replaced any byte that is not UTF-8, and then names another folder.
+  const std::string folder = model.at("folder");
+  if (!is_there(folder)) refuse_at(folder, "the model's path is not UTF-8; rename or link it");
   const auto& named = model.at("weights");
-  return ModelFolder(model.at("folder").get<std::string>(), named.is_null() ? "" : named);
+  return ModelFolder(folder, named.is_null() ? "" : named);
 }
 
 std::optional<Layer> Layer::of(std::string_view described_config) {

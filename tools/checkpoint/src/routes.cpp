@@ -132,14 +132,14 @@ class RoutesFile {
         const std::span<const Id> ids = block.first(k);
         // A negative id is then larger than any expert's.
         uint64_t highest = 0;
-        for (const int64_t id : ids) highest = std::max(highest, static_cast<uint64_t>(id));
+        for (const Id id : ids) highest = std::max(highest, static_cast<uint64_t>(id));
         if (highest >= experts) {
           if (std::is_signed_v<Id> && std::ranges::count(ids, Id(-1)) == k) continue;
           refuse_ids(name, token, fmt::format("{}", fmt::join(ids, ", ")), experts);
         }
         // No router picks an expert twice, so these zeros were never filled in.
         if (highest == 0 && k > 1) continue;
-        for (const int64_t id : ids) ++counts[id];
+        for (const Id id : ids) ++counts[static_cast<uint64_t>(id)];
         ++routed;
       }
       load.tokens += routed;
