@@ -41,6 +41,21 @@ def repository(tmp_path_factory):
     return folder
 
 
+# One token, two experts of which the second doubles the first, and weights of 1/4 and 3/4.
+LAYER = """
+import numpy as np
+from moe_router import Projection, Router
+
+rule = dict(num_experts=2, top_k=2, scoring_func="softmax", renormalize=True)
+router, hidden = Router(routing=rule), np.array([[1, 2]], "f")
+gate = np.array([[0, 0], [np.log(3), 0]], "f")
+weights, ids = router.route(hidden_states=hidden, gate_weight=gate)
+same, scaled = (Projection(np.stack([np.eye(2), n * np.eye(2)]).astype("f")) for n in (1, 2))
+output = router.experts(hidden, weights, ids, gate_proj=same, up_proj=same, down_proj=scaled)
+np.testing.assert_allclose(output, 1.75 * hidden**2 / (1 + np.exp(-hidden)), rtol=1e-5)
+"""
+
+
 class Environment:
     """A fresh virtual environment, with pip alone."""
 
@@ -66,7 +81,7 @@ class Environment:
         settings = [f"--config-settings={setting}" for setting in build_settings()]
         return self.run("python", "-m", "pip", command, *settings, *arguments)
 
-    def check_that_it_routes(self):
+    def check_that_it_runs_a_layer(self):
         self.run(
             "python",
             "-c",
@@ -79,6 +94,7 @@ class Environment:
             "assert router.info['backend']['path'].startswith(sys.prefix)\n"
             "assert router.route(numpy.arange(16, dtype='f').reshape(2, 8))[1][1, 0] == 7\n",
         )
+        self.run("python", "-c", LAYER)
         self.run("moe-router", "route", "deepseek-v3", "--random", "4", "--output", "routes")
         assert (self.folder / "routes").stat().st_size > 0
 
@@ -125,10 +141,10 @@ def test_from_python_3_12_the_wheel_and_its_module_are_abi3(built):
     assert has_abi3_module == ("-cp312-abi3-" in built.raw.name) == (sys.version_info >= (3, 12))
 
 
-def test_a_wheel_that_auditwheel_repaired_routes(built):
+def test_a_wheel_that_auditwheel_repaired_runs_a_layer(built):
     with zipfile.ZipFile(built.repaired) as archive:
         assert not [name for name in archive.namelist() if ".libs/lib" in name]
-    built.environment.check_that_it_routes()
+    built.environment.check_that_it_runs_a_layer()
 
 
 def test_a_c_program_builds_against_the_wheel_and_runs(built, tmp_path):
@@ -154,10 +170,10 @@ def test_a_build_without_nvcc_says_so_on_the_terminal(tmp_path):
     assert "Leaving out the cuda plugin: nvcc was not found" in terminal
 
 
-def test_a_git_url_installs_and_routes(repository, tmp_path):
+def test_a_git_url_installs_and_runs_a_layer(repository, tmp_path):
     environment = Environment(tmp_path)
     environment.pip("install", f"git+{repository.as_uri()}")
-    environment.check_that_it_routes()
+    environment.check_that_it_runs_a_layer()
 
 
 def test_missing_headers_stop_the_build_with_the_whole_apt_get_line(tmp_path):
