@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(moe_router VERSION 0.2.0 LANGUAGES C CXX
+project(moe_router VERSION 0.3.0 LANGUAGES C CXX
         DESCRIPTION "One Mixture-of-Experts router for every device")
 
 option(MOER_BUILD_COMMAND "Build the moe-router command" ${PROJECT_IS_TOP_LEVEL})
