@@ -1,115 +1,188 @@
-"""Times Router.route from Python beside plain torch: eager beside eager, compiled beside compiled.
+"""Times each operation from Python, as a ratio to plain NumPy or torch that runs in the same way.
 
-.venv/bin/python tools/benchmarks/python_calls.py [CONFIG ...] [--tokens 1,64,4096] [--json]
+.venv/bin/python tools/benchmarks/python_calls.py [OPERATION ...] [--tokens 1,64] [--threads 1,2]
+
+The layer is Qwen3-30B-A3B's, with the experts as one of four tensor-parallel ranks holds them.
+NumPy runs in f32, and torch in bf16 with f32 logits. `stage` is route, plan, permute and combine in
+one function. Contenders take turns, after a check that they agree.
 """
 
 import argparse
 import itertools
-import json
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
-from moe_router import Router
-from timing import Times, cpu_name, in_turns, median_us, ratio
-from torch_router import TorchRouter, torch_router
+from moe_router import Plan, Projection, Router
+from plain_calls import PlainNumpy, PlainTorch
+from timing import cpu_name, in_turns, median_us, ratio
 
-CONFIGS = Path(__file__).parents[2] / "configs" / "models"
-DEFAULT_CONFIG = CONFIGS / "deepseek-v3.yaml"
-DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
-# One repeated input would teach the branch predictor its answer.
-POOL_ROWS = 8192
-# Ours, and the contender that runs in the same way.
-PEERS = {"moe_router": "eager", "moe_router_compiled": "compile"}
+MODEL, HIDDEN, INTERMEDIATE = "qwen3-30b-a3b", 2048, 192
+OPERATIONS = ("route", "gate", "plan", "permute", "combine", "stage", "experts")
+INTERFACES = ("NumPy", "torch", "compiled")
+# One repeated input would teach the branch predictor its answer, and keep its weights in cache.
+BATCHES = 48
+LARGEST_POOL = 4096  # tokens
 
 
-def contenders(router: Router, compiled: bool) -> dict[str, TorchRouter]:
-    def ours(logits: torch.Tensor, bias: torch.Tensor | None) -> Any:
-        return router.route(logits, correction_bias=bias)
+class Batch(NamedTuple):
+    logits: Any
+    hidden: Any
+    gate_weight: Any
+    weights: Any
+    ids: Any
+    plan: Plan
+    rows: Any
+    gate_up: Any
+    down: Any
 
-    found = {"moe_router": ours, "eager": torch_router(router.routing)}
+
+Contender = Callable[[Batch], Any]
+
+
+def contenders(router: Router, plain: PlainNumpy | PlainTorch) -> dict[str, tuple[Contender, ...]]:
+    """Ours and the peer. Each gives what is to be compared first."""
+
+    def our_stage(b: Batch) -> Any:
+        weights, ids = router.route(b.logits)
+        plan = router.plan(ids)
+        rows = router.permute(b.hidden, plan)
+        return router.combine(rows, weights, plan), rows
+
+    def plain_stage(b: Batch) -> Any:
+        weights, ids = plain.route(b.logits)
+        sorted_slots, slot_rows, ends = plain.plan(ids)
+        rows = plain.permute(b.hidden, sorted_slots)
+        return plain.combine(rows, weights, slot_rows), rows, ends  # which the experts would read
+
+    def our_experts(b: Batch) -> Any:
+        return router.experts(
+            b.hidden,
+            b.weights,
+            b.ids,
+            gate_proj=Projection(b.gate_up[:, :INTERMEDIATE]),
+            up_proj=Projection(b.gate_up[:, INTERMEDIATE:]),
+            down_proj=Projection(b.down),
+        )
+
+    def our_plan(b: Batch) -> Any:
+        plan = router.plan(b.ids)
+        return plan.sorted_slots, plan.slot_rows, plan.offsets
+
+    return {
+        "route": (lambda b: router.route(b.logits), lambda b: plain.route(b.logits)),
+        "gate": (
+            lambda b: router.logits(b.hidden, gate_weight=b.gate_weight),
+            lambda b: plain.gate(b.hidden, b.gate_weight),
+        ),
+        "plan": (our_plan, lambda b: plain.plan(b.ids)),
+        "permute": (
+            lambda b: router.permute(b.hidden, b.plan),
+            lambda b: plain.permute(b.hidden, b.plan.sorted_slots),
+        ),
+        "combine": (
+            lambda b: router.combine(b.rows, b.weights, b.plan),
+            lambda b: plain.combine(b.rows, b.weights, b.plan.slot_rows),
+        ),
+        "stage": (our_stage, plain_stage),
+        "experts": (
+            our_experts,
+            lambda b: plain.experts(b.hidden, b.weights, b.ids, b.gate_up, b.down),
+        ),
+    }
+
+
+def draw_batches(router: Router, tokens: int, experts: list[Any]) -> list[Batch]:
+    """Of the library and type of the experts' weights."""
+    numpy = not torch.is_tensor(experts[0])
+    num_experts = len(experts[0])
+
+    def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Any:
+        return torch.randn(shape).numpy() if numpy else torch.randn(shape).to(dtype)
+
+    hidden, batches = randn(tokens, HIDDEN), []
+    rows = randn(router.routing["top_k"] * tokens, HIDDEN)
+    for _ in range(max(2, min(BATCHES, LARGEST_POOL // tokens))):
+        logits, gate_weight = (
+            randn(tokens, num_experts, dtype=torch.float32),
+            randn(num_experts, HIDDEN),
+        )
+        weights, ids = router.route(logits)
+        batches.append(
+            Batch(logits, hidden, gate_weight, weights, ids, router.plan(ids), rows, *experts)
+        )
+    return batches
+
+
+def check(operation: str, *results: Any) -> None:
+    ours, theirs = (
+        torch.as_tensor(each[0] if isinstance(each, tuple) else each).float() for each in results
+    )
+    if operation == "route":  # the peers' picks come in no order
+        ours, theirs = ours.sort().values, theirs.sort().values
+    if not (ours - theirs).norm() <= 0.02 * theirs.norm():
+        raise SystemExit(f"{operation}: our result differs from the peer's")
+
+
+def cell(operation: str, pair: tuple[Contender, ...], batches: list[Batch], compiled: bool) -> str:
     if compiled:
         torch.compiler.reset()
-        found["compile"] = torch.compile(found["eager"], fullgraph=True, dynamic=False)
-        found["moe_router_compiled"] = torch.compile(ours, fullgraph=True, dynamic=False)
-    return found
-
-
-def check(
-    routers: dict[str, TorchRouter], batches: list[torch.Tensor], bias: torch.Tensor | None
-) -> None:
-    """Compares sorted weights, which ties among logits leave alone, and counts a few near-ties."""
-    sample = batches[:256]
-
-    def weights(route: TorchRouter) -> torch.Tensor:
-        return torch.cat([route(logits, bias)[0].sort(dim=-1).values for logits in sample])
-
-    wanted = weights(routers["eager"])
-    for name, route in routers.items():
-        agree = torch.isclose(weights(route), wanted, rtol=1e-4, atol=1e-9).all(dim=-1)
-        if agree.float().mean() < 0.99:
-            raise SystemExit(f"{name} differs from eager torch in {int((~agree).sum())} rows")
-
-
-def on_fresh_input(
-    route: TorchRouter, batches: list[torch.Tensor], bias: torch.Tensor | None
-) -> Callable[[], object]:
+        pair = tuple(torch.compile(each, fullgraph=True, dynamic=False) for each in pair)
+    ours, theirs = pair
+    check(operation, ours(batches[0]), theirs(batches[0]))
     fresh = itertools.cycle(batches).__next__
-    return lambda: route(fresh(), bias)
+    times = in_turns({"ours": lambda: ours(fresh()), "theirs": lambda: theirs(fresh())}, rounds=5)
+    taken = float(f"{median_us(times)['ours']:.2g}")
+    return f"{ratio(times, 'theirs', 'ours'):.1f}× ({taken:,g} µs)"
 
 
-@torch.inference_mode()
-def measure(router: Router, tokens: int, dtype: torch.dtype, rounds: int, compiled: bool) -> Times:
+def rows_of(operations: list[str], sizes: list[int], threads: int) -> Iterator[str]:
     torch.manual_seed(0)
-    routing = router.routing
-    experts = routing["num_experts"]
-    batches = [torch.randn(tokens, experts).to(dtype) for _ in range(max(2, POOL_ROWS // tokens))]
-    bias = 0.05 * torch.randn(experts) if routing["use_correction_bias"] else None
-    routers = contenders(router, compiled)
-    check(routers, batches, bias)
-    calls = {name: on_fresh_input(route, batches, bias) for name, route in routers.items()}
-    return in_turns(calls, rounds)
+    router = Router(MODEL, threads=threads)
+    num_experts = router.routing["num_experts"]
+    shapes = (num_experts, 2 * INTERMEDIATE, HIDDEN), (num_experts, HIDDEN, INTERMEDIATE)
+    weights = [torch.empty(shape).uniform_(-0.04, 0.04) for shape in shapes]
+    for interface in INTERFACES:
+        numpy = interface == "NumPy"
+        experts = [each.numpy() if numpy else each.bfloat16() for each in weights]
+        pairs = contenders(router, (PlainNumpy if numpy else PlainTorch)(router.routing))
+        batches = [draw_batches(router, tokens, experts) for tokens in sizes]
+        for name in operations:
+            cells = (cell(name, pairs[name], each, interface == "compiled") for each in batches)
+            yield f"| {threads} | {interface} | {name} | {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("configs", nargs="*", type=Path, default=[DEFAULT_CONFIG], metavar="CONFIG")
-    parser.add_argument("--tokens", default="1,64,4096", help="batch sizes, separated by commas")
-    parser.add_argument("--dtype", choices=DTYPES, default="bf16")
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("operations", nargs="*", metavar="OPERATION", help=", ".join(OPERATIONS))
+    parser.add_argument("--tokens", default="1,64,2048", help="batch sizes, separated by commas")
+    parser.add_argument("--threads", default=f"1,{torch.get_num_threads()}")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-
-    torch.set_num_threads(options.threads)
-    run = {
-        "cpu": cpu_name(),
-        "torch": torch.__version__,
-        "threads": options.threads,
-        "dtype": options.dtype,
-    }
-    if not options.json:
-        print(", ".join(f"{key}: {value}" for key, value in run.items()))
-    results = []
-    for config, tokens in itertools.product(options.configs, map(int, options.tokens.split(","))):
-        times = measure(
-            Router(config), tokens, DTYPES[options.dtype], options.rounds, not options.no_compile
-        )
-        taken = median_us(times)
-        results.append({"model": config.stem, "tokens": tokens, "microseconds": taken})
-        if not options.json:
-            pairs = (
-                f"{peer} {taken[peer]:.1f} µs, ours {taken[ours]:.1f} "
-                f"({ratio(times, peer, ours):.1f} times as fast)"
-                for ours, peer in PEERS.items()
-                if ours in times
-            )
-            print(f"{config.stem} T={tokens}: {'; '.join(pairs)}")
-    if options.json:
-        print(json.dumps({**run, "results": results}, indent=2))
+    if unknown := set(options.operations) - set(OPERATIONS):
+        parser.error(f"no operation is named {', '.join(unknown)}")
+    sizes = [int(tokens) for tokens in options.tokens.split(",")]
+    if options.child:
+        with torch.inference_mode():
+            for row in rows_of(options.operations or [*OPERATIONS], sizes, int(options.threads)):
+                print(row, flush=True)
+        return
+    print(f"{cpu_name()}, torch {torch.__version__}: the peer's time over ours, and ours\n")
+    print("| threads | interface | operation |", *(f"T = {tokens} |" for tokens in sizes))
+    print("|--:|---|---|" + "--:|" * len(sizes), flush=True)
+    for threads in dict.fromkeys(options.threads.split(",")):
+        # NumPy's BLAS reads these as it loads. By default its threads would spin through our turn.
+        environment = os.environ | {
+            "OMP_NUM_THREADS": threads,
+            "OPENBLAS_NUM_THREADS": threads,
+            "OPENBLAS_THREAD_TIMEOUT": "20",
+        }
+        command = [sys.executable, *sys.argv, "--child", "--threads", threads]
+        subprocess.run(command, env=environment, check=True)
 
 
 if __name__ == "__main__":
