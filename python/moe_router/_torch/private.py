@@ -60,6 +60,15 @@ FakeTensor = fake_tensor.FakeTensor
 DefaultDeviceMode = _device.DeviceContext
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 
+
+def compiler_stance() -> Any:
+    return torch._dynamo.eval_frame._stance
+
+
+def set_compiler_stance(stance: Any) -> None:
+    torch._dynamo.eval_frame._stance = stance
+
+
 # torch.func
 
 is_under_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
