@@ -220,6 +220,11 @@ def example(name):
     return runpy.run_path(str(ROOT / "python" / "examples" / name))
 
 
+def test_the_load_example_draws_a_picture(model_folder, tmp_path):
+    example("plot_load.py")["main"](ROOT / "LICENSE", tmp_path / "load.png", model_folder)
+    assert (tmp_path / "load.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_example_lowers_its_loss(model_folder, capsys):
     example("train_on_routes.py")["main"](model_folder)
     losses = [float(line.split()[3][:-1]) for line in capsys.readouterr().out.splitlines()]

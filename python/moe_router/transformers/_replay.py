@@ -103,10 +103,7 @@ class _Recorder(Tape):
 
     def fill(self, routes: Routes) -> None:
         routes.ids.update({track: torch.cat(parts, 1) for track, parts in self._ids.items()})
-        ran = set(map(router_name, self._ids))
-        routes.num_experts = {
-            site.name: site.router.routing["num_experts"] for site in self.sites if site.name in ran
-        }
+        routes.num_experts = {name: self.num_experts[name] for name in map(router_name, self._ids)}
         if self._masks:
             routes.token_ids = torch.cat([part.cpu() for part in self._token_ids], 1)
             routes.attention_mask = torch.cat([part.cpu() for part in self._masks], 1)
@@ -131,7 +128,7 @@ class _Player(Tape):
         self.drift = Drift()
         self.aux_loss = AuxLoss(self.models)
         self._ids = fitted(routes.ids, self.sites)
-        self._tokens = TokenCheck(*routes._tokens(), list(self._ids.values()))
+        self._tokens = TokenCheck(*routes._tokens(), list(routes._ids().values()))
         self._played: Counter[str] = Counter()
 
     def begin_text(self, step: Pass) -> None:

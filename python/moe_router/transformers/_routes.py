@@ -12,10 +12,19 @@ from torch import Tensor, nn
 
 from moe_router import InvalidArgumentError
 from moe_router.transformers import _from_engine, _routes_file
-from moe_router.transformers._ids import NO_ROUTE, NO_TOKEN, as_mask, as_tensor
+from moe_router.transformers._ids import (
+    NO_ROUTE,
+    NO_TOKEN,
+    as_mask,
+    as_tensor,
+    checked,
+    router_name,
+)
+from moe_router.transformers._load import ExpertLoad, count_ids
 from moe_router.transformers._places import layer_order
 from moe_router.transformers._tracks import text_tracks
 
+_MOST_EXPERTS = 4096  # as for a Router
 _UNKNOWN_LAYOUT = 2  # in the mask's column of `to_tensor`
 
 
@@ -109,6 +118,25 @@ class Routes:
             routes.token_ids, routes.attention_mask = token_ids[..., 0], mask[..., 0] == 1
         return routes
 
+    def count_load(self, num_experts: int | None = None) -> ExpertLoad:
+        """Without padding. `num_experts` is for bare ids and files of version 1, which lack it."""
+        load = ExpertLoad()
+        for track, ids in self._ids_without_padding().items():
+            name, what = router_name(track), f"the routes of {track!r}"
+            size = (self.num_experts or {}).get(name, num_experts)
+            if size is None:
+                raise InvalidArgumentError(f"{what} don't know their num_experts: pass it")
+            if num_experts not in (None, size) or not 0 < size <= _MOST_EXPERTS:
+                wanted = f"1 to {_MOST_EXPERTS}" if num_experts in (None, size) else num_experts
+                raise InvalidArgumentError(f"{what} have {size} experts, wanted {wanted}")
+            if ids.ndim != 3 or not ids.shape[2]:
+                raise InvalidArgumentError(
+                    f"{what} have shape {list(ids.shape)}, wanted [batch, positions, k]"
+                )
+            ids = checked(ids, size, what)
+            load._add(name, count_ids(ids, ids[..., 0] != NO_ROUTE, size))
+        return load
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file with one tensor per router."""
         token_ids, mask = self._tokens()
@@ -131,10 +159,16 @@ class Routes:
         ids, mask = self._ids(), self._tokens()[1]
         if mask is None or mask.all():
             return ids
-        for name, each in ids.items():
-            if each.shape[:-1] == mask.shape:
-                signed = each if each.dtype.is_signed else each.long()
-                ids[name] = signed.where(mask.to(each.device)[..., None], NO_ROUTE)
+        # Others are of a tower, or of a router that sees only some tokens.
+        fitting = [name for name, each in ids.items() if each.shape[:-1] == mask.shape]
+        if ids and not fitting and not any((each.long() < 0).any() for each in ids.values()):
+            raise InvalidArgumentError(
+                f"the routes' attention_mask has shape {list(mask.shape)}, wanted that of their "
+                f"ids: {list(next(iter(ids.values())).shape[:2])}"
+            )
+        for name in fitting:
+            signed = ids[name] if ids[name].dtype.is_signed else ids[name].long()
+            ids[name] = signed.where(mask.to(signed.device)[..., None], NO_ROUTE)
         return ids
 
     def _tokens(self) -> tuple[Tensor | None, Tensor | None]:

@@ -50,6 +50,9 @@ class Tape(Scope):
             if self.keeps_routes and any(tape.keeps_routes for tape in site.tape or ()):
                 raise InvalidArgumentError("this model is already recording or replaying")
             site.refuse_a_random_rule()
+        self.num_experts: dict[str, int] = {
+            site.name: site.router.routing["num_experts"] for site in self.sites
+        }
         by_module = {site.module: site for site in self.sites}
         places = find(model, by_module.__contains__)
         self._owners = {by_module[place.module]: place.owner for place in places}
