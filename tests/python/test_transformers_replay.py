@@ -247,6 +247,13 @@ def test_a_copy_made_within_a_block_keeps_nothing_of_it():
     assert [state(each) for each in (*copies, model)] == [wanted] * 3
 
 
+def test_a_compiled_model_can_be_copied_within_a_block(model):
+    compiled = torch.compile(model, backend="eager")
+    with record(compiled) as routes:
+        copy.deepcopy(compiled)(token_ids())
+    assert not routes
+
+
 def compiles():
     graphs = []
     torch.compiler.reset()
@@ -356,3 +363,16 @@ def test_a_file_of_release_0_1_0_loads_in_order_and_replays():
     with replay(model, routes):
         picked = picks(model, "model.layers.10.mlp.gate")
     assert torch.equal(picked, routes.ids["module.model.layers.10.mlp.gate"])
+
+
+def test_a_file_of_release_0_2_0_opens_whole_and_is_held_to_its_padding(model):
+    """from_engine laid it out on the right, from arrays of 6 and 3 rows. One row is of zeros."""
+    routes = Routes.load(Path(__file__).with_name("released") / "0.2.0" / "routes.safetensors")
+    assert (tuple(routes.ids), routes.token_ids, routes.attention_mask) == (GATES, None, None)
+    assert routes.ids[GATES[1]][1, :, 0].tolist() == [3, 0, 3, -1, -1, -1, -1]
+    mask = torch.arange(7) < torch.tensor([[7], [4]])
+    with replay(model, routes) as drift:
+        model(token_ids(), mask)
+    assert drift.forced[GATES[0]] == 8
+    with pytest.raises(InvalidArgumentError, match="same attention_mask"), replay(model, routes):
+        model(token_ids(), mask.flip(1))

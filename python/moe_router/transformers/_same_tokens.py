@@ -86,7 +86,7 @@ class TokenCheck:
         ids = [each for each in self._ids if len(each) == batch and each.shape[1] == positions]
         if not ids:
             return
-        routed = torch.stack([(each[..., 0] != NO_ROUTE).cpu() for each in ids]).any(0)
+        routed = torch.stack([(each[..., 0].long() != NO_ROUTE).cpu() for each in ids]).any(0)
         missing = mask.sum(1) - routed.sum(1)
         is_whole = ((missing == 0) | (missing == 1)).all()
         if is_whole and (at := _first(routed & ~mask)):

@@ -27,6 +27,10 @@ class _Wrapped:
             call = partial(wrapper, call, args, kwargs)
         return call()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """torch.compile's wrapper module, unlike the others, would copy this."""
+        return type(None), ()
+
 
 def is_wrapped(module: nn.Module) -> bool:
     """`module.compile()` displaces the wrappers."""
