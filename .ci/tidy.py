@@ -32,6 +32,7 @@ BORROWERS = {
 C_PLUGINS = {
     "plugin_api/template/backend.c": "BACKEND_NAME",
     "tests/python/older_plugin.c": "INNER",
+    "tests/python/vendor_plugin.c": "INNER",
 }
 # Custom commands compile these and the .cu files, so CMake's database lacks them.
 SYCL_SOURCES = ("plugins/xpu/plugin.cpp", "tests/xpu/caller.cpp")
