@@ -139,7 +139,7 @@ class RoutesFile {
         }
         // No router picks an expert twice, so these zeros were never filled in.
         if (highest == 0 && k > 1) continue;
-        for (const Id id : ids) ++counts[static_cast<uint64_t>(id)];
+        for (const Id id : ids) ++counts[static_cast<std::make_unsigned_t<Id>>(id)];
         ++routed;
       }
       load.tokens += routed;
