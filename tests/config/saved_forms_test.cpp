@@ -129,13 +129,15 @@ TEST_CASE("JSON keeps its lines, its nulls and the spelling of its numbers") {
         7.038531e-26F);
 }
 
-TEST_CASE("a config saved for release 0.1.0 gives the settings that it gave then") {
-  const auto samples = source_dir() / "tests/config/released/0.1.0";
-  const auto then = nlohmann::json::parse(read_file(samples / "described.json"));
-  const auto now = nlohmann::json::parse(Config(samples / "router.yaml").describe()).flatten();
-  const auto wanted = then.flatten();
-  for (const auto& item : wanted.items())
-    CHECK_MESSAGE(now.at(item.key()) == item.value(), item.key());
+TEST_CASE("a config saved for a release gives the settings that it gave then") {
+  for (const char* release : {"0.1.0", "0.2.0"}) {
+    const auto samples = source_dir() / "tests/config/released" / release;
+    const auto then = nlohmann::json::parse(read_file(samples / "described.json"));
+    const auto now = nlohmann::json::parse(Config(samples / "router.yaml").describe()).flatten();
+    const auto wanted = then.flatten();
+    for (const auto& item : wanted.items())
+      CHECK_MESSAGE(now.at(item.key()) == item.value(), item.key());
+  }
 }
 
 TEST_CASE("a form that is ambiguous or broken gets a message that names the cause") {
