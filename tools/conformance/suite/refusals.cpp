@@ -7,13 +7,15 @@
 namespace moe_router::conformance {
 namespace {
 
-// A struct as a later release would pass it.
+// A struct as a far later release would pass it. A backend on newer headers than ours knows the
+// fields that come next, and would take the value for a pointer.
 template <class Struct>
 struct Longer {
   Longer(const Struct& today, uint64_t value) : known(today), added(value) {
     known.struct_size = sizeof(*this);
   }
   Struct known;
+  std::array<uint64_t, 128> between{};
   uint64_t added;
 };
 
