@@ -238,12 +238,10 @@ template <class Args>
 MOER_INLINE moer_status run(const moer_router* router, const Args* given, moer_error* error) {
   return forwarded(error, [&] {
     const moer_router& checked = required(router, "router");
-    if (!is_foreign(&required(given, "args"))) [[likely]] {
-      Args args = *given;
-      const moer_status native = run_native(checked, args, error);
-      if (native != kForeignStruct) return native;
-    }
-    return run_foreign(checked, *given, error);
+    const bool same_size = !is_foreign(&required(given, "args"));
+    Args args = same_size ? *given : kit::adopt(*given, kit::Operation<Args>::kArgsName);
+    const moer_status native = run_native(checked, args, error);
+    return native != kForeignStruct ? native : run_foreign(checked, args, error);
   });
 }
 

@@ -27,9 +27,25 @@ MOER_INLINE bool meet(const Region& one, const Region& other) {
 // Throws if two regions whose ranges meet share a byte. They need not: rows may interleave.
 [[gnu::cold]] void check_interleaved(const Region& output, const Region& other);
 
-// The size of an element whose type is one of `dtypes`: a constant, if they are one type.
-MOER_INLINE uint64_t element_size(moer_dtype dtype, kit::Dtypes dtypes) {
-  return kit::size_of((dtypes & (dtypes - 1)) == 0 ? std::countr_zero(dtypes) : dtype);
+consteval kit::Dtypes types_of_size(int size) {
+  kit::Dtypes dtypes = 0;
+  for (const kit::DtypeRow& row : kit::kDtypes)
+    dtypes |= row.size == size ? kit::only(row.dtype) : 0;
+  return dtypes;
+}
+
+// log2 of the size of an element whose type is one of `dtypes`. For a row's types it folds to a
+// constant or one comparison.
+template <int kShift = 3>
+MOER_INLINE int element_shift(moer_dtype dtype, kit::Dtypes dtypes) {
+  const kit::Dtypes these = dtypes & types_of_size(1 << kShift);
+  const bool is_one_of_these =
+      std::has_single_bit(these) ? dtype == std::countr_zero(these) : kit::holds(these, dtype);
+  if constexpr (kShift > 0) {
+    if (these != dtypes && !is_one_of_these)
+      return element_shift<kShift - 1>(dtype, dtypes & ~these);
+  }
+  return kShift;
 }
 
 // Checks the stride and address of a tensor whose type and shape are right.
@@ -46,9 +62,10 @@ MOER_INLINE Region region_of(const char* name, const moer_tensor& tensor, kit::D
       refuse_extent(name, tensor);
     }
   }
-  const uint64_t size = element_size(tensor.dtype, dtypes);
+  const int shift = element_shift(tensor.dtype, dtypes);
+  const uint64_t size = uint64_t{1} << shift;
   const auto begin = reinterpret_cast<uintptr_t>(tensor.data);
-  const uintptr_t end = begin + static_cast<uintptr_t>(elements) * size;
+  const uintptr_t end = begin + (static_cast<uintptr_t>(elements) << shift);
   if (elements > INT64_MAX / 8 || end < begin) refuse_extent(name, tensor);
   if (begin == 0 || (begin & (size - 1)) != 0) refuse_data(name, tensor.data, size);
   return {begin, end, &tensor, name};

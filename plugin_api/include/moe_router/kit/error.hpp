@@ -36,7 +36,7 @@ inline moer_status report(moer_error* error, moer_status status, std::string_vie
 
 // Runs `body`, and turns whatever it throws into a status.
 template <class Body>
-moer_status guarded(moer_error* error, Body&& body) noexcept {
+[[gnu::always_inline]] inline moer_status guarded(moer_error* error, Body&& body) noexcept {
   try {
     body();
     return MOER_OK;

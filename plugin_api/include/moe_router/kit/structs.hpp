@@ -21,8 +21,9 @@ constexpr Struct sized() noexcept {
 constexpr uint64_t kMaxStructSize = 4096;
 
 // Copies a struct of another release: missing fields are zero, and unknown ones must be.
+// Inlined, it would give a large stack frame to callers that seldom need it.
 template <class Struct>
-Struct adopt(const Struct& given, const char* name) {
+[[gnu::noinline]] Struct adopt(const Struct& given, const char* name) {
   const uint64_t size = given.struct_size;
   if (size == sizeof(Struct)) return given;
   if (size <= sizeof(uint64_t) || size > kMaxStructSize) {
