@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "cases/generate.hpp"
 #include "host/fixture.hpp"
 #include "host/stage.hpp"
 
@@ -113,6 +114,17 @@ TEST_CASE("plan, permute and combine allocate nothing") {
       const Stage stage(router, tokens, 16);
       CHECK(allocations_in([&] { stage.run(); }) == 0);
     }
+  }
+}
+
+TEST_CASE("experts allocate nothing, in any format") {
+  Batch(router_with("threads: 2"), kManyTokens).route();
+  const Router router = router_with("threads: 2");
+  const conformance::Target target = conformance::host_target(router);
+  for (uint64_t seed = 1; seed <= 40; ++seed) {
+    const conformance::CallOf call(
+        conformance::draw_case<moer_experts_args>(seed, {.max_logits = 20000}), target);
+    CHECK(allocations_in([&] { call.run(); }) == 0);
   }
 }
 
