@@ -77,11 +77,6 @@ SingleLevelFunction = _SingleLevelFunction
 allowing_single_level_functions: Callable[[], Any] = enable_single_level_autograd_function
 
 
-def is_traced() -> bool:
-    """Whether an eager call's tensors may have no values, or its branches be recorded."""
-    return count_dispatch_modes() > 0 or is_under_torch_func() or is_jit_tracing()
-
-
 # Autograd
 
 DispatchKeySet = torch._C.DispatchKeySet

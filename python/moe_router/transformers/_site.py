@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from moe_router import Router, UnsupportedError
+from moe_router import Router, UnsupportedError, _emit
 from moe_router._torch import private
 from moe_router.transformers import _calls, _review
 from moe_router.transformers._calls import UnservedError
 from moe_router.transformers._kinds import KINDS
-from moe_router.transformers._picker import Picker
+from moe_router.transformers._picker import _I64_IDS, Picker
 from moe_router.transformers._shadow import REPLICATE, Shadow, is_shadowed, shadows_of
 from moe_router.transformers._trial import try_router
 
@@ -49,6 +49,7 @@ class Site(Picker, Shadow):
         self.ids_dtype = torch.int64 if self.router.serves("i64_ids") else torch.int32
         self.device = torch.device(self.router.device)
         self._on_cpu = self.device.type == "cpu"
+        self._is_direct = self._on_cpu and self.ids_dtype is torch.int64
         self._num_logits = routing["num_experts"] + routing["num_fused_shared_experts"]
         self._saturates = routing["scoring_func"] == "sigmoid"
 
@@ -64,7 +65,7 @@ class Site(Picker, Shadow):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given: Any = args[0] if args else kwargs.get("hidden_states", kwargs.get("router_logits"))
-        if is_compiling():
+        if is_dynamo_compiling():
             objection = self.objection if self._is_unchanged() else "it has changed"
         else:
             try:
@@ -75,7 +76,8 @@ class Site(Picker, Shadow):
                 with private.without_dispatch_modes(), private.without_torch_func():
                     self.review(given.shape[-1])
             objection = self.objection
-        if given.dtype is torch.float64 or given.device != self.device:
+        is_here = given.is_cpu if self._on_cpu else given.device == self.device
+        if not is_here or given.dtype is torch.float64:
             objection = f"its input is {given.dtype} on {given.device}"
         elif objection is None and self.kind.skips:
             objection = _review.skipped_hooks(self)
@@ -109,10 +111,20 @@ class Site(Picker, Shadow):
         self, logits: Tensor, bias: Tensor | None = None, **tensors: Tensor
     ) -> tuple[Tensor, Tensor]:
         """`pick`, but with NaN as torch has it, where the contract gives finite weights."""
-        if logits.shape[-1] != self._num_logits:
-            self._check_outputs(logits.shape[-1])
-        if self._on_cpu and _is_known_finite(logits, bias):
-            return self.pick(logits, correction_bias=bias, **tensors)
+        tokens, outputs = logits.shape
+        if outputs != self._num_logits:
+            self._check_outputs(outputs)
+        if self._is_direct and self.tape is None and not is_dynamo_compiling():
+            # At decode this code is cold, and each Python call on the way costs a microsecond.
+            inputs = {"logits": logits, "correction_bias": bias, **tensors}
+            routed: Any = private.current_graph_task_id() == -1 and self.router._native.try_call(
+                "route", inputs, _I64_IDS, _emit.WEIGHTS_AND_IDS, None
+            )
+            # Nothing traces a call that the binding took, so its values can be read.
+            if routed:
+                total = sum(logits.tolist()[0]) if tokens == 1 else logits.sum().item()
+                if isfinite(total if bias is None else total + bias.sum().item()):
+                    return routed  # type: ignore[no-any-return]
         if bias is not None:
             bias = bias.detach().nan_to_num(inf, inf, -inf)  # torch.topk puts NaN first
         weights, ids = self.pick(logits, correction_bias=bias, **tensors)
@@ -167,14 +179,6 @@ def sites_of(model: nn.Module) -> list[Site]:
 
 def is_patched(router: nn.Module) -> bool:
     return is_shadowed(router, Site)
-
-
-def _is_known_finite(logits: Tensor, bias: Tensor | None) -> bool:
-    """Reads the values where nothing traces the call, which is cheaper than spreading NaN."""
-    if is_compiling() or logits.requires_grad or private.is_traced():
-        return False
-    total = sum(logits.tolist()[0]) if len(logits) == 1 else logits.sum().item()
-    return isfinite(total if bias is None else total + bias.sum().item())
 
 
 def _warn(message: str) -> None:
