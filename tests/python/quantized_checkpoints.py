@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
-EXPERTS = re.compile(r"\.experts\.|\.(input|output)_linear\.")
+EXPERTS = re.compile(r"\.experts\.|\.(input|output)_linear\.|\.moe\.\w+_proj\.")
 DENSE = re.compile(r"\.(o_proj|wo_b)\.weight|shared_experts?\..*(proj|w\d)\.weight")
 
 

@@ -146,6 +146,20 @@ def test_hooks_inside_a_router_run(model_type, child, patch_first):
     assert_follows(model_type, change, patch_first, exact_gate=True)
 
 
+def test_a_hook_on_every_module_sees_every_module():
+    model = build("afmoe")
+
+    def seen():
+        modules = set()
+        with nn.modules.module.register_module_forward_hook(lambda x, *_: modules.add(x)):
+            model(token_ids())
+        return modules
+
+    wanted = seen()
+    patch(model, exact_gate=True)
+    assert seen() == wanted
+
+
 @EITHER_ORDER
 @pytest.mark.parametrize("exact_gate", [False, True])
 def test_a_pruned_layer_routes_among_the_experts_that_are_left(patch_first, exact_gate):

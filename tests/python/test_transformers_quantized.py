@@ -84,6 +84,23 @@ def test_each_layout_stays_packed(model_type, name, tmp_path):
     assert_stays_packed(*checkpoints(tmp_path, name, model_type, **sizes))
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_vl_moe", "step3p7", "inkling2"])
+def test_stacks_that_transformers_converts_stay_packed(model_type, tmp_path):
+    """It transposes, concatenates and interleaves them."""
+    model = tiny_model(model_type, with_head=True)
+    decoded, quantized = write(model, FORMATS["channel FP8, CT"], tmp_path)
+    ours = type(model).from_pretrained(quantized, experts_implementation="moe_router")
+    assert torch.float8_e4m3fn in {each.dtype for each in ours.parameters()}
+    assert_same_logits(ours, type(model).from_pretrained(decoded))
+
+
+def test_zero_points_of_zero_are_none(tmp_path):
+    decoded, quantized = checkpoints(tmp_path, "channel FP8, CT")
+    zeros = {f"{ONE}_zero_point": torch.zeros(96, 1, dtype=torch.float8_e4m3fn)}
+    edit_weights(quantized, lambda tensors: tensors.update(zeros))
+    assert_stays_packed(decoded, quantized)
+
+
 def test_llama_4_may_have_a_matrix_for_each_expert(tmp_path):
     decoded, quantized = checkpoints(tmp_path, "Llama 4 FP8", "llama4_text")
 

@@ -33,8 +33,16 @@ def raw_stream_getter(device_type: str) -> Callable[[int], int]:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    forward = module._forward_pre_hooks or module._forward_hooks
-    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+    """Its own, or forward hooks that are registered for every module."""
+    every = torch.nn.modules.module
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_forward_hooks
+    )
 
 
 # What a module's __call__ runs if it is set. Copies and pickles leave it out.

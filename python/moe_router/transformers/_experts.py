@@ -14,7 +14,13 @@ from transformers.integrations import moe
 from moe_router import Router
 from moe_router.transformers._grouped import OPERATIONS, run_grouped, up_projection
 from moe_router.transformers._inference import run_native
-from moe_router.transformers._stock import forward_class, is_elsewhere, is_library_class, is_plain
+from moe_router.transformers._stock import (
+    forward_class,
+    is_elsewhere,
+    is_library_class,
+    is_plain,
+    is_stock,
+)
 from moe_router.transformers._trial import Draws, try_outputs
 
 NAME = "moe_router"
@@ -99,8 +105,9 @@ def objection(experts: Any) -> str | None:
         return f"{type(experts).__qualname__} has kernels of its own"
     if (chosen := experts.config._experts_implementation) not in _REPLACEABLE:
         return f"it runs the experts implementation {chosen!r}"
-    if "forward" in vars(experts) and "_old_forward" not in vars(experts):
-        return "something else has already replaced its forward"
+    is_shadowed = "forward" in vars(experts) and "_old_forward" not in vars(experts)
+    if is_shadowed or not is_stock(type(experts).forward):
+        return "something else has replaced its forward"
     if "has_gate" not in vars(experts):
         return "this release of transformers does not say how its experts are built"
     for name in (up_projection(experts), "down_proj"):
