@@ -6,7 +6,7 @@ import torch
 
 from moe_router import _native
 from moe_router._errors import InvalidArgumentError, UnsupportedError
-from moe_router._torch import counts, private
+from moe_router._torch import count_operators, private
 from moe_router._torch.call import pack
 
 _ROLES = _native.TENSORS
@@ -79,7 +79,7 @@ def _deliver(name: str, result: torch.Tensor, target: torch.Tensor, add: bool) -
     if target.numel() > 1 and target.stride(-1) == 0:
         raise InvalidArgumentError(f"{name} has a stride of 0, wanted a place for each element")
     if add:
-        counts.add(target, result)
+        count_operators.add(target, result)
     else:
         target.copy_(result)
 

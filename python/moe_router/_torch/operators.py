@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from moe_router import _imports, _open, _torch
 from moe_router._errors import InvalidArgumentError, UnsupportedError
-from moe_router._torch import counts, gradients, private, released, shapes
+from moe_router._torch import count_operators, gradients, private, released, shapes
 from moe_router._torch.call import Call, unpack
 
 _ARGUMENTS = (
@@ -137,7 +137,7 @@ _define(
     _vmap_call_out,
 )
 _library.impl("call", _refuse_batched_gradients, "Batched")
-counts.define(_library)
+count_operators.define(_library)
 released.define(_library)
 
 _torch.is_compiling = torch.compiler.is_dynamo_compiling
