@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -9,7 +10,7 @@ namespace moe_router::xpu {
 
 // In the order of preference. Level Zero and OpenCL each list the same GPUs, and torch knows only
 // Level Zero's.
-enum class DeviceKind {
+enum class DeviceKind : uint8_t {
   kDiscrete,
   kIntegrated,
   kOpenClDiscrete,
