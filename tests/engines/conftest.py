@@ -1,6 +1,7 @@
 """Tests against the real engines. scripts/test-engines runs them, each in its environment."""
 
 import os
+import sys
 
 import pytest
 
@@ -18,7 +19,7 @@ os.environ.update(
     VLLM_TARGET_DEVICE="cpu",
 )
 os.environ.pop("MOE_ROUTER_CONFIG", None)
-pytest.register_assert_rewrite("engine_support", "sglang_support", "vllm_support")
+pytest.register_assert_rewrite("checkpoints", "engine_support", "sglang_support", "vllm_support")
 
 
 @pytest.fixture
@@ -95,6 +96,17 @@ def eager_engine_functions():
 
     with torch.compiler.set_stance("force_eager"), torch.no_grad():
         yield
+
+
+@pytest.fixture
+def checkpoint(request, tmp_path, monkeypatch):
+    """The model and format that the test's parameter names. Its load is logged afresh."""
+    import checkpoints
+
+    for engine in ("sglang", "vllm"):
+        if hooks := sys.modules.get(f"moe_router._engines.{engine}_hooks"):
+            monkeypatch.setattr(hooks._routers, "_said", set())
+    return checkpoints.make(request.param, tmp_path)
 
 
 @pytest.fixture(scope="session")

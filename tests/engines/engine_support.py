@@ -1,10 +1,12 @@
 """Inputs, comparisons and child processes for the tests of both engines."""
 
 import itertools
+import json
 import os
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ EXPERTS, TOP_K, TOKENS = 64, 6, 37
 
 
 def release(engine):
-    return tuple(int(part) for part in metadata.version(engine).split(".")[:3])
+    return tuple(int(part) for part in metadata.version(engine).partition("+")[0].split(".")[:3])
 
 
 def since(engine, *first):
@@ -158,3 +160,34 @@ def run_isolated(*arguments, **environment):
     if probe.returncode != 0:
         pytest.skip(f"no private network namespace to serve in: {probe.stderr.strip()}")
     return run_python(*arguments, prefix=ISOLATED, **environment)
+
+
+def serve(engine, model, folder, *options, config="auto"):
+    """The process of a whole engine, and what it generated, if anything."""
+    result = folder / "result.json"
+    result.unlink(missing_ok=True)
+    process = run_isolated(
+        *(Path(__file__).with_name(f"serve_{engine}.py"), model, result, *options),
+        MOE_ROUTER_CONFIG=str(config),
+        TRITON_INTERPRET="0",
+        VLLM_CPU_OMP_THREADS_BIND="nobind",
+        SGLANG_CPU_OMP_THREADS_BIND="0|0",  # or it wants a NUMA node for each rank
+        SGLANG_NCCL_SO_PATH="none",  # or two ranks would take torch's NCCL for a GPU
+        OMP_NUM_THREADS="1",
+    )
+    return process, json.loads(result.read_text()) if result.exists() else None
+
+
+def fill_experts(layer):
+    generator = torch.Generator().manual_seed(5)
+    for parameter in layer.parameters():
+        parameter.copy_(torch.randn(parameter.shape, generator=generator) / 2)
+    layer.quant_method.process_weights_after_loading(layer)
+
+
+def expert_outputs(layer, activation, hidden, weights, ids, on_input=False):
+    """A layer's result by plain torch, with the engine's own activation function."""
+    inputs = hidden[:, None] * (weights if on_input else torch.ones_like(weights))[..., None]
+    first = torch.einsum("tsh,tsnh->tsn", inputs, layer.w13_weight[ids.long()])
+    outputs = torch.einsum("tsi,tshi->tsh", activation(first), layer.w2_weight[ids.long()])
+    return (outputs * ((1 if on_input else weights) * (ids >= 0))[..., None]).sum(1)

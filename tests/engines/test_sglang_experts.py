@@ -1,59 +1,127 @@
-"""Our plan in the place of SGLang's moe_align_block_size, and under its Triton expert kernel."""
+"""Our experts in models that SGLang's own loader has built and filled."""
 
-from functools import partial
+import ast
+import logging
 
+import checkpoints
+import engine_sources
 import pytest
 import torch
-import triton.language as tl
-from engine_support import EXPERT_KERNEL, expert_case, expert_products, launches, since
-from sglang.kernels.ops.moe.fused_moe_triton_kernels import invoke_fused_moe_kernel
-from sglang.kernels.ops.moe.moe_align_small_numel import moe_align_small_numel
+from engine_support import expert_case, expert_outputs, fill_experts
+from sglang.srt.configs.device_config import DeviceConfig
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.layers import activation
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
+from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.model_loader import get_model
+
+from moe_router import RouterError
+from moe_router._engines import sglang_experts, sglang_hooks
 
 pytestmark = pytest.mark.usefixtures("sglang_worker")
 
 
-@pytest.mark.parametrize("tokens", [1, 19])
-@pytest.mark.parametrize("mapped", [False, True])
-@pytest.mark.parametrize("drop", [False, True])
-def test_sglangs_expert_kernel_computes_every_slot_of_our_plan(tokens, mapped, drop, our_calls):
-    hidden, matrices, weights, ids = expert_case(tokens=tokens)
-    if mapped:  # as SGLang's dispatcher does, before it aligns
-        ids = torch.tensor([2, -1, 0, -1, 3, 1, -1], dtype=torch.int32)[ids.long()]
-    plan = fused_moe.moe_align_block_size(ids, 16, 6, drop)
-    output = torch.full((*ids.shape, 16), torch.nan)
-    invoke_fused_moe_kernel(
-        *(hidden, matrices, None, output, None, None, None, weights, ids, *plan),
-        *(True, ids.shape[1]),
-        compute_type=tl.float32,
-        **EXPERT_KERNEL,
+def load(checkpoint):
+    return get_model(
+        model_config=ModelConfig(str(checkpoint.folder)),
+        load_config=LoadConfig(),
+        device_config=DeviceConfig("cpu"),
     )
-    expected = expert_products(hidden, matrices, weights, ids)
-    if drop:
-        expected[ids < 0] = torch.nan  # never written
-    torch.testing.assert_close(output, expected, equal_nan=True)
-    assert len(our_calls) == 1
 
 
-@pytest.mark.parametrize(("tokens", "block"), [(1, 16), (7, 3), (16, 4)])
-@pytest.mark.parametrize("count", [False, pytest.param(True, marks=since("sglang", 0, 5, 23))])
-def test_the_plan_is_that_of_sglangs_stable_kernel(tokens, block, count):
-    ids = expert_case(tokens=tokens)[3]
-    ours = fused_moe.moe_align_block_size(
-        ids, block, 6, **({"return_inactive_prefix_count": True} if count else {})
-    )
-    slots, experts, counts = theirs = [torch.empty_like(each) for each in ours]
-    moe_align_small_numel(
-        ids, 7, block, *theirs, **({"write_inactive_prefix_count": True} if count else {})
-    )
-    rows = counts[0]
-    assert torch.equal(ours[2], counts) and len(counts) == 1 + count and len(slots) % 4 == 0
-    assert torch.equal(ours[0][:rows], slots[:rows]) and (ours[0][rows:] == ids.numel()).all()
-    blocks = rows // block
-    assert torch.equal(ours[1][:blocks], experts[:blocks]) and (ours[1][blocks:] == -1).all()
+@pytest.mark.parametrize("checkpoint", checkpoints.CASES, indirect=True)
+def test_a_block_gives_what_the_decoded_weights_give(checkpoint, caplog):
+    with caplog.at_level(logging.INFO, "moe_router.sglang"):
+        block = checkpoints.moe_block(load(checkpoint))
+    assert "for <experts, cpu_" in caplog.text
+    hidden = checkpoints.hidden_states()
+    checkpoints.assert_same_block(block.forward_normal(hidden.clone()), checkpoint, hidden)
 
 
-@since("sglang", 0, 5, 23)
-def test_marlins_count_of_empty_blocks_takes_no_further_launch():
-    align = partial(fused_moe.moe_align_block_size, expert_case()[3], 4, 6)
-    assert launches(partial(align, return_inactive_prefix_count=True)) == ["moe_router"]
+@pytest.mark.parametrize("checkpoint", ["minimax_m2 block-fp8"], indirect=True)
+@pytest.mark.parametrize(("damage", "cause"), checkpoints.DAMAGE)
+def test_a_checkpoint_that_belies_its_config_is_refused(checkpoint, damage, cause):
+    checkpoints.rewrite(checkpoint, damage)
+    with pytest.raises(RouterError, match=cause):
+        load(checkpoint)
+
+
+def make_layer(**flags):
+    def build():
+        return torch.nn.ModuleDict({"experts": FusedMoE(6, 32, 32, 0, 4, **flags)})
+
+    return sglang_experts.build_model(sglang_hooks._routers, build, None, "cpu")["experts"]
+
+
+OAI = {"gemm1_alpha": 1.5, "gemm1_clamp_limit": 2.0}
+
+
+def clamped_silu(x):
+    gate, up = x.chunk(2, -1)
+    return torch.nn.functional.silu(gate.clamp(max=2)) * up.clamp(-2, 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "sglangs"),
+    [
+        ({}, activation.SiluAndMul().forward_native),
+        ({"routed_scaling_factor": 2.5}, lambda x: 2.5 * activation.SiluAndMul().forward_native(x)),
+        ({"apply_router_weight_on_input": True}, activation.SiluAndMul().forward_native),
+        ({"activation": "gelu"}, activation.GeluAndMul("none").forward_native),
+        ({"activation": "relu2", "is_gated": False}, lambda x: x.relu().square()),
+        ({"swiglu_limit": 2.0}, clamped_silu),  # whose kernel is CUDA's
+        ({"gemm1_clamp_limit": 2.0}, lambda x: fused_moe._swiglu_silu_clamp_mul(x, 2.0)),
+        (OAI, lambda x: fused_moe.swiglu_gpt_oss_sigmoid_alpha(x, 1.5, 2.0)),
+        (
+            OAI | {"gate_up_interleaved": False},
+            lambda x: fused_moe.swiglu_no_interleaved_with_alpha_and_limit(x, 1.5, 2.0),
+        ),
+        (OAI | {"activation": "situ"}, activation.SituAndMul(1.5, 2.0).forward_native),
+    ],
+    ids=lambda each: str(each) if isinstance(each, dict) else "",
+)
+def test_each_activation_is_sglangs_and_an_updated_weight_is_followed(flags, sglangs):
+    layer, (hidden, _, weights, ids) = make_layer(**flags), expert_case()
+    fill_experts(layer)
+    layer.w2_weight.mul_(-2)
+    on_input = layer.moe_runner_config.apply_router_weight_on_input
+    wanted = expert_outputs(layer, sglangs, hidden, weights, ids, on_input)
+    ours = layer(hidden, StandardTopKOutput(weights, ids, None))
+    torch.testing.assert_close(ours, wanted, rtol=1e-4, atol=1e-3)
+
+
+def test_we_know_the_blocks_that_scale_their_experts_outside_cuda():
+    found = {
+        block.name
+        for tree in engine_sources.moe_modules("sglang").values()
+        for block in tree.body
+        for branch in ast.walk(block)
+        if isinstance(branch, ast.If)
+        and "not _is_cuda" in ast.unparse(branch.test)
+        and "self.routed_scaling_factor" in ast.unparse(branch.body)
+    }
+    assert "DeepseekV2MoE" in found and found <= sglang_experts.SCALING_BLOCKS
+
+
+@pytest.mark.parametrize(
+    ("amx", "forced", "flags", "ours"),
+    [
+        (True, None, {}, False),
+        (True, True, {}, True),
+        (True, None, {"swiglu_limit": 2.0}, True),
+        (False, False, {}, False),
+        (False, None, {"no_combine": True, "inplace": False}, False),
+    ],
+)
+def test_whose_kernel_runs(amx, forced, flags, ours, monkeypatch):
+    monkeypatch.setattr(sglang_experts, "_has_amx", lambda: amx)
+    monkeypatch.setattr(sglang_hooks._routers, "replace_experts", forced)
+    assert isinstance(make_layer(**flags).quant_method, sglang_experts.MoeRouterMethod) == ours
+
+
+def test_experts_that_are_forced_on_a_gpu_are_refused(monkeypatch):
+    monkeypatch.setattr(sglang_hooks._routers, "replace_experts", True)
+    with pytest.raises(RouterError, match="only on a CPU"):
+        dict(sglang_experts.review(sglang_hooks._routers, FusedMoE(6, 32, 32, 0, 4), "cuda"))

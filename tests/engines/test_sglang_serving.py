@@ -1,31 +1,37 @@
-"""The whole of SGLang, serving a tiny MiniMax-M2 on a CPU."""
+"""The whole of SGLang, serving tiny models on a CPU."""
 
-import json
-from pathlib import Path
-
+import checkpoints
 import pytest
-from engine_support import run_isolated
+from engine_support import serve
+
+slow = pytest.mark.slow
 
 
-@pytest.fixture
-def serve(minimax_m2, tmp_path):
-    def run(config):
-        result = tmp_path / "result.json"
-        result.unlink(missing_ok=True)
-        process = run_isolated(
-            Path(__file__).with_name("serve_sglang.py"),
-            minimax_m2,
-            result,
-            MOE_ROUTER_CONFIG=str(config),
-            TRITON_INTERPRET="0",
-        )
-        return process, json.loads(result.read_text()) if result.exists() else None
+@pytest.mark.parametrize(
+    ("checkpoint", "options"),
+    [
+        ("minimax_m2 block-fp8", []),
+        pytest.param("gpt_oss mxfp4", [], marks=slow),
+        pytest.param("glm4_moe int4", [], marks=slow),
+        pytest.param("minimax_m2 block-fp8", ["tp_size=2"], marks=slow),
+        pytest.param("gpt_oss mxfp4", ["tp_size=2"], marks=slow),
+        pytest.param("glm4_moe int4", ["tp_size=2"], marks=slow),
+        pytest.param("glm4_moe nvfp4", ["tp_size=2", "ep_size=2"], marks=slow),
+    ],
+    indirect=["checkpoint"],
+    ids=str,
+)
+def test_it_serves_the_logits_of_the_decoded_weights(checkpoint, options, tmp_path):
+    process, result = serve("sglang", checkpoint.folder, tmp_path, 'dtype="bfloat16"', *options)
+    assert result, process.stdout
+    assert "for <experts, cpu_" in process.stdout and "for <Router: 3 of 8" in process.stdout
+    checkpoints.assert_same_logprobs(checkpoint, result["sequence"], result["sequence_logprobs"])
 
-    return run
 
-
-def test_it_generates_the_same_tokens_with_the_adapter(serve, exact_gate_config):
-    (native_run, native), (our_run, ours) = serve(""), serve(exact_gate_config)
+@slow
+def test_it_generates_the_same_tokens_with_the_adapter(minimax_m2, exact_gate_config, tmp_path):
+    native_run, native = serve("sglang", minimax_m2, tmp_path, config="")
+    our_run, ours = serve("sglang", minimax_m2, tmp_path, config=exact_gate_config)
     assert native, native_run.stdout
     assert ours, our_run.stdout
     assert len(ours["tokens"]) == 32 and ours["tokens"] == native["tokens"]
@@ -36,10 +42,10 @@ def test_it_generates_the_same_tokens_with_the_adapter(serve, exact_gate_config)
     assert "took model.layers.{0,1}.block_sparse_moe.gate for <exact gate" in line
 
 
-@pytest.mark.slow
-def test_a_backend_that_refuses_in_the_worker_stops_it_at_start_up(serve, tmp_path):
+@slow
+def test_a_backend_that_refuses_in_the_worker_stops_it_at_start_up(minimax_m2, tmp_path):
     config = tmp_path / "router.yaml"
     config.write_text("backend: cpu_generic\nbackend_options: {max_isa: abacus}\n")
-    process, result = serve(config)
+    process, result = serve("sglang", minimax_m2, tmp_path, config=config)
     assert process.returncode != 0 and result is None
     assert "abacus" in process.stdout and "Load weight end" not in process.stdout

@@ -1,61 +1,140 @@
-"""Our plan in the place of vLLM's moe_align_block_size, and under its Triton expert kernel."""
+"""Our experts in models that vLLM's own loader has built and filled."""
 
+from functools import partial
+
+import checkpoints
 import pytest
 import torch
-import triton.language as tl
-from engine_support import EXPERT_KERNEL, expert_case, expert_products
-from vllm.model_executor.layers.fused_moe.fused_moe import invoke_fused_moe_triton_kernel
-from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
+from engine_support import compiled_graphs, expert_case, expert_outputs, fill_experts
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers import activation
+from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.model_loader import get_model
 
-from moe_router._engines import vllm_hooks
+from moe_router import RouterError
+from moe_router._engines import vllm_experts, vllm_hooks, vllm_release
 
 pytestmark = pytest.mark.usefixtures("vllm_config")
 
-EXPERT_MAP = torch.tensor([2, -1, 0, -1, 3, 1], dtype=torch.int32)
 
-
-@pytest.mark.parametrize("tokens", [1, 19])
-@pytest.mark.parametrize("other_ranks", ["none", "labelled", "dropped"])
-def test_vllms_expert_kernel_computes_every_slot_of_our_plan(tokens, other_ranks, our_calls):
-    hidden, matrices, weights, ids = expert_case(tokens=tokens)
-    expert_map = None if other_ranks == "none" else EXPERT_MAP
-    plan = moe_align_block_size(
-        ids, 16, 6, expert_map, ignore_invalid_experts=other_ranks == "dropped"
+def load(checkpoint, **options):
+    arguments = EngineArgs(
+        str(checkpoint.folder), skip_tokenizer_init=True, enforce_eager=True, **options
     )
-    local = ids if expert_map is None else torch.where(ids < 0, -1, expert_map[ids.long()])
-    output = torch.full((*ids.shape, 16), torch.nan)
-    invoke_fused_moe_triton_kernel(
-        *(hidden, matrices, output, None, None, weights, *plan, True, ids.shape[1]),
-        compute_type=tl.float32,
-        **EXPERT_KERNEL,
+    config = arguments.create_engine_config()
+    with set_current_vllm_config(config):
+        return get_model(vllm_config=config), config
+
+
+def run_block(model, config, hidden):
+    with set_forward_context(None, config):
+        return checkpoints.moe_block(model)(hidden)
+
+
+@pytest.mark.parametrize("checkpoint", checkpoints.CASES, indirect=True)
+def test_a_block_gives_what_the_decoded_weights_give(checkpoint, caplog):
+    model, config = load(checkpoint)
+    assert "for <experts, cpu_" in caplog.text
+    hidden = checkpoints.hidden_states()
+    checkpoints.assert_same_block(run_block(model, config, hidden), checkpoint, hidden)
+
+
+@pytest.mark.parametrize("checkpoint", ["minimax_m2 block-fp8"], indirect=True)
+@pytest.mark.parametrize(("damage", "cause"), checkpoints.DAMAGE)
+def test_a_checkpoint_that_belies_its_config_is_refused(checkpoint, damage, cause):
+    checkpoints.rewrite(checkpoint, damage)
+    with pytest.raises(RouterError, match=cause):
+        load(checkpoint)
+
+
+@pytest.fixture
+def make_layer(vllm_config, monkeypatch):
+    def make(**flags):
+        monkeypatch.setattr(vllm_config.compilation_config, "static_forward_context", {})
+        if flags.get("activation", "").endswith("_no_mul"):
+            flags["ckpt_names"] = "up_proj", "down_proj", None
+        return FusedMoEFactory(6, 4, 32, 32, prefix="experts", **flags).routed_experts
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("flags", "vllms"),
+    [
+        ({}, activation.SiluAndMul),
+        ({"apply_router_weight_on_input": True}, activation.SiluAndMul),
+        ({"activation": "gelu"}, activation.GeluAndMul),
+        ({"activation": "gelu_tanh"}, partial(activation.GeluAndMul, "tanh")),
+        ({"activation": "relu2_no_mul"}, activation.ReLUSquaredActivation),
+        ({"swiglu_limit": 2.0}, partial(activation.SiluAndMulWithClamp, 2.0)),
+        ({"activation": "swigluoai"}, activation.SwigluOAIAndMul),
+        ({"activation": "swiglustep"}, activation.SwigluStepAndMul),
+        (
+            {
+                "activation": "swigluoai_uninterleave",
+                "swiglu_limit": 2.0,
+                "swiglu_alpha": 1.5,
+                "swiglu_beta": 1.0,
+            },
+            partial(activation.SiluAndMulWithClamp, 2.0, 1.5, 1.0),
+        ),
+        (
+            {"activation": "situ", "activation_situ_beta": 2.0, "activation_situ_linear_beta": 3.0},
+            partial(activation.SituAndMul, 2.0, 3.0),
+        ),
+    ],
+    ids=lambda each: str(each) if isinstance(each, dict) else "",
+)
+def test_each_activation_is_vllms_and_an_updated_weight_is_followed(flags, vllms, make_layer):
+    layer, (hidden, _, weights, ids) = make_layer(**flags), expert_case()
+    fill_experts(layer)
+    layer.w2_weight.mul_(-2)
+    on_input = layer.apply_router_weight_on_input
+    wanted = expert_outputs(layer, vllms().forward_native, hidden, weights, ids, on_input)
+    ours = layer.forward_modular(hidden, weights, ids)
+    torch.testing.assert_close(ours, wanted, rtol=1e-4, atol=1e-3)
+
+
+def test_a_layer_compiles_to_our_operator(make_layer):
+    layer, (hidden, _, weights, ids) = make_layer(), expert_case()
+    fill_experts(layer)
+    (graph,), (output,) = compiled_graphs(layer.forward_modular, [(hidden, weights, ids)])
+    assert "moe_router" in graph and torch.equal(
+        output, layer.forward_modular(hidden, weights, ids)
     )
-    expected = expert_products(hidden, matrices, weights, local)
-    expected[(local if other_ranks == "dropped" else ids) < 0] = torch.nan  # never written
-    torch.testing.assert_close(output, expected, equal_nan=True)
-    assert len(our_calls) == 1
 
 
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.uint32, torch.int16])
-def test_the_buffers_hold_what_vllm_documents(dtype):
-    ids = torch.tensor([[2, 0], [-1, 2], [7, 2]]).to(dtype)
-    slots, experts, padded, scatter = moe_align_block_size(ids, 2, 4, return_scatter_idx=True)
-    assert slots.tolist() == [1, 6, 0, 3, 5, 6, 6, 6, 6, 6]
-    assert experts.tolist() == [0, 2, 2, -1, -1] and padded.tolist() == [6]
-    assert scatter.flatten().tolist() == [0, 1, -1, 3, -1, 5]
+def review(layer):
+    return dict(vllm_experts.review(vllm_hooks._routers, torch.nn.ModuleDict({"mlp": layer})))
 
 
-@pytest.mark.parametrize("pad", [False, True])
-@pytest.mark.parametrize(("tokens", "experts", "block"), [(0, 8, 16), (3, 2000, 48), (70, 5, 48)])
-def test_every_length_that_vllm_allocates_is_filled(pad, tokens, experts, block):
-    ids = torch.arange(tokens * 2, dtype=torch.int32).view(tokens, 2) % experts
-    slots, blocks, padded = moe_align_block_size(ids, block, experts, pad_sorted_ids=pad)
-    assert slots[slots != ids.numel()].sort().values.tolist() == list(range(ids.numel()))
-    assert (blocks >= 0).sum() * block == padded
+@pytest.mark.parametrize(
+    ("forced", "flags", "ours"),
+    [(None, {}, False), (True, {}, True), (None, {"swiglu_limit": 2.0}, True)],
+)
+def test_with_amx_vllm_keeps_what_its_kernel_gets_right(
+    forced, flags, ours, make_layer, monkeypatch
+):
+    monkeypatch.setattr(vllm_release, "has_amx", lambda: True)
+    monkeypatch.setattr(vllm_hooks._routers, "replace_experts", forced)
+    layer = make_layer(**flags)
+    assert isinstance(layer.quant_method, vllm_experts.MoeRouterMethod) == ours
+    (outcome,) = review(layer).values()
+    assert ("<experts, cpu_" if ours else "has a kernel for this CPU") in repr(outcome)
 
 
-def test_the_plan_is_logged_once_when_vllm_first_asks_for_it(caplog, monkeypatch):
-    monkeypatch.setattr(vllm_hooks._routers, "_said", set())
-    for _ in range(2):
-        moe_align_block_size(torch.zeros(3, 2, dtype=torch.int32), 4, 4)
-    (record,) = set(caplog.records)
-    assert "took moe_align_block_size for <plan, cpu_" in record.getMessage()
+def test_an_activation_that_we_lack_is_left_or_if_forced_refused(make_layer, monkeypatch):
+    layer = make_layer(activation="gelu", swiglu_limit=2.0)
+    assert "we lack its activation, gelu with limit 2.0" in review(layer)["mlp's weights"]
+    monkeypatch.setattr(vllm_hooks._routers, "replace_experts", True)
+    with pytest.raises(RouterError, match=r"sets replace_experts.*we lack its activation"):
+        review(layer)
+
+
+def test_a_method_that_something_else_has_replaced_is_refused(make_layer):
+    layer = make_layer()
+    layer.quant_method = object()
+    with pytest.raises(RouterError, match="object has replaced our method in mlp"):
+        review(layer)

@@ -63,6 +63,7 @@ class Routers:
     def __init__(self, config: dict[str, Any], logger: logging.Logger) -> None:
         self.exact_gate = bool(config.get("exact_gate"))
         self.always_route = bool(config.get("always_route", self.exact_gate))
+        self.replace_experts: bool | None = config.get("replace_experts")
         self._config = config
         self._logger = logger
         self._decided: dict[Layer, Router | str] = {}

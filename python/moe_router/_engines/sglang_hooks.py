@@ -14,6 +14,7 @@ from moe_router import Plan, _imports
 from moe_router._engines import (
     align,
     formulas,
+    sglang_experts,
     sglang_gates,
     sglang_hash,
     sglang_layers,
@@ -54,9 +55,9 @@ def install(config: dict[str, Any]) -> None:
     )
     if release.LOADING not in features_off:
         target = "sglang.srt.model_loader.loader:_initialize_model"
-        hook(target, _initialize_model, feature=release.LOADING)
-    if _routers.exact_gate and release.LOADING in features_off:
-        features_off["the exact gate"] = features_off[release.LOADING]
+        hook(target, _initialize_model, ("quant_config",), feature=release.LOADING)
+    if release.LOADING in features_off:
+        features_off["the exact gate, and running the experts"] = features_off[release.LOADING]
     hook(
         "sglang.srt.multimodal.dsv41.vl_routing:vision_topk",
         partial(sglang_select.vision_topk, _routers),
@@ -82,14 +83,24 @@ def install(config: dict[str, Any]) -> None:
         ("topk_ids", "block_size", "num_experts"),
         feature=align.NAME,
     )
+    sglang_experts.install(_routers)
     _imports.import_after("sglang.srt.ray.engine", f"{__package__}.sglang_ray")
     _routers.report_features_off(features_off)
 
 
-def _initialize_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _initialize_model(
+    original: Callable[..., Any],
+    model_config: Any,
+    load_config: Any,
+    quant_config: Any = None,
+    **more: Any,
+) -> Any:
+    build = partial(original, model_config, load_config, quant_config, **more)
+    device = release.context.get_device().device
+    model = sglang_experts.build_model(_routers, build, quant_config, device)
     # Not in TopK's constructor: it lacks the expert count, and models change its flags afterwards.
-    model = original(*args, **kwargs)
-    _routers.report(type(model).__name__, _take_model(model).items())
+    parts = _take_model(model) | dict(sglang_experts.review(_routers, model, device))
+    _routers.report(type(model).__name__, parts.items())
     return model
 
 

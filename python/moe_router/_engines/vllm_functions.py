@@ -83,8 +83,8 @@ def _fused_topk(
 def take_grouped_block(routers: Routers, block: Any) -> Router | str:
     try:
         flags = GROUPED_BLOCKS[type(block).__name__](block)
-        sizes = len(block.gate.e_score_correction_bias), block.experts.top_k
-        layer = _grouped_layer(*sizes, *flags, block.routed_scaling_factor)
+        experts, top_k = len(block.gate.e_score_correction_bias), int(block.experts.top_k)
+        layer = _grouped_layer(experts, top_k, *flags, block.routed_scaling_factor)
     except AttributeError as error:
         return f"it keeps its settings where we don't look ({error})"
     decided = routers.decide(layer)

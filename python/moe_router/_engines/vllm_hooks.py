@@ -10,7 +10,14 @@ from typing import Any
 import torch
 
 from moe_router import Plan, _native
-from moe_router._engines import VARIABLE, align, vllm_functions, vllm_gates, vllm_routers
+from moe_router._engines import (
+    VARIABLE,
+    align,
+    vllm_experts,
+    vllm_functions,
+    vllm_gates,
+    vllm_routers,
+)
 from moe_router._engines import vllm_release as release
 from moe_router._engines.hooking import (
     features_off,
@@ -82,6 +89,7 @@ def install(config: dict[str, Any]) -> None:
             ("gating_output", "hash_indices_table", "bias_vl", "image_sentinel_lo"),
             feature="the layers that route for MegaMoE",
         )
+    vllm_experts.install(_routers)
     if _routers.exact_gate:
         vllm_gates.install(_routers)
     if release.compile_cache_key is not None:
@@ -115,6 +123,7 @@ def _finish_loading(original: Callable[..., Any], model: Any, *args: Any, **kwar
         _routers.decide(align.AlignLayer(release.platform.device_type, release.uses_aiter()))
     if _routers.exact_gate:
         parts |= vllm_gates.review(_routers, model)
+    parts |= vllm_experts.review(_routers, model)
     _routers.report(type(model).__name__, parts.items())
     return result
 

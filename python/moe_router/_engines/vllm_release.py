@@ -56,6 +56,10 @@ def is_runner(module: Any) -> bool:
     return _Runner is not None and isinstance(module, _Runner)
 
 
+def has_amx() -> bool:
+    return bool(torch.cpu.get_capabilities().get("amx_tile"))
+
+
 def uses_aiter() -> bool:
     return _aiter is not None and bool(_aiter.is_fused_moe_enabled())
 

@@ -1,0 +1,116 @@
+"""Expands a checkpoint's FP8 and FP4 dense layers as they load, for engines without a kernel.
+
+The engine builds those layers unquantized, so it shards and fuses them as it would any others.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from moe_router._engines import formats
+from moe_router._engines.routers import Routers
+from moe_router._errors import UnsupportedError
+
+_ROUTED = re.compile(r"\bexperts\.")
+_ROLES = {
+    "weight": "elements",
+    "weight_packed": "elements",
+    "weight_scale": "scales",
+    "weight_scale_inv": "scales",
+    "weight_scale_2": "multiplier",
+    formats.DIVISOR: "divisor",
+}
+_UNUSED = ("input_scale", "input_global_scale", "activation_scale", "weight_shape")
+_STORED = (torch.float8_e4m3fn, torch.uint8)
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
+
+def must_expand(routers: Routers, config: Any, *, has_fp8_kernel: bool) -> bool:
+    """`config` is the engine's own description of the checkpoint's quantization, or None."""
+    if config is None or routers.replace_experts is False:
+        return False
+    if formats.is_compressed_tensors(config):
+        schemes = [scheme["weights"] for scheme in config.target_scheme_map.values()]
+        if getattr(config, "transform_config", None) or any(s.type != "float" for s in schemes):
+            return False
+        return not has_fp8_kernel or any(scheme.num_bits == 4 for scheme in schemes)
+    if config.get_name() == "modelopt_fp4":
+        return formats.of_nvfp4_config(config) is not None
+    serialized = getattr(config, "is_checkpoint_fp8_serialized", False) or getattr(
+        config, "is_checkpoint_mxfp8_serialized", False
+    )
+    known = config.get_name() in ("fp8", "mxfp8", "modelopt", "modelopt_fp8", "modelopt_mxfp8")
+    # _block knows a block's size by the shapes alone, which is safe for these.
+    powers_of_two = all(n & (n - 1) == 0 for n in getattr(config, "weight_block_size", None) or ())
+    return bool(serialized) and known and powers_of_two and not has_fp8_kernel
+
+
+def expand_on_load(routers: Routers, model: Any, expert_layers: Iterable[Any]) -> None:
+    routed = {id(parameter) for layer in expert_layers for parameter in layer.parameters()}
+    for name, parameter in model.named_parameters():
+        if parameter.dtype == torch.float8_e4m3fn and id(parameter) not in routed:
+            raise UnsupportedError(f"the model keeps {name} in FP8, for which a CPU has no kernel")
+    model.load_weights = functools.partial(_load, routers, model.load_weights, bool(routed))
+
+
+def _load(
+    routers: Routers, load: Callable[..., Any], routes: bool, weights: Any, *args: Any, **kw: Any
+) -> Any:
+    return load(_expanded(routers, weights, routes), *args, **kw)
+
+
+def _expanded(routers: Routers, weights: Iterable[Any], routes: bool) -> Iterator[Any]:
+    waiting: dict[str, dict[str, torch.Tensor]] = {}
+    for name, tensor in weights:
+        layer, _, suffix = name.rpartition(".")
+        role = _ROLES.get(suffix)
+        if routes and (_ROUTED.search(name) or tensor.dim() > 2):
+            yield name, tensor
+        elif role and (role != "elements" or tensor.dtype in _STORED):
+            parts = waiting.setdefault(layer, {})
+            parts[role] = tensor.clone()  # a streaming loader reuses its buffer
+            if _is_whole(parts):
+                routers.warn("expands the quantized dense layers, for which this CPU has no kernel")
+                yield f"{layer}.weight", _decode(layer, **waiting.pop(layer))
+        elif suffix not in _UNUSED:
+            yield name, tensor
+    for layer, parts in waiting.items():
+        raise UnsupportedError(
+            f"the checkpoint has only the {' and '.join(parts)} of {layer}, wanted FP8 or FP4 "
+            "elements with their scales"
+        )
+
+
+def _is_whole(parts: dict[str, torch.Tensor]) -> bool:
+    nvfp4 = "scales" in parts and parts["scales"].dtype == torch.float8_e4m3fn
+    return {"elements", "scales"} <= parts.keys() and len(parts) == 2 + nvfp4
+
+
+def _decode(
+    layer: str, elements: Any, scales: Any, multiplier: Any = 1.0, divisor: Any = 1.0
+) -> torch.Tensor:
+    if elements.dtype == torch.uint8:
+        values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32)
+        elements = values[torch.stack([elements & 15, elements >> 4], -1).flatten(1).int()]
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
+    scales = scales.float() * multiplier / divisor
+    scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales
+    for axis, length in enumerate(elements.shape):
+        if scales.shape[axis] > 1:
+            size = _block(layer, length, scales.shape[axis])
+            scales = scales.repeat_interleave(size, axis).narrow(axis, 0, length)
+    decoded: torch.Tensor = elements.float().mul_(scales)
+    return decoded
+
+
+def _block(layer: str, length: int, count: int) -> int:
+    size = 1 << (-(-length // count) - 1).bit_length()
+    if -(-length // size) != count:
+        raise UnsupportedError(
+            f"{layer} has {count} scales along {length} weights, wanted blocks of a power of two"
+        )
+    return size
