@@ -15,7 +15,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"  # a download of 2.7 GB
 
 
 def main(name: str = GRANITE) -> None:
-    tokenizer: Any = AutoTokenizer.from_pretrained(name)
+    tokenizer: Any = AutoTokenizer.from_pretrained(name, clean_up_tokenization_spaces=False)
     # Naming the implementation here keeps a quantized checkpoint packed.
     model: Any = AutoModelForCausalLM.from_pretrained(name, experts_implementation="moe_router")
     patch(model)
