@@ -27,7 +27,7 @@ MOER_INLINE bool meet(const Region& one, const Region& other) {
 // Throws if two regions whose ranges meet share a byte. They need not: rows may interleave.
 [[gnu::cold]] void check_interleaved(const Region& output, const Region& other);
 
-consteval kit::Dtypes types_of_size(int size) {
+constexpr kit::Dtypes types_of_size(int size) {
   kit::Dtypes dtypes = 0;
   for (const kit::DtypeRow& row : kit::kDtypes)
     dtypes |= row.size == size ? kit::only(row.dtype) : 0;
@@ -38,7 +38,8 @@ consteval kit::Dtypes types_of_size(int size) {
 // constant or one comparison.
 template <int kShift = 3>
 MOER_INLINE int element_shift(moer_dtype dtype, kit::Dtypes dtypes) {
-  const kit::Dtypes these = dtypes & types_of_size(1 << kShift);
+  constexpr kit::Dtypes kOfThisSize = types_of_size(1 << kShift);
+  const kit::Dtypes these = dtypes & kOfThisSize;
   const bool is_one_of_these =
       std::has_single_bit(these) ? dtype == std::countr_zero(these) : kit::holds(these, dtype);
   if constexpr (kShift > 0) {

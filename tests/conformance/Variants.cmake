@@ -47,7 +47,8 @@ moer_add_variant(crashes backend.c "${in_route}" "abort(); ${in_route}")
 moer_add_variant(exits backend.c "${in_route}" "_Exit(0); ${in_route}")
 moer_add_variant(hangs backend.c "${in_route}" "int pause(void); pause(); ${in_route}")
 moer_add_variant(wears_out backend.c "${in_route}"
-  "${in_route} static int calls; if (++calls == 150) abort();")
+  "${in_route} static int calls;
+  if (__atomic_add_fetch(&calls, 1, __ATOMIC_RELAXED) == 150) abort();")
 moer_add_variant(fails_late backend.c "${in_route}"
   "${in_route}
   if (args.forced_ids) return fail(error, MOER_UNSUPPORTED, \"no replay\", \"\");")

@@ -17,10 +17,12 @@ namespace moe_router::conformance {
 // is called is required.
 struct Target {
   // A function for each operation, such as `route`, which is also called with T = 0.
+  // NOLINTBEGIN(bugprone-macro-parentheses)
 #define MOER_MEMBERS(name)                                                 \
   std::function<void(const moer_##name##_args&)> name = {};                \
   auto& function_for(const moer_##name##_args& /*blank*/) { return name; } \
   void run(const moer_##name##_args& args) const { name(args); }
+  // NOLINTEND(bugprone-macro-parentheses)
   MOER_FOR_EACH_OPERATION(MOER_MEMBERS)
 #undef MOER_MEMBERS
 

@@ -10,11 +10,11 @@ namespace moe_router::conformance {
 using Announce = std::function<void(const std::string& description)>;
 
 // If `flags` declare the operation batch-invariant, runs one of the call's tokens alone.
-std::string batch_dependence(const Call& call, const Target& target, uint64_t flags);
-std::string batch_dependence(const CallOf<moer_experts_args>& call, const Target& target,
+std::string batch_dependence(const Call& whole, const Target& target, uint64_t flags);
+std::string batch_dependence(const CallOf<moer_experts_args>& whole, const Target& target,
                              uint64_t flags);
 template <class Args>
-std::string batch_dependence(const CallOf<Args>& /*call*/, const Target& /*target*/,
+std::string batch_dependence(const CallOf<Args>& /*whole*/, const Target& /*target*/,
                              uint64_t /*flags*/) {
   return {};
 }
