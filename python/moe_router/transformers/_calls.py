@@ -4,13 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from moe_router.transformers._site import Site
+from moe_router import Router
+
+
+class AnySite(Protocol):
+    """What these functions, the review and the trial need of a Site."""
+
+    module: Any
+    kind: Kind
+    router: Router
+    device: torch.device
+    exact_gate: object
+
+    @property
+    def original(self) -> Any: ...
+    @property
+    def is_replaced(self) -> bool: ...
+    @property
+    def is_taped(self) -> bool: ...
+    def refuse_a_random_rule(self) -> None: ...
+    def project(self, rows: Tensor) -> tuple[Tensor, torch.dtype]: ...
+    def select(
+        self, logits: Tensor, bias: Tensor | None = None, **tensors: Tensor
+    ) -> tuple[Tensor, Tensor]: ...
 
 
 class UnservedError(Exception):
@@ -22,7 +43,7 @@ def _rows(hidden_states: Tensor) -> Tensor:
 
 
 def usual(
-    site: Site,
+    site: AnySite,
     hidden_states: Tensor,
     e_score_correction_bias: Tensor | None = None,
     expert_bias: Tensor | None = None,
@@ -41,7 +62,7 @@ def usual(
     return logits, weights, ids
 
 
-def axk2(site: Site, hidden_states: Tensor) -> tuple[Tensor, ...]:
+def axk2(site: AnySite, hidden_states: Tensor) -> tuple[Tensor, ...]:
     """Its dropped groups get a key of 0, which beats a negative one, so with groups torch picks."""
     module = site.module
     if module.num_group is None:
@@ -51,24 +72,24 @@ def axk2(site: Site, hidden_states: Tensor) -> tuple[Tensor, ...]:
     return logits, *site.select(logits, forced_ids=keys.topk(module.top_k, sorted=False).indices)
 
 
-def dbrx(site: Site, router_logits: Tensor) -> tuple[Tensor, ...]:
+def dbrx(site: AnySite, router_logits: Tensor) -> tuple[Tensor, ...]:
     weights, ids = site.select(router_logits)
     return weights.to(router_logits.dtype), ids
 
 
-def ergo(site: Site, hidden_states: Tensor) -> tuple[Tensor, ...]:
+def ergo(site: AnySite, hidden_states: Tensor) -> tuple[Tensor, ...]:
     logits, weights, ids = usual(site, hidden_states)
     return logits, weights.float(), ids
 
 
-def ernie(site: Site, hidden_states: Tensor) -> tuple[Tensor, ...]:
+def ernie(site: AnySite, hidden_states: Tensor) -> tuple[Tensor, ...]:
     """It renormalizes by a sum that has a floor."""
     logits, weights, ids = usual(site, hidden_states)
     total = weights.sum(-1, keepdim=True).clamp(min=site.module.norm_min)
     return logits, (weights / total).to(hidden_states.dtype), ids
 
 
-def gemma(site: Site, hidden_states: Tensor) -> tuple[Tensor, ...]:
+def gemma(site: AnySite, hidden_states: Tensor) -> tuple[Tensor, ...]:
     """torch applies the experts' scales: the contract's `expert_scale` would hide a NaN."""
     module = site.module
     logits, _ = site.project(module.norm(hidden_states) * module.scale * module.scalar_root_size)
@@ -76,7 +97,7 @@ def gemma(site: Site, hidden_states: Tensor) -> tuple[Tensor, ...]:
     return logits.softmax(-1, dtype=torch.float32), weights * module.per_expert_scale[ids], ids
 
 
-def hashed(site: Site, hidden_states: Tensor, input_ids: Tensor) -> tuple[Tensor, ...]:
+def hashed(site: AnySite, hidden_states: Tensor, input_ids: Tensor) -> tuple[Tensor, ...]:
     logits, dtype = site.project(_rows(hidden_states))
     weights, ids = site.select(
         logits, token_ids=input_ids.reshape(-1), token_to_experts=site.module.tid2eid
@@ -84,7 +105,7 @@ def hashed(site: Site, hidden_states: Tensor, input_ids: Tensor) -> tuple[Tensor
     return logits, weights.to(dtype), ids
 
 
-def inkling(site: Site, hidden_states: Tensor) -> tuple[Tensor, ...]:
+def inkling(site: AnySite, hidden_states: Tensor) -> tuple[Tensor, ...]:
     """The gate's last outputs are the shared experts', whose weights its caller wants apart."""
     module, top_k = site.module, site.module.top_k
     logits, _ = site.project(_rows(hidden_states))
@@ -98,7 +119,7 @@ def inkling(site: Site, hidden_states: Tensor) -> tuple[Tensor, ...]:
     )
 
 
-def jetmoe(site: Site, hidden_states: Tensor) -> tuple[Any, ...]:
+def jetmoe(site: AnySite, hidden_states: Tensor) -> tuple[Any, ...]:
     """Its caller wants the slots sorted by expert, and how many each expert has."""
     logits, weights, ids = usual(site, hidden_states)
     order = ids.flatten().argsort()
@@ -106,24 +127,24 @@ def jetmoe(site: Site, hidden_states: Tensor) -> tuple[Any, ...]:
     return order, order // ids.shape[1], weights.flatten()[order], sizes, logits
 
 
-def laguna(site: Site, hidden_states: Tensor) -> tuple[Tensor, ...]:
+def laguna(site: AnySite, hidden_states: Tensor) -> tuple[Tensor, ...]:
     logits, weights, ids = usual(site, hidden_states)
     cap = site.module.router_logit_softcapping
     return torch.tanh(logits / cap) * cap if cap > 0 else logits, weights, ids
 
 
-def llama4(site: Site, hidden_states: Tensor) -> tuple[Tensor, ...]:
+def llama4(site: AnySite, hidden_states: Tensor) -> tuple[Tensor, ...]:
     """Its caller wants a weight for every expert."""
     logits, weights, ids = usual(site, hidden_states)
     return weights.new_zeros(logits.shape).scatter(1, ids, weights), logits
 
 
-def muse_spark(site: Site, hidden_states: Tensor) -> tuple[Tensor, ...]:
+def muse_spark(site: AnySite, hidden_states: Tensor) -> tuple[Tensor, ...]:
     logits = site.project(_rows(hidden_states))[0] * site.module.output_multiplier
     return logits, *site.select(logits, site.module.e_score_correction_bias)
 
 
-def phi(site: Site, hidden_states: Tensor) -> Any:
+def phi(site: AnySite, hidden_states: Tensor) -> Any:
     """In training mode its rule is random, and stays its own."""
     if not site.module.training:
         return usual(site, hidden_states)
@@ -133,7 +154,7 @@ def phi(site: Site, hidden_states: Tensor) -> Any:
 
 
 def zaya(
-    site: Site, hidden_states: Tensor, router_states: Tensor | None = None
+    site: AnySite, hidden_states: Tensor, router_states: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     """Its gate is a network whose state passes up the layers, and its last expert skips."""
     module = site.module

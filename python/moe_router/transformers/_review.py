@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
 from moe_router.transformers import _stock
+from moe_router.transformers._calls import AnySite
 from moe_router.transformers._kinds import kind_name
-
-if TYPE_CHECKING:
-    from moe_router.transformers._site import Site
 
 _LINEAR_FORWARD = nn.Linear.forward
 _MISSING = "(missing)"
@@ -25,7 +23,7 @@ def follow(module: nn.Module, path: str) -> Any:
     return found
 
 
-def watched_paths(site: Site) -> tuple[str, ...]:
+def watched_paths(site: AnySite) -> tuple[str, ...]:
     """From the module to all that its class's method depends on and we don't read at each call."""
     module, kind = site.module, site.kind
     paths = [f"__class__.{kind.method}"]
@@ -36,7 +34,7 @@ def watched_paths(site: Site) -> tuple[str, ...]:
     return tuple(paths)
 
 
-def foreign_code(site: Site) -> str | None:
+def foreign_code(site: AnySite) -> str | None:
     """Code that is not transformers' may differ where no trial looks, as in training mode."""
     module, kind = site.module, site.kind
     if site.is_replaced or not _stock.is_stock(site.original) or kind_name(module) is None:
@@ -50,14 +48,14 @@ def foreign_code(site: Site) -> str | None:
     return None
 
 
-def skipped_hooks(site: Site) -> str | None:
+def skipped_hooks(site: AnySite) -> str | None:
     skipped = site.kind.skips
     if skipped and _stock.is_intercepted(getattr(site.module, skipped)):
         return f"its {skipped} has hooks or a forward of its own"
     return None
 
 
-def gate_objection(site: Site) -> str | None:
+def gate_objection(site: AnySite) -> str | None:
     """Why the exact gate can't read the module's weight, if there is a reason."""
     gate = site.kind.gate
     if isinstance(gate, str):

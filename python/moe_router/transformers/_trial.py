@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +18,7 @@ from torch import Tensor, nn
 from moe_router import InvalidArgumentError, RouterError
 from moe_router._torch import private
 from moe_router.transformers import _calls, _stock
-
-if TYPE_CHECKING:
-    from moe_router.transformers._site import Site
+from moe_router.transformers._calls import AnySite
 
 _TOKENS = 128
 _NEAR_TIES = 1  # the tokens for which two keys may be within rounding of each other
@@ -39,7 +37,7 @@ class Draws:
 
 
 @torch.no_grad()
-def try_router(site: Site, hidden_size: int) -> str | None:
+def try_router(site: AnySite, hidden_size: int) -> str | None:
     """The reason to leave the module alone, if there is one."""
     draw, trial = Draws(site.device), copy.copy(site)
     read = {*_stock.names_read(site.module, site.kind.method), "parametrizations"}
@@ -116,7 +114,7 @@ def _made_up(name: str, tensor: Tensor, draw: Draws) -> Tensor:
     return 1.5 * shape[-1] ** -0.5 * draw(*shape) if len(shape) > 1 else 1 + 0.1 * draw(*shape)
 
 
-def _arguments(site: Site, hidden_size: int, draw: Draws) -> Iterator[Tensor | None]:
+def _arguments(site: AnySite, hidden_size: int, draw: Draws) -> Iterator[Tensor | None]:
     routing = site.router.routing
     for name in inspect.signature(site.original).parameters:
         if name == "hidden_states":
@@ -132,7 +130,7 @@ def _arguments(site: Site, hidden_size: int, draw: Draws) -> Iterator[Tensor | N
             yield None
 
 
-def _count_differing(site: Site, ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> int:
+def _count_differing(site: AnySite, ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> int:
     """The tokens with other ids, or with any number that is off or NaN."""
     same = torch.ones(_TOKENS, dtype=torch.bool, device=site.device)
     for found, wanted in zip(_by_token(site, ours), _by_token(site, theirs), strict=True):
@@ -143,7 +141,7 @@ def _count_differing(site: Site, ours: tuple[Any, ...], theirs: tuple[Any, ...])
     return int((~same).sum())
 
 
-def _by_token(site: Site, results: tuple[Any, ...]) -> list[Tensor]:
+def _by_token(site: AnySite, results: tuple[Any, ...]) -> list[Tensor]:
     """With each token's slots in the order of their ids, since the order is no part of a rule."""
     if site.kind.call is _calls.jetmoe:
         _, tokens, weights, sizes, logits = results
