@@ -5,7 +5,6 @@
 #include "cpu/experts/experts.hpp"
 #include "cpu/gate/router.hpp"
 #include "cpu_amx/machine.hpp"
-#include "cpu_amx/panel_gate.hpp"
 #include "cpu_amx/prepared_gate.hpp"
 #include "cpu_amx/tile_gate.hpp"
 
@@ -43,26 +42,23 @@ class Backend : public cpu_gate::Router,
   }
 
   [[nodiscard]] kit::WorkspaceNeed workspace(const moer_workspace_args& args) const {
-    if (!suits_unit(args.gate_weight)) return Router::workspace(args);
-    return in_place(*args.gate_weight, nullptr,
-                    [&](const cpu_gate::Gate& gate) { return Router::workspace(args, gate); });
+    if (!suits_tiles(args.gate_weight)) return Router::workspace(args);
+    return Router::workspace(args, TileGate(*args.gate_weight, nullptr, kernel()));
   }
 
   void route(const moer_route_args& args) const {
-    if (!suits_unit(args.gate_weight)) return Router::route(args);
-    in_place(*args.gate_weight, args.gate_bias,
-             [&](const cpu_gate::Gate& gate) { Router::route(args, gate); });
+    if (!suits_tiles(args.gate_weight)) return Router::route(args);
+    Router::route(args, TileGate(*args.gate_weight, args.gate_bias, kernel()));
   }
 
   void logits(const moer_logits_args& args) const {
-    if (!suits_unit(args.gate_weight)) return Router::logits(args);
-    in_place(*args.gate_weight, args.gate_bias,
-             [&](const cpu_gate::Gate& gate) { Router::logits(args, gate); });
+    if (!suits_tiles(args.gate_weight)) return Router::logits(args);
+    Router::logits(args, TileGate(*args.gate_weight, args.gate_bias, kernel()));
   }
 
  private:
   Backend(const kit::Device& device, const moer_routing& routing, const Machine& machine)
-      : Router(routing, machine.isa, device.exact_gate()),
+      : Router(routing, machine.isa, device.exact_gate(), machine.experts_units.dot_products),
         Dispatcher(isa()),
         Experts(isa(), machine.experts_units),
         machine_(machine) {
@@ -70,7 +66,6 @@ class Backend : public cpu_gate::Router,
     if (!machine_.unit || kernel().lanes != kPanelLanes) return;
     unit_ = &*machine_.unit;
     run_first_product();
-    if (!unit_->is_amx) matmuls_ = &panel_matmuls(*unit_);
   }
 
   // For other types the CPU has no instruction that our kernel lacks.
@@ -78,17 +73,12 @@ class Backend : public cpu_gate::Router,
     return weight != nullptr && weight->dtype == MOER_BF16 && unit_ != nullptr;
   }
 
-  template <class Use>
-  std::invoke_result_t<Use, const cpu_gate::Gate&> in_place(const moer_tensor& weight,
-                                                            const moer_tensor* bias,
-                                                            const Use& use) const {
-    if (unit_->is_amx) return use(TileGate(weight, bias, kernel()));
-    return use(PanelGate(weight, bias, kernel(), *matmuls_));
+  [[nodiscard]] bool suits_tiles(const moer_tensor* weight) const {
+    return suits_unit(weight) && unit_->is_amx;
   }
 
   Machine machine_;
   const MatrixUnit* unit_ = nullptr;  // machine_'s, if this router uses it
-  const Matmuls* matmuls_ = nullptr;
 };
 
 }  // namespace

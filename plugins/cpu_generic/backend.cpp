@@ -23,7 +23,7 @@ class Backend : public cpu_gate::Router,
   }
 
   Backend(const kit::Device& device, const moer_routing& routing, moer_uses /*uses*/)
-      : Router(routing, isa_for(device), device.exact_gate()),
+      : Router(routing, isa_for(device), device.exact_gate(), simd::may_use_dot_products(device)),
         Dispatcher(isa()),
         Experts(isa(), {.dot_products = simd::may_use_dot_products(device)}) {}
 

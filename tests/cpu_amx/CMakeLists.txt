@@ -11,8 +11,8 @@ set_target_properties(moer_test_decoy_onednn PROPERTIES OUTPUT_NAME dnnl SOVERSI
                       CXX_VISIBILITY_PRESET default)
 
 moer_add_test(cpu_amx SOURCES amx_test.cpp emulator_test.cpp emulator/dot_product.cpp
-              environment.cpp process_test.cpp
-              LIBRARIES moer_gate_checks
+              environment.cpp experts_test.cpp process_test.cpp
+              LIBRARIES moer_experts_layers
               DEPENDS moer_cpu_plugins moer_amx_emulator moer_test_decoy_onednn)
 target_compile_definitions(test_cpu_amx PRIVATE
   MOER_AMX_EMULATOR="$<TARGET_FILE:moer_amx_emulator>"

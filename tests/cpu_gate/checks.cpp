@@ -91,7 +91,10 @@ moer_backend_info CpuPlugin::info() const {
 }
 
 conformance::Target CpuPlugin::target(const Case& test, int workers) const {
-  conformance::Target target = Subject::target(test);
+  return with_workers(Subject::target(test), workers);
+}
+
+conformance::Target with_workers(conformance::Target target, int workers) {
   if (workers == 1) return target;
   const auto pool = std::make_shared<moer_thread_pool>();
   *pool = {sizeof(*pool), pool.get(), run_on_two_threads, workers};

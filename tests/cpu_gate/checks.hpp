@@ -10,13 +10,15 @@ namespace moe_router::test {
 
 using conformance::Case;
 
+// With one worker there is no pool. Tasks otherwise run on two real threads, which between them
+// take every worker index, in flush-to-zero mode and rounding upwards.
+conformance::Target with_workers(conformance::Target target, int workers);
+
 // A CPU plugin, with the kind of gate that its cases are to take.
 struct CpuPlugin : Subject {
   explicit CpuPlugin(const std::filesystem::path& path, conformance::BackendOptions given = {})
       : Subject{open_plugin(path), std::move(given)} {}
 
-  // With one worker there is no pool. Tasks otherwise run on two real threads, which between them
-  // take every worker index, in flush-to-zero mode and rounding upwards.
   [[nodiscard]] conformance::Target target(const Case& test, int workers = 1) const;
   // The case with this plugin's kind of gate.
   [[nodiscard]] Case adapted(Case test) const;

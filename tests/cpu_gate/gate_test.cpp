@@ -103,17 +103,15 @@ TEST_CASE("every tile shape sums in the documented order") {
     for (const int64_t tokens : {2, 3, 4, 7, 11, 16, 23, 59}) {
       shapes.push_back({tokens, 40, 301, dtype, dtype, 1});
     }
-    // In place, each vector of experts starts at another chunk, if there are enough.
-    for (const int64_t hidden_size : {512, 700, 768, 1900}) {
+    for (const int64_t hidden_size : {512, 700, 1023, 1025}) {
+      shapes.push_back({1, 7, hidden_size, dtype, dtype, 3});
       shapes.push_back({2, 20, hidden_size, dtype, dtype});
     }
-    // On AVX2, a lone row takes an f32 or bf16 weight by 1024 columns and four experts.
-    for (const int64_t hidden_size : {1023, 1024, 1025, 3072}) {
-      shapes.push_back({1, 7, hidden_size, dtype, dtype, 3});
-    }
+    shapes.push_back({30, 530, 70, dtype, dtype});  // more experts than go at a time
     for (const moer_dtype weight : {MOER_F32, MOER_BF16}) {
       shapes.push_back({1, 6, 2048, dtype, weight});
     }
+    shapes.push_back({3, 20, 7168, dtype, dtype});  // padded to four rows
     // Longer than the hidden states that are staged at once.
     shapes.push_back({1, 2, 34000, dtype, dtype});
     shapes.push_back({3, 3, 8300, dtype, dtype});
@@ -204,6 +202,25 @@ TEST_CASE("the longest rows stay within the documented bound") {
   on_each_isa([&](const CpuPlugin& plugin) {
     CHECK(std::abs(plugin.route(test).number(0, 0) - exact) <= (257 + 256) * 0x1p-24 * exact);
   });
+}
+
+TEST_CASE("a bf16 gate keeps subnormal sums, which the CPU's dot products would flush") {
+  CpuPlugin plugin(shipped_plugin("cpu_generic"));
+  plugin.in_place = true;
+  for (const auto& [hidden, weight] : {std::pair{0x1p-130F, 0x1p20F},
+                                       {0x1p20F, 0x1p-130F},
+                                       {0x1p-70F, 0x1p-70F},
+                                       {0x1p-56F, 0x1p-56F}}) {
+    Case test = gate_case({40, 70, 600});
+    for (int64_t i = 0; i < 600; ++i) {
+      test.in["hidden_states"].set_number(39, i, i == 599 ? hidden : 0);
+      test.in["gate_weight"].set_number(69, i, i == 599 ? weight : 0);
+    }
+    const Tensor logits = plugin.route(test);
+    CHECK(logits.number(39, 69) == hidden * weight);
+    if (plugin.info().isa != std::string("avx512")) continue;
+    CHECK((logits.numbers() == conformance::exact_logits(test.in).numbers()));
+  }
 }
 
 TEST_CASE("subnormal inputs count, whatever mode the pool's threads are in") {

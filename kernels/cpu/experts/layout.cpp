@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "cpu/dispatch/dispatcher.hpp"
-#include "cpu/gemm/gemm.hpp"
 
 namespace moe_router::cpu_experts {
 namespace {
@@ -39,8 +38,13 @@ Layout::Layout(const kit::ExpertsBatch& batch)
   totals = take(pass_tokens * hidden_stride, sizeof(float));
   activations = take(wave_rows * activation_stride, kit::size_of(activation_dtype));
   expert_outputs = take(wave_rows * hidden_stride, sizeof(float));
-  worker_scratch = group_rows * kSumsStride * int64_t{sizeof(float)};
-  worker_size = worker_scratch + gemm::streamed_scratch_size(group_rows);
+  worker_scratch =
+      std::max(group_rows * sums_stride(kJobOutputs),
+               std::min(group_rows, gemm::kMaxWideRows) * sums_stride(kWideJobOutputs)) *
+      int64_t{sizeof(float)};
+  worker_size = worker_scratch +
+                gemm::scratch_size(group_rows, std::max(batch.hidden_size, batch.intermediate_size),
+                                   /*in_place=*/true);
   workers = take(batch.workers, worker_size);
 }
 

@@ -8,25 +8,27 @@
 
 #include <cstddef>
 
-#include "moe_router/kit/experts_batch.hpp"
+#include "cpu/gemm/gemm.hpp"
 
 namespace moe_router::cpu_experts {
 
 // Each pass reads the weights again, and the workspace holds one pass's totals.
 constexpr int64_t kPassTokens = 4096;
 constexpr int64_t kWaveRows = 2048;
-// A chunk of A and a job's C stay in L2.
+// A chunk of A stays in L2.
 constexpr int64_t kGroupRows = 256;
-constexpr int64_t kJobOutputs = 256;
-// Room beside a power of two, so that rows don't meet in one set of the cache.
-constexpr int64_t kSumsStride = 2 * kJobOutputs + 16;
+
+// The most outputs of one GEMM's job. Gate and up together have twice as many.
+constexpr int64_t kJobOutputs = gemm::kBlockOutputs / 2;
+constexpr int64_t kWideJobOutputs = gemm::kWideOutputs / 2;
+
+// With a line more, so that rows don't meet in one set of the cache.
+constexpr int64_t sums_stride(int64_t job_outputs) { return 2 * job_outputs + 16; }
 
 struct Group {
   int32_t expert;
   int32_t first_row;  // in the wave
   int32_t rows;
-  int32_t job_outputs;  // of the present projection
-  int64_t end_job;      // the jobs of this group and the earlier ones
 };
 
 // Byte offsets. No size falls as tokens grow.

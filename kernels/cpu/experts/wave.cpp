@@ -17,11 +17,8 @@ constexpr int64_t kMinSharedProducts = 1 << 18;
 constexpr int64_t kMinSummedPerTask = 1 << 16;
 
 // Jobs are made smaller until there are this many, so that the last one leaves no worker waiting.
-constexpr int64_t kJobsPerWorker = 16;
-
-// Up to this many rows, reading the weight sets the pace. A job is then one panel, which lies in
-// one piece, and a worker draws its next job early so as to prefetch it.
-constexpr int64_t kStreamingRows = 32;
+constexpr int64_t kJobsPerWorker = 8;
+constexpr int64_t kWideJobsPerWorker = 2;
 
 gemm::Weight weight_of(const kit::Projection& projection, int64_t expert) {
   const kit::Stack& stack = projection.weight;
@@ -36,18 +33,26 @@ gemm::Weight weight_of(const kit::Projection& projection, int64_t expert) {
   if (kit::Stack grid = projection.scales) {
     grid.data = static_cast<const std::byte*>(grid.data) +
                 expert * grid.expert_stride * kit::size_of(grid.dtype);
-    weight.scales = {grid, projection.block_outputs, projection.block_inputs};
+    weight.scales = {grid, projection.block_outputs, projection.block_inputs,
+                     divide_up(projection.inputs, projection.block_inputs)};
   }
   return weight;
 }
 
-// Whether `second`'s outputs lie between `first`'s.
-bool alternate(const kit::Projection& first, const kit::Projection& second) {
-  const kit::Stack &a = first.weight, &b = second.weight;
-  return first.is_transposed() && a.dtype == b.dtype && a.output_stride == 2 &&
-         b.output_stride == 2 && a.input_stride == b.input_stride &&
-         a.expert_stride == b.expert_stride &&
-         static_cast<const std::byte*>(a.data) + kit::size_of(a.dtype) == b.data;
+// Whether the outputs of `b` lie halfway between those of `a`.
+bool alternate(const kit::Stack& a, const kit::Stack& b) {
+  const int64_t half = a.output_stride / 2;
+  return a.dtype == b.dtype && a.output_stride == 2 * half && b.output_stride == 2 * half &&
+         a.input_stride == b.input_stride && a.expert_stride == b.expert_stride &&
+         static_cast<const std::byte*>(a.data) + half * kit::size_of(a.dtype) == b.data;
+}
+
+// Such projections are read as one matrix, from end to end.
+bool alternate(const kit::Projection& a, const kit::Projection& b) {
+  if (!a || !alternate(a.weight, b.weight)) return false;
+  return (!a.scales && !b.scales) ||
+         (a.block_outputs == 1 && b.block_outputs == 1 && a.block_inputs == b.block_inputs &&
+          alternate(a.scales, b.scales));
 }
 
 // A projection's multiplier and bias, for some outputs of one expert.
@@ -91,7 +96,7 @@ Wave::Wave(const Pass& pass)
                                                                  : nullptr) {}
 
 void Wave::add_group(int32_t expert, int64_t rows) {
-  groups_[num_groups_++] = {expert, static_cast<int32_t>(rows_), static_cast<int32_t>(rows), 0, 0};
+  groups_[num_groups_++] = {expert, static_cast<int32_t>(rows_), static_cast<int32_t>(rows)};
   const int32_t* slots = pass_.at<int32_t>(layout_.sorted_slots) + earlier_rows_;
   const auto width = static_cast<int32_t>(batch_.width);
   for (const int64_t end = rows_ + rows; rows_ < end; ++rows_) {
@@ -113,48 +118,49 @@ void Wave::run(bool is_last) {
   num_groups_ = rows_ = 0;
 }
 
-int64_t Wave::cut_jobs(const kit::Projection& projection, int64_t workers) {
-  const int64_t panels = num_groups_ * divide_up(projection.outputs, kMaxPanelWidth);
-  const int64_t fair =
-      workers == 1 ? kJobOutputs : panels / (workers * kJobsPerWorker) * kMaxPanelWidth;
-  const int64_t most = std::clamp(fair, kMaxPanelWidth, kJobOutputs);
-  int64_t jobs = 0;
-  for (Group* group = groups_; group != groups_ + num_groups_; ++group) {
-    const bool streams = group->rows <= kStreamingRows && !projection.is_transposed();
-    group->job_outputs = static_cast<int32_t>(streams ? kMaxPanelWidth : most);
-    group->end_job = jobs += divide_up(projection.outputs, group->job_outputs);
-  }
-  return jobs;
-}
-
-Wave::Job Wave::job_at(int64_t index, int64_t outputs) const {
-  const Group* group = std::partition_point(
-      groups_, groups_ + num_groups_, [index](const Group& each) { return each.end_job <= index; });
-  const int64_t first = (index - (group == groups_ ? 0 : group[-1].end_job)) * group->job_outputs;
-  return {group, first, std::min(first + group->job_outputs, outputs)};
-}
-
 // Each task starts with a job of its own, and then draws from a counter.
 template <class Run>
-void Wave::share_jobs(const kit::Projection& projection, const Run& run) {
-  const bool is_small = rows_ * projection.outputs * projection.inputs < kMinSharedProducts;
-  const int64_t workers = is_small ? 1 : batch_.workers;
-  const int64_t jobs = cut_jobs(projection, workers), tasks = std::min(jobs, workers);
+void Wave::share_jobs(const kit::Projection& projection, const Run& run) const {
+  const int64_t outputs = projection.outputs;
+  const int64_t workers =
+      rows_ * outputs * projection.inputs < kMinSharedProducts ? 1 : batch_.workers;
+  const int64_t panels = divide_up(outputs, kMaxPanelWidth);
+  const bool wide = projection.is_transposed() && rows_ <= num_groups_ * gemm::kMaxWideRows;
+  const int64_t fair = workers == 1 ? panels
+                                    : num_groups_ * panels /
+                                          (workers * (wide ? kWideJobsPerWorker : kJobsPerWorker));
+  const int64_t group_jobs = divide_up(
+      panels,
+      std::clamp<int64_t>(fair, 1, (wide ? kWideJobOutputs : kJobOutputs) / kMaxPanelWidth));
+  const int64_t jobs = num_groups_ * group_jobs, tasks = std::min(jobs, workers);
   if (jobs == 0) return;
-  alignas(gemm::kCacheLine) std::atomic<int64_t> drawn = tasks;
-  const auto draw = [&]() -> std::optional<Job> {
-    const int64_t index = drawn.fetch_add(1, std::memory_order_relaxed);
-    return index < jobs ? std::optional(job_at(index, projection.outputs)) : std::nullopt;
+  const auto job_at = [&](int64_t index) {
+    const auto boundary = [&](int64_t part) {
+      return std::min(panels * part / group_jobs * kMaxPanelWidth, outputs);
+    };
+    const int64_t part = index % group_jobs;
+    return Job{groups_ + index / group_jobs, boundary(part), boundary(part + 1)};
   };
+  alignas(gemm::kCacheLine) std::atomic<int64_t> drawn = tasks;
+  const auto draw = [&] { return drawn.fetch_add(1, std::memory_order_relaxed); };
   simd::parallel_for(pass_.pool, tasks, [&](int64_t task, int32_t /*worker*/) {
     const kit::StandardFloatMode float_mode;
     auto* memory = pass_.at<std::byte>(layout_.workers + task * layout_.worker_size);
-    for (std::optional<Job> job = job_at(task, projection.outputs); job;) {
-      // With few jobs, one drawn early would be missed by a worker that has none.
-      const bool early = job->group->rows <= kStreamingRows && jobs >= 2 * tasks;
-      const std::optional<Job> next = early ? draw() : std::nullopt;
-      run(*job, next ? &*next : nullptr, memory);
-      job = early ? next : draw();
+    for (int64_t index = task; index < jobs;) {
+      // A job that is drawn early is prefetched. The last few go to whoever is free.
+      const bool early = index + 2 * (tasks - 1) < jobs && jobs >= 2 * tasks;
+      const int64_t next = early ? draw() : jobs;
+      const Job following = job_at(std::min(next, jobs - 1));
+      Job rest = job_at(index);
+      // A wide job's sums have room for few rows.
+      while (rest.group->rows > gemm::kMaxWideRows && rest.end - rest.first > kJobOutputs) {
+        const Job part{rest.group, rest.first, rest.first + kJobOutputs};
+        rest.first = part.end;
+        const Job then{rest.group, rest.first, std::min(rest.first + kJobOutputs, rest.end)};
+        run(part, &then, memory);
+      }
+      run(rest, next < jobs ? &following : nullptr, memory);
+      index = early ? next : draw();
     }
   });
 }
@@ -166,12 +172,14 @@ gemm::Weight Wave::first_weight(const Job& job) const {
   }
   gemm::Weight both = weight_of(*interleaved_, job.group->expert);
   both.n_stride /= 2;
+  both.scales.grid.output_stride /= 2;
   return both.slice(2 * job.first, 2 * job.end);
 }
 
 void Wave::run_gate_and_up(const Job& job, const Job* next, std::byte* memory) const {
   const Group& group = *job.group;
   auto* sums = reinterpret_cast<float*>(memory);
+  const int64_t half = kit::round_up(job.end - job.first, kMaxPanelWidth);
   const auto multiply = [&](const gemm::Weight& weight, float* c, const gemm::Weight* then) {
     const gemm::Block block{batch_.hidden_states,
                             group.rows,
@@ -179,7 +187,7 @@ void Wave::run_gate_and_up(const Job& job, const Job* next, std::byte* memory) c
                             0,
                             weight.n,
                             c,
-                            kSumsStride,
+                            sums_stride(half),
                             memory + layout_.worker_scratch,
                             row_tokens_ + group.first_row};
     kernels_.gemm.multiply_streamed(weight, block, then, kernels_.units);
@@ -190,21 +198,29 @@ void Wave::run_gate_and_up(const Job& job, const Job* next, std::byte* memory) c
   if (has_gate && interleaved_ == nullptr) {
     const gemm::Weight up = weight_of(batch_.up_proj, group.expert).slice(job.first, job.end);
     multiply(first_weight(job), sums, &up);
-    multiply(up, sums + kJobOutputs, then);
+    multiply(up, sums + half, then);
   } else {
     multiply(first_weight(job), sums, then);
   }
 
+  for (int64_t first = 0; first < job.end - job.first; first += kJobOutputs) {
+    const Job part{&group, job.first + first, std::min(job.first + first + kJobOutputs, job.end)};
+    activate(part, sums + (interleaved_ != nullptr ? 2 * first : first), half);
+  }
+}
+
+// Each row of `sums` has gate's outputs and then, `half` further on, up's. Or they alternate.
+void Wave::activate(const Job& job, float* sums, int64_t half) const {
+  const Group& group = *job.group;
   const Epilogue& epilogue = kernels_.epilogue;
-  const bool weighs = batch_.weights_on_input;
+  const bool has_gate = static_cast<bool>(batch_.gate_proj), weighs = batch_.weights_on_input;
   const Affine gate_affine(epilogue, batch_.gate_proj, group.expert, job.first, job.end, weighs);
   const Affine up_affine(epilogue, batch_.up_proj, group.expert, job.first, job.end, weighs);
   kit::View to = activations_;
   to.data = static_cast<std::byte*>(to.data) + job.first * kit::size_of(to.dtype);
-  for (int64_t row = group.first_row; row < group.first_row + group.rows;
-       ++row, sums += kSumsStride) {
+  for (int64_t row = group.first_row; row < group.first_row + group.rows; ++row) {
     float separated[2][kJobOutputs];
-    float *gate = has_gate ? sums : nullptr, *up = has_gate ? sums + kJobOutputs : sums;
+    float *gate = has_gate ? sums : nullptr, *up = has_gate ? sums + half : sums;
     if (interleaved_ != nullptr) {
       epilogue.deinterleave(sums, job.end - job.first, separated[0], separated[1]);
       const bool gate_is_first = interleaved_ == &batch_.gate_proj;
@@ -215,6 +231,7 @@ void Wave::run_gate_and_up(const Job& job, const Job* next, std::byte* memory) c
     if (has_gate) gate_affine.apply(gate, factor);
     up_affine.apply(up, factor);
     epilogue.activate(batch_.activation, gate, up, job.end - job.first, simd::from_row(to, row));
+    sums += sums_stride(half);
   }
 }
 
@@ -235,8 +252,13 @@ void Wave::run_down(const Job& job, const Job* next, std::byte* memory) const {
                           memory + layout_.worker_scratch};
   kernels_.gemm.multiply_streamed(weight, block, next != nullptr ? &following : nullptr,
                                   kernels_.units);
-  const Affine affine(kernels_.epilogue, batch_.down_proj, group.expert, job.first, job.end, false);
-  for (int64_t row = 0; row < group.rows; ++row) affine.apply(block.c + row * block.c_stride, 1);
+  for (int64_t first = job.first; first < job.end; first += kJobOutputs) {
+    const int64_t end = std::min(first + kJobOutputs, job.end);
+    const Affine affine(kernels_.epilogue, batch_.down_proj, group.expert, first, end, false);
+    for (int64_t row = 0; row < group.rows; ++row) {
+      affine.apply(expert_outputs_.row<float>(group.first_row + row) + first, 1);
+    }
+  }
 }
 
 // A token's rows are added in the order of their experts, whichever waves they fall in.

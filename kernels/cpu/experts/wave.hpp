@@ -40,12 +40,11 @@ class Wave {
 
   // Calls run(job, the worker's next job or null, the worker's memory) for a projection's jobs.
   template <class Run>
-  void share_jobs(const kit::Projection& projection, const Run& run);
-  [[nodiscard]] int64_t cut_jobs(const kit::Projection& projection, int64_t workers);
-  [[nodiscard]] Job job_at(int64_t index, int64_t outputs) const;
+  void share_jobs(const kit::Projection& projection, const Run& run) const;
 
   [[nodiscard]] gemm::Weight first_weight(const Job& job) const;
   void run_gate_and_up(const Job& job, const Job* next, std::byte* memory) const;
+  void activate(const Job& job, float* sums, int64_t half) const;
   void run_down(const Job& job, const Job* next, std::byte* memory) const;
   void sum_tokens(int64_t first, int64_t end, bool is_last) const;
 
@@ -57,7 +56,7 @@ class Wave {
   int32_t* row_tokens_;
   float* row_weights_;
   kit::View activations_, expert_outputs_;
-  // The one of gate and up that comes first, if they are alternate outputs of a transposed matrix.
+  // The one of gate and up that comes first, if they are alternate outputs of one matrix.
   const kit::Projection* interleaved_;
   int64_t num_groups_ = 0, rows_ = 0, earlier_rows_ = 0;
 };

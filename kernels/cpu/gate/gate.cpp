@@ -55,9 +55,11 @@ void PreparedGate::multiply(const Block& block) const noexcept {
   kernel_.multiply_packed(panels(), block);
 }
 
-InPlaceGate::InPlaceGate(const moer_tensor& weight, const moer_tensor* bias, const Kernel& kernel)
+InPlaceGate::InPlaceGate(const moer_tensor& weight, const moer_tensor* bias, const Kernel& kernel,
+                         bool dot_products)
     : Gate(weight, kernel),
-      weight_(gemm::weight_of(kit::view_of(&weight), experts(), hidden_size())) {
+      weight_(gemm::weight_of(kit::view_of(&weight), experts(), hidden_size())),
+      dot_products_(dot_products) {
   bias_ = kit::view_of(bias);
 }
 
@@ -69,7 +71,7 @@ int64_t InPlaceGate::scratch_size(int64_t rows) const {
 }
 
 void InPlaceGate::multiply(const Block& block) const noexcept {
-  kernel_.multiply_in_place(weight_, block);
+  kernel_.multiply_in_place(weight_, block, dot_products_);
 }
 
 }  // namespace moe_router::cpu_gate

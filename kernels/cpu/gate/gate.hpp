@@ -75,7 +75,8 @@ class PreparedGate : public Gate {
 // It borrows the caller's tensors for one call.
 class InPlaceGate : public Gate {
  public:
-  InPlaceGate(const moer_tensor& weight, const moer_tensor* bias, const Kernel& kernel);
+  InPlaceGate(const moer_tensor& weight, const moer_tensor* bias, const Kernel& kernel,
+              bool dot_products = false);
 
   [[nodiscard]] BlockRows block_rows() const override;
   [[nodiscard]] int64_t scratch_size(int64_t rows) const override;
@@ -84,6 +85,7 @@ class InPlaceGate : public Gate {
   void multiply(const Block& block) const noexcept override;
 
   gemm::Weight weight_;
+  bool dot_products_;
 };
 
 }  // namespace moe_router::cpu_gate

@@ -29,12 +29,12 @@ void Router::route_logits(const moer_route_args& args) const {
 
 void Router::route_hidden_states(const moer_route_args& args) const {
   if (args.gate != nullptr) return route(args, prepared(args.gate));
-  route(args, InPlaceGate(*args.gate_weight, args.gate_bias, kernel_));
+  route(args, InPlaceGate(*args.gate_weight, args.gate_bias, kernel_, dot_products_));
 }
 
 void Router::logits(const moer_logits_args& args) const {
   if (args.gate != nullptr) return logits(args, prepared(args.gate));
-  logits(args, InPlaceGate(*args.gate_weight, args.gate_bias, kernel_));
+  logits(args, InPlaceGate(*args.gate_weight, args.gate_bias, kernel_, dot_products_));
 }
 
 kit::WorkspaceNeed Router::workspace(const moer_workspace_args& args,

@@ -17,11 +17,12 @@ class Router {
  public:
   using Gate = PreparedGate;
 
-  Router(const moer_routing& routing, simd::Isa isa, bool exact_gate)
+  Router(const moer_routing& routing, simd::Isa isa, bool exact_gate, bool dot_products)
       : routing_(routing),
         isa_(isa),
         selector_(routing, isa),
-        kernel_(gemm::choose_kernel(kit::logit_columns(routing), isa, exact_gate)) {}
+        kernel_(gemm::choose_kernel(kit::logit_columns(routing), isa, exact_gate)),
+        dot_products_(dot_products) {}
 
   [[nodiscard]] kit::WorkspaceNeed workspace(const moer_workspace_args& args) const;
 
@@ -63,6 +64,7 @@ class Router {
   simd::Isa isa_;
   simd::Selector selector_;
   const Kernel& kernel_;
+  bool dot_products_;
 };
 
 }  // namespace moe_router::cpu_gate

@@ -39,7 +39,7 @@ constexpr Kernel kLibmKernel{
           });
         },
     .multiply_in_place =
-        [](const Weight& weight, const Block& block) {
+        [](const Weight& weight, const Block& block, bool /*dot_products*/) {
           multiply_with_libm(block, [&](int64_t n, int64_t k) { return weight.number(n, k); });
         },
     .multiply_streamed = nullptr,

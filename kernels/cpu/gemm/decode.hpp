@@ -15,18 +15,17 @@ using Pairs = Ints[kPerWord<Element> / 2];
 
 constexpr uint16_t top_half(float value) { return std::bit_cast<uint32_t>(value) >> 16; }
 
-// The bf16 number that a code stands for.
-template <class Element>
-constexpr uint16_t bf16_of(unsigned code) {
-  if (std::is_same_v<Element, Int4>) return top_half(static_cast<float>(code) - 8);
-  if (std::is_same_v<Element, Fp8> && code % 128 == 127) return kit::kNanBits >> 16;
-  // E2M1 and E4M3: a sign, an exponent whose 0 is subnormal, and a mantissa.
-  constexpr unsigned kSign = 1U << (kBits<Element> - 1);
-  constexpr unsigned kOne = std::is_same_v<Element, Fp8> ? 8 : 2;
-  constexpr float kLeast = std::is_same_v<Element, Fp8> ? 0x1p-9F : 0.5F;
-  const unsigned exponent = code % kSign / kOne, mantissa = code % kOne;
-  const unsigned steps = exponent == 0 ? mantissa : (kOne + mantissa) << (exponent - 1);
-  return top_half(static_cast<float>(steps) * (code < kSign ? kLeast : -kLeast));
+// The bf16 number that a code of a quantized type stands for.
+constexpr uint16_t bf16_of(moer_dtype dtype, unsigned code) {
+  if (dtype == MOER_INT4X2) return top_half(static_cast<float>(code) - 8);
+  const bool is_fp8 = dtype == MOER_F8_E4M3;
+  if (is_fp8 && code % 128 == 127) return kit::kNanBits >> 16;
+  // E4M3 and E2M1: a sign, an exponent whose 0 is subnormal, and a mantissa.
+  const unsigned sign = is_fp8 ? 128 : 8, one = is_fp8 ? 8 : 2;
+  const float least = is_fp8 ? 0x1p-9F : 0.5F;
+  const unsigned exponent = code % sign / one, mantissa = code % one;
+  const unsigned steps = exponent == 0 ? mantissa : (one + mantissa) << (exponent - 1);
+  return top_half(static_cast<float>(steps) * (code < sign ? least : -least));
 }
 
 template <class Entry, size_t kSize, class Rule>
@@ -36,7 +35,23 @@ constexpr std::array<Entry, kSize> table_of(const Rule& rule) {
   return table;
 }
 
-// `Pair` is Bf16 or SwappedBf16.
+// The first kCount numbers of a type, from bit kShift on. A 4-bit type's repeat.
+template <moer_dtype kDtype, class Entry, size_t kCount, int kShift = 0>
+alignas(kCacheLine) constexpr auto kValues = table_of<Entry, kCount>([](unsigned code) {
+  return bf16_of(kDtype, kDtype == MOER_F8_E4M3 ? code : code % 16) >> kShift;
+});
+
+template <class Entry, size_t kCount, int kShift = 0>
+const std::array<Entry, kCount>& nibble_values(moer_dtype dtype) {
+  return dtype == MOER_FP4X2 ? kValues<MOER_FP4X2, Entry, kCount, kShift>
+                             : kValues<MOER_INT4X2, Entry, kCount, kShift>;
+}
+
+// What a quantized weight is decoded to, beside a staged A.
+template <class A>
+using PairFor = std::conditional_t<std::is_same_v<A, float>, Bf16, A>;
+
+// `Pair` is Bf16 or SwappedBf16. A decoder is made from the weight's type.
 template <class Element, class Pair>
 struct Decoder;
 
@@ -44,16 +59,21 @@ struct Decoder;
 template <class Element>
 struct Decoder<Element, Bf16> {
   static constexpr unsigned kCodes = 1U << kBits<Element>;
-  static constexpr auto kValues = table_of<uint16_t, kCodes>(bf16_of<Element>);
+
+  explicit Decoder(moer_dtype dtype)
+      : values(dtype == MOER_F8_E4M3 ? kValues<MOER_F8_E4M3, uint16_t, 256>.data()
+                                     : nibble_values<uint16_t, 16>(dtype).data()) {}
 
   MOER_INLINE void operator()(Ints words, Pairs<Element>& pairs) const {
     auto codes = static_cast<uint32_t>(words.raw);
     for (Ints& pair : pairs) {
-      const uint32_t first = kValues[codes % kCodes], second = kValues[codes / kCodes % kCodes];
+      const uint32_t first = values[codes % kCodes], second = values[codes / kCodes % kCodes];
       pair = hn::Set(kInts, static_cast<int32_t>(first | second << 16));
       codes /= kCodes * kCodes;
     }
   }
+
+  const uint16_t* values;
 };
 #else
 // Byte shuffles work within 16 bytes, which are four words.
@@ -70,28 +90,29 @@ MOER_INLINE void join_bytes(Bytes low, Bytes high, Ints* pairs) {
 }
 
 // FP4 and int4 look each byte of the result up.
-template <class Element>
-struct Decoder<Element, Bf16> {
+template <>
+struct Decoder<Nibble, Bf16> {
   // Each word's first byte, then each one's second, and so on.
   alignas(16) static constexpr ByteTable kByPair = table_of<uint8_t, 16>([](unsigned i) {
     return i % 4 * 4 + i / 4;
   });
-  alignas(16) static constexpr ByteTable kLow = table_of<uint8_t, 16>(bf16_of<Element>);
-  alignas(16) static constexpr ByteTable kHigh = table_of<uint8_t, 16>([](unsigned code) {
-    return bf16_of<Element>(code) >> 8;
-  });
 
-  MOER_INLINE void operator()(Ints words, Pairs<Element>& pairs) const {
+  explicit Decoder(moer_dtype dtype)
+      : low(nibble_values<uint8_t, 16>(dtype)), high(nibble_values<uint8_t, 16, 8>(dtype)) {}
+
+  MOER_INLINE void operator()(Ints words, Pairs<Nibble>& pairs) const {
     const Bytes bytes = hn::TableLookupBytes(hn::BitCast(kBytes, words), in_each_block(kByPair));
     const Bytes first = hn::And(bytes, hn::Set(kBytes, 15)), second = hn::ShiftRight<4>(bytes);
     look_up(hn::InterleaveLower(kBytes, first, second), pairs);
     look_up(hn::InterleaveUpper(kBytes, first, second), pairs + 2);
   }
 
-  static MOER_INLINE void look_up(Bytes codes, Ints* pairs) {
-    join_bytes(hn::TableLookupBytes(in_each_block(kLow), codes),
-               hn::TableLookupBytes(in_each_block(kHigh), codes), pairs);
+  MOER_INLINE void look_up(Bytes codes, Ints* pairs) const {
+    join_bytes(hn::TableLookupBytes(in_each_block(low), codes),
+               hn::TableLookupBytes(in_each_block(high), codes), pairs);
   }
+
+  const ByteTable &low, &high;
 };
 
 // Each word's first two bytes, then each one's last two.
@@ -107,12 +128,14 @@ struct Decoder<Fp8, Bf16> {
   static constexpr unsigned kExponentShift = (127 - 7) << 7;
   static constexpr auto kWrongBits = [](unsigned index) {
     const unsigned magnitude = (index + 127) % 128;
-    return bf16_of<Fp8>(magnitude) ^ ((magnitude << 4) + kExponentShift);
+    return bf16_of(MOER_F8_E4M3, magnitude) ^ ((magnitude << 4) + kExponentShift);
   };
   alignas(16) static constexpr ByteTable kWrongLow = table_of<uint8_t, 16>(kWrongBits);
   alignas(16) static constexpr ByteTable kWrongHigh = table_of<uint8_t, 16>([](unsigned index) {
     return kWrongBits(index) >> 8;
   });
+
+  explicit Decoder(moer_dtype /*dtype*/) {}
 
   MOER_INLINE void operator()(Ints words, Pairs<Fp8>& pairs) const {
     const Bytes codes =
@@ -135,13 +158,12 @@ struct Decoder<Fp8, Bf16> {
 // These two run only beside vdpbf16ps, and so on CPUs with VBMI. This Highway has no target with
 // both, hence the assembly.
 
-template <class Element>
-struct Decoder<Element, SwappedBf16> {
+template <>
+struct Decoder<Nibble, SwappedBf16> {
   // vpermw reads five bits, the fifth of which belongs to another code.
-  static constexpr auto kValues =
-      table_of<uint16_t, 32>([](unsigned index) { return bf16_of<Element>(index % 16); });
+  explicit Decoder(moer_dtype dtype) : values(nibble_values<uint16_t, 32>(dtype).data()) {}
 
-  MOER_INLINE void operator()(Ints words, Pairs<Element>& pairs) const {
+  MOER_INLINE void operator()(Ints words, Pairs<Nibble>& pairs) const {
     // For each half of two words, the bit at which its first code starts.
     constexpr int64_t kFirstBits = 0x0020'0024'0000'0004, kNextPair = 0x0008'0008'0008'0008;
     MOER_UNROLL for (int pair = 0; pair < 4; ++pair) {
@@ -149,21 +171,23 @@ struct Decoder<Element, SwappedBf16> {
       asm("vpmultishiftqb %2, %1, %0"
           : "=v"(codes)
           : "v"(_mm512_set1_epi64(kFirstBits + pair * kNextPair)), "v"(words.raw));
-      pairs[pair].raw = _mm512_permutexvar_epi16(codes, load_words(kValues.data()).raw);
+      pairs[pair].raw = _mm512_permutexvar_epi16(codes, load_words(values).raw);
     }
   }
+
+  const uint16_t* values;
 };
 
 template <>
 struct Decoder<Fp8, SwappedBf16> {
-  static constexpr auto kLow = table_of<uint8_t, 128>(bf16_of<Fp8>);
-  static constexpr auto kHigh =
-      table_of<uint8_t, 128>([](unsigned code) { return bf16_of<Fp8>(code) >> 8; });
+  explicit Decoder(moer_dtype /*dtype*/) {}
 
   MOER_INLINE void operator()(Ints words, Pairs<Fp8>& pairs) const {
     const Bytes codes =
         hn::TableLookupBytes(hn::BitCast(kBytes, words), in_each_block(kFp8ByPair<true>));
-    join_bytes(look_up(kLow, codes), hn::OrAnd(look_up(kHigh, codes), codes, hn::Set(kBytes, 0x80)),
+    join_bytes(look_up(kValues<MOER_F8_E4M3, uint8_t, 128>, codes),
+               hn::OrAnd(look_up(kValues<MOER_F8_E4M3, uint8_t, 128, 8>, codes), codes,
+                         hn::Set(kBytes, 0x80)),
                pairs);
   }
 

@@ -4,7 +4,7 @@
 #include "cpu/gemm/gemm.hpp"
 #include "cpu/lanes.hpp"
 
-#define MOER_UNROLL _Pragma("GCC unroll 16")
+#define MOER_UNROLL _Pragma("GCC unroll 32")
 #define MOER_NO_UNROLL _Pragma("GCC unroll 1")
 
 HWY_BEFORE_NAMESPACE();
@@ -18,15 +18,12 @@ struct SwappedBf16 {
   uint16_t bits;
 };
 struct Fp8 {};
-struct Fp4 {};
-struct Int4 {};
+struct Nibble {};  // FP4 or int4, which differ only in the decoder's table
 
 template <class Element>
 constexpr int kBits = 8 * sizeof(Element);
 template <>
-inline constexpr int kBits<Fp4> = 4;
-template <>
-inline constexpr int kBits<Int4> = 4;
+inline constexpr int kBits<Nibble> = 4;
 
 template <class Element>
 constexpr bool kIsQuantized = kBits<Element> < 16;
@@ -44,8 +41,7 @@ constexpr int64_t bytes_of(int64_t inputs) {
 template <class Body>
 MOER_INLINE void with_weight_element(moer_dtype dtype, const Body& body) {
   if (dtype == MOER_F8_E4M3) return body(static_cast<const Fp8*>(nullptr));
-  if (dtype == MOER_FP4X2) return body(static_cast<const Fp4*>(nullptr));
-  if (dtype == MOER_INT4X2) return body(static_cast<const Int4*>(nullptr));
+  if (dtype == MOER_FP4X2 || dtype == MOER_INT4X2) return body(static_cast<const Nibble*>(nullptr));
   with_element(dtype, body);
 }
 
@@ -87,6 +83,12 @@ MOER_INLINE Ints swap_halves(Ints words) {
 MOER_INLINE Floats widen_half(Ints pairs, int second) {
   return hn::BitCast(kFloats,
                      second ? hn::And(pairs, hn::Set(kInts, -0x10000)) : hn::ShiftLeft<16>(pairs));
+}
+
+// The weights of input `k`, from the word that holds it.
+template <class Element>
+MOER_INLINE Floats weights_in(Ints words, int k) {
+  return kPerWord<Element> == 2 ? widen_half(words, k % 2) : hn::BitCast(kFloats, words);
 }
 
 }  // namespace moe_router::gemm::MOER_ISA

@@ -1,8 +1,8 @@
 // GEMM on a CPU, compiled once per instruction set: C[M][N] = A[M][K] · B[N][K]ᵀ, in f32. A holds
 // tokens in its rows. B is a weight of N outputs by K inputs.
 //
-// Every element of C is summed in one order. K is cut into runs, at each multiple of kChunk and
-// wherever the scale changes. A run is one chain of multiply-adds from zero, and the runs' sums
+// Every element of C is summed in one order. K is cut into runs of run_depth(weight).
+// A run is one chain of multiply-adds from zero, and the runs' sums
 // are multiplied by their scales and added first to last. A chain stays in one vector lane, so the
 // order depends on neither M, the weight's layout, the tile's shape nor the vector's width.
 #pragma once
@@ -10,11 +10,19 @@
 #include "cpu/gemm/packed_weight.hpp"
 #include "cpu/gemm/weight.hpp"
 #include "cpu/isa.hpp"
+#include "moe_router/kit/experts_tables.hpp"
 
 namespace moe_router::gemm {
 
 // The square root of a gate's largest K, which makes the worst rounding error least.
 constexpr int kChunk = 256;
+
+// A quantized weight's runs are short: each lies within one block of scales, and a cache line has
+// several, whose chains hide each other's latency.
+inline int run_depth(const Weight& weight) {
+  if (!kit::holds(kit::kQuantized, weight.dtype)) return kChunk;
+  return weight.scales.block_k % 32 == 0 || weight.scales.block_k >= weight.k ? 32 : 16;
+}
 
 // A part of a GEMM: some rows of A, times the outputs of some whole panels.
 struct Block {
@@ -54,24 +62,26 @@ struct Bf16Units {
   void (*matrix_unit)(const PanelChunk& chunk) = nullptr;
 };
 
-// Where M is small, this many elements of A are widened at a time.
+// Where M is small, A is staged in whole rows, or this many elements at a time.
 constexpr int64_t kMaxStagedFloats = 32768;
 
-// A weight in place goes by at most this many outputs at a time.
-constexpr int64_t kMaxBlockOutputs = 512;
+// A GEMM is quickest on up to this many outputs, whose part of C then stays in L2.
+constexpr int64_t kBlockOutputs = 512;
 
-// The scratch memory of multiply_streamed: a chunk of A, and one of a panel.
-constexpr int64_t streamed_scratch_size(int64_t m) {
-  return (round_up(m, kUnitRows) + kMaxPanelWidth) * kChunk * int64_t{sizeof(float)};
-}
+// But with few rows, a transposed weight is quickest where each input has a page or so of outputs.
+constexpr int64_t kMaxWideRows = 8;
+constexpr int64_t kWideOutputs = 4096;
 
-// The same for the other two, and any block of up to `m` rows.
+// The scratch memory that serves any block of up to `m` rows: A staged, and for a weight in place a
+// chunk of one panel.
 constexpr int64_t scratch_size(int64_t m, int64_t k, bool in_place) {
-  const int64_t row_bytes = round_up(k, kChunk) * int64_t{sizeof(float)};
-  if (!in_place) return std::max(m * kChunk * int64_t{sizeof(float)}, row_bytes);
-  const int64_t small_m =
-      std::min(kMaxStagedFloats * int64_t{sizeof(float)}, (m > 2 ? round_up(m, 4) : m) * row_bytes);
-  return m > 1 ? std::max(small_m, streamed_scratch_size(m)) : small_m;
+  const int64_t whole_row = round_up(k, kChunk);
+  const int64_t small_m = std::min(kMaxStagedFloats, (m > 2 ? round_up(m, 4) : m) * whole_row);
+  const int64_t chunks =
+      round_up(m, kUnitRows) * kChunk +
+      std::max(kMaxPanelWidth * kChunk, std::min(m, kMaxWideRows) * kWideOutputs);
+  return (in_place ? std::max(small_m, chunks) : std::max(m * kChunk, whole_row)) *
+         int64_t{sizeof(float)};
 }
 
 struct Kernel {
@@ -79,9 +89,9 @@ struct Kernel {
   int tile_rows;  // it is quickest on a multiple of these
   bool fuses;     // whether a multiply-add rounds once
   void (*multiply_packed)(const Panels& weight, const Block& block);
-  // For a weight of floats that is not transposed, and an A without `a_rows`.
-  void (*multiply_in_place)(const Weight& weight, const Block& block);
-  // For any weight of up to kMaxBlockOutputs, all of which are the block's. It is one of a
+  // For a weight of floats. It takes dot products only where they change no bit.
+  void (*multiply_in_place)(const Weight& weight, const Block& block, bool dot_products);
+  // For any weight of up to kWideOutputs, all of which are the block's. It is one of a
   // stream: the start of `next`, if there is one, is prefetched meanwhile.
   void (*multiply_streamed)(const Weight& weight, const Block& block, const Weight* next,
                             const Bf16Units& units);

@@ -74,24 +74,25 @@ MOER_INLINE void add_step(const Element* const (&rows)[kSpanOutputs], int64_t k,
     MOER_UNROLL for (int i = 0; i < kStripDepth<Element>; ++i) {
       const Floats values = staged_value(step, done + i);
       MOER_UNROLL for (int v = 0; v < kSpanVectors; ++v) {
-        sums[v] = hn::MulAdd(values, strip_weights<Element>(strips[v], i), sums[v]);
+        sums[v] =
+            hn::MulAdd(values, weights_in<Element>(strips[v][i / kPerWord<Element>], i), sums[v]);
         pin(sums[v]);
       }
     }
   }
 }
 
-// Adds the first `depth` inputs of kSpanOutputs outputs to C. Outputs past the block's end
+// Adds the first `depth` inputs of kSpanOutputs outputs to C. Outputs past the weight's end
 // repeat its last one, and their sums are never used.
 template <class Element>
-HWY_NOINLINE void multiply_spans(const Weight& weight, const Block& block, int64_t n,
+HWY_NOINLINE void multiply_spans(const Weight& weight, const Block& block, float* c, int64_t n,
                                  int64_t depth) {
   const auto row_at = [&](int i) {
-    return row_of<Element>(weight, std::min(n + i, block.end_n - 1));
+    return reinterpret_cast<const Element*>(weight.row(std::min(n + i, weight.n - 1)));
   };
   const Element* rows[kSpanOutputs];
   for (int i = 0; i < kSpanOutputs; ++i) rows[i] = row_at(i);
-  const int64_t outputs = std::min<int64_t>(kSpanOutputs, block.end_n - n);
+  const int64_t outputs = std::min<int64_t>(kSpanOutputs, weight.n - n);
   const auto* step = reinterpret_cast<const float*>(block.scratch);
   for (int64_t span = 0; span < depth; span += kSpan) {
     const Element* next = span + kSpan < depth ? rows[0] + span + kSpan : row_at(kSpanOutputs);
@@ -108,7 +109,7 @@ HWY_NOINLINE void multiply_spans(const Weight& weight, const Block& block, int64
       hn::Store(sums[0][v], kFloats, chunk_sums + v * kLanes);
     }
     for (int64_t i = 0; i < outputs * kSpanChunks; ++i) {
-      block.c[n + i / kSpanChunks] += chunk_sums[i];
+      c[n + i / kSpanChunks] += chunk_sums[i];
     }
   }
 }
@@ -117,14 +118,14 @@ HWY_NOINLINE void multiply_spans(const Weight& weight, const Block& block, int64
 // Adds as many of a lone row's first inputs to C as this method can, and says how many.
 template <class Element>
 int64_t multiply_whole_spans([[maybe_unused]] const Weight& weight,
-                             [[maybe_unused]] const Block& block) {
+                             [[maybe_unused]] const Block& block, [[maybe_unused]] float* c) {
 #if HWY_TARGET == HWY_AVX2
-  if constexpr (!std::is_same_v<Element, F16>) {
+  if constexpr (std::is_same_v<Element, float> || std::is_same_v<Element, Bf16>) {
     static_assert(kStripWords<Element> == kSpanChunks);
     const int64_t depth = std::min(block.k, kMaxStagedFloats) / kSpan * kSpan;
     stage_spans(block.a, depth, block.scratch);
-    for (int64_t n = block.first_n; depth > 0 && n < block.end_n; n += kSpanOutputs) {
-      multiply_spans<Element>(weight, block, n, depth);
+    for (int64_t n = 0; depth > 0 && n < weight.n; n += kSpanOutputs) {
+      multiply_spans<Element>(weight, block, c, n, depth);
     }
     return depth;
   }

@@ -2,6 +2,7 @@
 #include "cpu/gemm/gemm.hpp"
 #include "cpu/gemm/packed_row.hpp"
 #include "cpu/gemm/small_m.hpp"
+#include "cpu/gemm/small_m_transposed.hpp"
 #include "cpu/gemm/stream.hpp"
 
 HWY_BEFORE_NAMESPACE();
@@ -20,7 +21,7 @@ void multiply_packed_block(const Panels& weight, const Block& block) {
   set_unscaled(runs);
   for (int64_t k = 0; k < block.k; k += kChunk) {
     const int64_t depth = stage(block, k, std::min<int64_t>(kChunk, block.k - k), staged);
-    runs.ends[0] = static_cast<int>(depth);
+    runs.depth = depth;
     Upcoming upcoming{{}, fetching_a(block, k, round_up(block.end_n - block.first_n, kLanes))};
     for (int64_t n = block.first_n; n < block.end_n; n += weight.width) {
       const bool is_last = n + weight.width >= block.end_n;
@@ -43,15 +44,44 @@ void multiply_packed(const Panels& weight, const Block& block) {
   });
 }
 
-void multiply_in_place(const Weight& weight, const Block& block) {
-  block.clear_c();
-  with_element(weight.dtype, [&]<class Element>(const Element*) HWY_ATTR {
-    if (block.m <= kMaxSmallM<Element>) return multiply_small_m<Element>(weight, block);
-    for (int64_t n = block.first_n; n < block.end_n; n += kMaxBlockOutputs) {
-      const Weight part = weight.slice(n, std::min(n + kMaxBlockOutputs, block.end_n));
-      Stream<Element, float>(part, block, {}).multiply(block.c + n, nullptr);
+// For all of the weight's outputs, the first of which is at `c`.
+template <class Element, class A>
+void multiply(const Weight& weight, const Block& block, float* c, const Weight* next) {
+  if (suits_small_m<Element, A>(weight, block.m)) {
+    return multiply_small_m<Element, A>(weight, block, c, next);
+  }
+  if constexpr (!kIsQuantized<Element>) {
+    if (suits_small_m_transposed<Element>(weight, block.m)) {
+      return multiply_small_m_transposed<Element, A>(weight, block, c, next);
     }
-  });
+  }
+  Stream<Element, A>(weight, block).multiply(c, next);
+}
+
+// Whether it gave the bits of multiply-adds. Otherwise C is to be cleared again.
+bool try_dot_products([[maybe_unused]] const Weight& weight, [[maybe_unused]] const Block& block) {
+#if HWY_TARGET == HWY_AVX3
+  return Stream<Bf16, SwappedBf16>(weight, block).multiply<true>(block.c + block.first_n, nullptr);
+#else
+  return false;
+#endif
+}
+
+void multiply_in_place(const Weight& weight, const Block& whole, bool dot_products) {
+  dot_products = dot_products && weight.dtype == MOER_BF16 && whole.a.dtype == MOER_BF16 &&
+                 whole.m > kMostRows<Bf16, float>;
+  for (Block block = whole; block.first_n < whole.end_n; block.first_n = block.end_n) {
+    block.end_n = std::min(block.first_n + kBlockOutputs, whole.end_n);
+    const Weight part = weight.slice(block.first_n, block.end_n);
+    block.clear_c();
+    if (dot_products) {
+      if (try_dot_products(part, block)) continue;
+      block.clear_c();
+    }
+    with_element(weight.dtype, [&]<class Element>(const Element*) HWY_ATTR {
+      multiply<Element, float>(part, block, block.c + block.first_n, nullptr);
+    });
+  }
 }
 
 void multiply_streamed(const Weight& weight, const Block& block, const Weight* next,
@@ -60,15 +90,16 @@ void multiply_streamed(const Weight& weight, const Block& block, const Weight* n
   with_weight_element(weight.dtype, [&]<class Element>(const Element*) HWY_ATTR {
     if constexpr (kTarget == HWY_AVX3 && (kIsQuantized<Element> || std::is_same_v<Element, Bf16>)) {
       // From here on the unit saves more multiply-adds than it costs to feed, by a count of both.
-      constexpr int64_t kMinUnitRows = kIsQuantized<Element> ? 9 : 3;
+      constexpr int64_t kMinUnitRows = kIsQuantized<Element> ? 9 : 5;
       if (block.a.dtype == MOER_BF16 && units.matrix_unit != nullptr && block.m >= kMinUnitRows) {
-        return Stream<Element, Bf16>(weight, block, units).multiply(block.c, next);
+        Stream<Element, Bf16>(weight, block, units).multiply(block.c, next);
+        return;
       }
       if (block.a.dtype == MOER_BF16 && units.dot_products) {
-        return Stream<Element, SwappedBf16>(weight, block, units).multiply(block.c, next);
+        return multiply<Element, SwappedBf16>(weight, block, block.c, next);
       }
     }
-    Stream<Element, float>(weight, block, units).multiply(block.c, next);
+    multiply<Element, float>(weight, block, block.c, next);
   });
 }
 

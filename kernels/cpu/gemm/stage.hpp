@@ -20,14 +20,17 @@ MOER_INLINE void widen_row(const Element* from, int64_t count, int64_t padded, f
 // Only AVX-512 stages pairs, so a vector is kDepthMultiple elements.
 template <class Pair>
 MOER_INLINE void copy_pairs(const Bf16* from, int64_t count, Pair* to) {
-  for (int64_t k = 0; k < count; k += kDepthMultiple) {
-    Bf16 tail[kDepthMultiple];
-    const bool is_tail = count - k < kDepthMultiple;
-    if (is_tail) std::fill(std::copy(from + k, from + count, tail), std::end(tail), Bf16{});
-    const Ints pairs = load_words(is_tail ? tail : from + k);
-    store_words(std::is_same_v<Pair, Bf16> ? pairs : swap_halves(pairs),
-                reinterpret_cast<std::byte*>(to + k));
-  }
+  const auto copy = [](const Bf16* pairs, Pair* place) MOER_LAMBDA {
+    const Ints words = load_words(pairs);
+    store_words(std::is_same_v<Pair, Bf16> ? words : swap_halves(words),
+                reinterpret_cast<std::byte*>(place));
+  };
+  int64_t k = 0;
+  for (; k + kDepthMultiple <= count; k += kDepthMultiple) copy(from + k, to + k);
+  if (k == count) return;
+  Bf16 tail[kDepthMultiple]{};
+  std::copy(from + k, from + count, tail);
+  copy(tail, to + k);
 }
 
 // Writes `count` inputs of each row, kChunk elements apart, and pads them with zeros to a multiple

@@ -7,9 +7,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "cpu/gemm/decode.hpp"
+#include "cpu/gemm/elements.hpp"
 #include "cpu/gemm/prefetch.hpp"
-#include "moe_router/kit/experts_tables.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace moe_router::gemm::MOER_ISA {
@@ -21,9 +20,6 @@ constexpr int kTileSums = kLanes == 16 || HWY_ARCH_ARM_A64 ? 24 : 12;
 template <class A>
 constexpr int kTileRows = std::is_same_v<A, float> ? kTileSums / 2 : kTileSums / 4;
 
-// Up to this many rows, a tile decodes quantized weights itself.
-constexpr int kMaxDecodingRows = kTileSums / 6;
-
 // Independent sums that keep two multiply-add units with a latency of four busy.
 constexpr int kChains = 8;
 constexpr int kMaxVectors = std::min<int>(kChains, kMaxPanelWidth / kLanes);
@@ -33,11 +29,8 @@ constexpr int kStepDepth = 8;
 
 // The runs of one chunk of a panel.
 struct Runs {
-  static constexpr int kMost = kChunk / kit::kBlockInputsUnit;
-
-  int count;
-  int ends[kMost];  // multiples of kStepDepth, from the chunk's start
-  alignas(kCacheLine) float scales[kMost][kMaxPanelWidth];
+  int64_t depth, count;
+  alignas(kCacheLine) float scales[kChunk / kit::kBlockInputsUnit][kMaxPanelWidth];
 };
 
 template <class B, class A>
@@ -107,18 +100,6 @@ MOER_INLINE void add_pair(const float* a, const std::byte* pair, int64_t width,
   }
 }
 
-// Each add_decoded adds one vector of pairs to one vector of each row's sums.
-template <int kRows, int kVectors>
-MOER_INLINE void add_decoded(const float* a, Ints pairs, int v, Floats (&sums)[kRows][kVectors]) {
-  MOER_UNROLL for (int second = 0; second < 2; ++second) {
-    const Floats weights = widen_half(pairs, second);
-    MOER_UNROLL for (int row = 0; row < kRows; ++row) {
-      const Floats value = hn::Set(kFloats, a[row * kChunk + second]);
-      pin(sums[row][v] = hn::MulAdd(value, weights, sums[row][v]));
-    }
-  }
-}
-
 #if HWY_TARGET == HWY_AVX3
 template <class B, int kRows, int kVectors>
 MOER_INLINE void add_pair(const SwappedBf16* a, const std::byte* pair, int64_t /*width*/,
@@ -137,44 +118,14 @@ MOER_INLINE void add_pair(const SwappedBf16* a, const std::byte* pair, int64_t /
   }
 }
 
-template <int kRows, int kVectors>
-MOER_INLINE void add_decoded(const SwappedBf16* a, Ints pairs, int v,
-                             Floats (&sums)[kRows][kVectors]) {
-  MOER_UNROLL for (int row = 0; row < kRows; ++row) {
-    const auto& word = *reinterpret_cast<const SwappedBf16(*)[2]>(a + row * kChunk);
-    asm volatile("vdpbf16ps %2%{1to16%}, %1, %0"
-                 : "+v"(sums[row][v].raw)
-                 : "v"(pairs.raw), "m"(word));
-  }
-}
 #endif
-
-// What a quantized weight is decoded to, beside a staged A.
-template <class A>
-using PairFor = std::conditional_t<std::is_same_v<A, float>, Bf16, A>;
 
 // Adds kStepDepth inputs to a tile's sums, and moves past them.
 template <class B, class A, int kRows, int kVectors>
 MOER_INLINE void add_step(const A*& a, const std::byte*& line, int64_t width,
                           Floats (&sums)[kRows][kVectors]) {
   const int64_t pair_bytes = bytes_of<B>(2 * width);
-  if constexpr (kIsQuantized<B>) {
-    MOER_UNROLL for (int done = 0; done < kStepDepth; done += kPerWord<B>) {
-      MOER_UNROLL for (int v = 0; v < kVectors; ++v) {
-        Pairs<B> pairs;
-        Decoder<B, PairFor<A> >()(load_words(line + v * sizeof(Ints)), pairs);
-        MOER_UNROLL for (int i = 0; i < kPerWord<B> / 2; ++i) {
-          add_decoded(a + 2 * i, pairs[i], v, sums);
-        }
-        // Or GCC keeps every broadcast for the next vector, and spills them.
-        if constexpr (std::is_same_v<A, float> && kRows * kPerWord < B >> kTileSums / 3) {
-          asm volatile("" : "+r"(a));
-        }
-      }
-      a += kPerWord<B>;
-      line += width * kLaneBytes<B>;
-    }
-  } else if constexpr (kTarget == HWY_AVX2 || !std::is_same_v<A, float>) {
+  if constexpr (kTarget == HWY_AVX2 || !std::is_same_v<A, float>) {
     // One pair is too little work to hide the loop.
     MOER_UNROLL for (int done = 0; done < kStepDepth; done += 2, a += 2, line += pair_bytes) {
       add_pair<B>(a, line, width, sums);
@@ -197,10 +148,10 @@ HWY_NOINLINE void multiply_tile(const Operands<B, A>& in, int64_t first) {
   for (int run = 0; run < in.runs->count; ++run) {
     Floats sums[kRows][kVectors];
     clear(sums);
-    const A* end = in.a + in.runs->ends[run];
+    const A* end = a + in.runs->depth;
     do {
       weight.advance(kStepWork);
-      if constexpr (std::is_same_v<A, float> && !kIsQuantized<B>) in.upcoming->a.advance(kStepWork);
+      if constexpr (std::is_same_v<A, float>) in.upcoming->a.advance(kStepWork);
       add_step<B>(a, line, width, sums);
     } while (a != end);
     Floats scales[kVectors];
@@ -235,7 +186,7 @@ MOER_INLINE void multiply_across(const Operands<B, A>& in, int64_t first, int64_
 }
 
 // One chunk of `m` rows by `outputs`, a multiple of kLanes, in the tallest tiles that fit.
-template <class B, class A, int kRows = kIsQuantized<B> ? kMaxDecodingRows : kTileRows<A> >
+template <class B, class A, int kRows = kTileRows<A> >
 void multiply_rows(Operands<B, A>& in, int64_t m, int64_t outputs) {
   // A last tile of one or two rows would have too few chains, so the one before it leaves it more.
   const int64_t spared = kRows > 4 ? 2 : 0;

@@ -25,13 +25,6 @@ using Strip = Ints[kStripWords<Element>];
 template <class Element>
 constexpr int kPackingCost = kBits<Element> / 4;
 
-// The weights of one input in a transposed strip.
-template <class Element>
-MOER_INLINE Floats strip_weights(const Strip<Element>& strip, int k) {
-  const Ints word = strip[k / kPerWord<Element>];
-  return std::is_same_v<Element, Bf16> ? widen_half(word, k % 2) : hn::BitCast(kFloats, word);
-}
-
 #if HWY_TARGET == HWY_SCALAR
 MOER_INLINE void transpose(Ints (&/*strip*/)[1]) {}
 #else
@@ -89,11 +82,6 @@ MOER_INLINE void transpose(Ints (&strip)[kWords]) {
   }
 }
 #endif
-
-template <class Element>
-const Element* row_of(const Weight& weight, int64_t output) {
-  return reinterpret_cast<const Element*>(weight.row(output));
-}
 
 // kOutputs neighbouring rows of the caller's weight. It never reads outside them.
 template <class Element, int kOutputs = kLanes>
@@ -155,24 +143,22 @@ class WeightRows {
   const std::byte* tail_rows_[kLanes];
 };
 
-// For a loop that reads kOutputs rows side by side from input `first` to `end`, and then the next
-// outputs' rows. With kStagger, each row is prefetched a line further ahead than the one before.
-template <class Element, int kOutputs, bool kStagger = false>
+// For a loop that reads a vector of rows side by side from input `first` to `end`, and then the
+// next outputs' rows.
 MOER_INLINE void prefetch_rows(const Weight& weight, int64_t n, int64_t k, int64_t first,
                                int64_t end) {
-  constexpr int64_t kLine = kCacheLine / sizeof(Element);
+  constexpr int64_t kLine = kCacheLine / sizeof(Bf16);
   if (k % kLine != 0) return;
-  const int64_t ahead = k + (kStagger ? 4 : 8) * kLine;
-  const Element* line = ahead < end ? row_of<Element>(weight, n) + ahead
-                                    : row_of<Element>(weight, n + kOutputs) + ahead - (end - first);
-  const int64_t step = weight.n_stride / int64_t{sizeof(Element)} + (kStagger ? kLine : 0);
-  MOER_UNROLL for (int row = 0; row < kOutputs; ++row, line += step) {
+  const int64_t ahead = k + 8 * kLine;
+  const std::byte* line = ahead < end
+                              ? weight.row(n) + bytes_of<Bf16>(ahead)
+                              : weight.row(n + kLanes) + bytes_of<Bf16>(ahead - (end - first));
+  MOER_UNROLL for (int row = 0; row < kLanes; ++row, line += weight.n_stride) {
     __builtin_prefetch(line);
     asm("" : "+r"(line));  // or GCC keeps every row's address, and spills them
   }
   // A line here and there of the next outputs has their pages in the TLB when they are reached.
-  const int64_t later = n + kOutputs + k / kLine % kOutputs;
-  __builtin_prefetch(row_of<Element>(weight, later) + k, 0, 2);
+  __builtin_prefetch(weight.row(n + kLanes + k / kLine % kLanes) + bytes_of<Bf16>(k), 0, 2);
 }
 
 // Writes `depth` inputs of `vectors` vectors of outputs into a panel of `B` that is `width` outputs
@@ -188,7 +174,7 @@ HWY_NOINLINE void transpose_panel(const Weight& weight, int64_t n, int64_t vecto
     for (int64_t done = 0; done < depth; done += kStripDepth<Element>) {
       // A caller that goes a chunk at a time has prefetched it.
       if (std::is_same_v<B, Bf16> && depth > kChunk) {
-        prefetch_rows<Bf16, kLanes>(weight, n + vector * kLanes, k + done, k, k + depth);
+        prefetch_rows(weight, n + vector * kLanes, k + done, k, k + depth);
       }
       Strip<Element> strip;
       rows.load(0, k + done, strip);

@@ -12,6 +12,7 @@ namespace moe_router::gemm {
 struct Scales {
   kit::Stack grid;  // at its first matrix; absent for a weight without scales
   int64_t block_n = 0, block_k = 0;
+  int64_t columns = 0;  // of the grid
   int64_t first_n = 0;  // the weight's output 0, counted from the grid's
 };
 

@@ -1,4 +1,4 @@
-// Compares cpu_generic's NEON code with the reference, by ==, on seeded cases, and checks the
+// Compares cpu_generic's NEON code with the reference on seeded cases, and checks the
 // screen's error bounds there.
 #include <iostream>
 
@@ -9,7 +9,7 @@
 using namespace moe_router::conformance;
 
 int main() try {
-  constexpr int kCases = 400;
+  constexpr int kCases = 400, kExpertsCases = 200;
   const moer_plugin& plugin = *moer_get_plugin();
   const BackendOptions neon{{"max_isa", "neon"}};
   const moe_router::kit::Served served = probe_backend(plugin, {neon});
@@ -22,7 +22,14 @@ int main() try {
     std::cout << "seed " << seed << ": " << test.describe() << "\n  " << verdict.difference << '\n';
     ++failed;
   }
-  std::cout << "neon: " << kCases - failed << " passed, " << failed << " failed\n";
+  for (int seed = 1; seed <= kExpertsCases; ++seed) {
+    const ExpertsCase test = draw_case<moer_experts_args>(seed, {.max_logits = 100000});
+    const Verdict verdict = check(test, plugin_target(plugin, test, neon));
+    if (verdict.level == Level::kIdentical) continue;
+    std::cout << test.describe() << "\n  " << verdict.difference << '\n';
+    ++failed;
+  }
+  std::cout << "neon: " << kCases + kExpertsCases - failed << " passed, " << failed << " failed\n";
 
   using namespace moe_router::simd;
   for (const moer_scoring_func scoring_func : {MOER_SCORING_SIGMOID, MOER_SCORING_SQRTSOFTPLUS}) {
