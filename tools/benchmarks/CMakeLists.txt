@@ -7,5 +7,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(moer_baseline PRIVATE -mprefer-vector-width=512)
 endif()
 
+add_library(moer_limits MODULE limits.c)
+target_compile_options(moer_limits PRIVATE -O2 -march=native -ffp-contract=fast)
+
 add_subdirectory(selection)
 add_subdirectory(gate)
