@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,10 +17,6 @@ from moe_router.transformers._recompute import (
     refuse_if_unfollowed,
 )
 
-if TYPE_CHECKING:
-    from moe_router.transformers._site import Site
-    from moe_router.transformers._tape import Tape
-
 _I64_IDS = _emit.options(torch.int64, None)
 
 
@@ -30,9 +26,10 @@ class Picker:
     name: str
     module: Any
     router: Router
+    top_k: int
     ids_dtype: torch.dtype
-    tape: tuple[Tape, ...] | None = None
-    """The open blocks that record, replay or count."""
+    tape: tuple[Any, ...] | None = None
+    """A Tape for each open block that records, replays or counts."""
 
     def pick(self, logits: Tensor, **tensors: Any) -> tuple[Tensor, Tensor]:
         if self.tape is None and (is_compiling() or current_graph_task_id() == -1):
@@ -43,7 +40,7 @@ class Picker:
             return self.route(tensors.pop("logits"), tensors)
         if is_compiling():
             _refuse_compiled_code()
-        return _pick_in_scopes(cast("Site", self), logits, tensors)
+        return _pick_in_scopes(self, logits, tensors)
 
     def route(
         self, logits: Tensor, tensors: dict[str, Any], forced_ids: Tensor | None = None
@@ -62,7 +59,7 @@ class Picker:
         return rerun is not None and self.module in rerun.left
 
 
-def _pick_in_scopes(site: Site, logits: Tensor, tensors: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def _pick_in_scopes(site: Picker, logits: Tensor, tensors: dict[str, Any]) -> tuple[Tensor, Tensor]:
     if len(logits) == 0:
         return site.route(logits, tensors)
     tapes = [tape for tape in site.tape or () if tape.is_current()]
