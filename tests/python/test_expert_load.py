@@ -102,10 +102,15 @@ def test_counts_that_a_recomputation_starts_afresh_are_filled_again(router, kind
     torch.testing.assert_close(logits.grad, torch.autograd.grad(balance_loss(logits), logits)[0])
 
 
-def test_counts_that_are_cleared_inside_a_checkpoint_are_refused(router):
+@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+def test_counts_that_are_cleared_inside_a_checkpoint_are_refused(router, backend):
+    def loss_of(logits, load):
+        return router.route(logits, expert_load=load)[0].square().sum()
+
     load = torch.zeros(8, dtype=torch.int32)
+    run = torch.compile(loss_of, fullgraph=True, backend=backend) if backend else loss_of
     loss = checkpoint(
-        lambda logits: router.route(logits, expert_load=load.zero_())[0].square().sum(),
+        lambda logits: run(logits, load.zero_()),
         randn(6, 8).requires_grad_(),
         use_reentrant=False,
     )

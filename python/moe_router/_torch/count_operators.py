@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from moe_router._torch import arrays, private
-from moe_router._torch.counts import add_on_stream, begin, is_noted, note
+from moe_router._torch.counts import add_on_stream, begin, is_noted, note, refuse_changed_load
 
 
 def add(load: torch.Tensor, counts: torch.Tensor) -> None:
@@ -46,10 +46,13 @@ def _is_recount(load: torch.Tensor) -> torch.Tensor:
 
 
 def _add(load: torch.Tensor, counts: torch.Tensor, recount: torch.Tensor) -> None:
-    if recount:  # the graph's next call may see this copy in the place of the caller's tensor
-        note(load)
-    else:
+    if not recount:
         _add_atomically(load, counts)
+        return
+    # A graph changes the version itself, so only the values can show that the slots are gone.
+    if (load < counts).any():
+        refuse_changed_load()
+    note(load)  # the graph's next call may see this copy in the place of the caller's tensor
 
 
 def _add_atomically(load: torch.Tensor, counts: torch.Tensor) -> None:

@@ -6,6 +6,7 @@ slots already. One that the recomputation has just made needs them.
 
 import threading
 import weakref
+from typing import NoReturn
 
 import torch
 
@@ -26,16 +27,20 @@ def begin(load: torch.Tensor) -> bool:
         in_backward = private.current_graph_task_id() != -1
         if in_backward and storage in _versions:
             if _versions[storage] not in (None, private.version_of(load)):
-                raise UnsupportedError(
-                    "expert_load was changed between a checkpoint's forward pass and its "
-                    "recomputation, so there is no telling whether it holds these slots. Clear it "
-                    'before the checkpoint or after backward, or use emit="expert_load"'
-                )
+                refuse_changed_load()
             return False
         private.increment_version((load,))
         if not in_backward:
             _versions[storage] = private.version_of(load)
     return True
+
+
+def refuse_changed_load() -> NoReturn:
+    raise UnsupportedError(
+        "expert_load was changed between a checkpoint's forward pass and its recomputation, so "
+        "there is no telling whether it holds these slots. Clear it before the checkpoint or after "
+        'backward, or use emit="expert_load"'
+    )
 
 
 def note(load: torch.Tensor) -> None:
