@@ -1,8 +1,10 @@
 """Routes know their tokens and their padding, and travel with a batch."""
 
 import numpy as np
+import peft
 import pytest
 import torch
+from torch.nn.functional import pad
 
 from moe_router import InvalidArgumentError
 from moe_router.transformers import Routes, patch, record, replay
@@ -125,6 +127,58 @@ def test_bare_ids_are_forced_as_given_but_padding_is_no_drift(model):
     assert drift.differing[GATES[0]] <= MASK.sum()
 
 
+@pytest.mark.parametrize("pads", [1, 3])
+def test_bare_ids_of_generate_are_refused_on_the_other_side_of_padding(model, pads):
+    mask = torch.arange(8) >= torch.tensor([[0], [pads]])
+    with record(model) as routes:
+        tokens = model.generate(token_ids(), attention_mask=mask[:, :7], max_new_tokens=1)
+    with replay(model, Routes(routes.ids)) as drift:
+        model(tokens, mask)
+    assert drift.rate == 0
+    tokens[1] = tokens[1].roll(-pads)
+    with (
+        pytest.raises(InvalidArgumentError, match=r"sequence 1 .* same attention_mask"),
+        replay(model, Routes(routes.ids)),
+    ):
+        model(tokens, mask.flip(1))
+
+
+def test_the_padded_routes_of_generate_take_its_last_token_and_no_further(model):
+    with record(model) as routes:
+        tokens = model.generate(TOKENS, attention_mask=MASK, max_new_tokens=1)
+    padded = Routes.from_tensor(model, pad(routes.to_tensor(), (0, 0, 0, 3), value=-1))
+    tokens, mask = pad(tokens, (0, 2)), pad(MASK, (0, 3))
+    mask[:, 7] = True
+    with replay(model, padded) as drift:
+        model(tokens, mask)
+    assert (drift.rate, drift.forced[GATES[0]]) == (0, MASK.sum())
+    mask[:, 8] = True
+    with pytest.raises(InvalidArgumentError, match="position 8 of"), replay(model, padded):
+        model(tokens, mask)
+
+
+def test_the_tokens_are_seen_behind_a_soft_prompt():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    patch(model := peft.get_peft_model(tiny_model("minimax_m2", with_head=True), config))
+    with record(model) as routes:
+        model(TOKENS)
+    assert torch.equal(routes.token_ids[:, 2:], TOKENS)
+    with replay(model, routes):
+        model(TOKENS)
+    with pytest.raises(InvalidArgumentError, match="holds token"), replay(model, routes):
+        model(TOKENS.flip(0))
+
+
+def test_a_tensor_that_mixes_in_bare_ids_is_refused(model, routes):
+    with pytest.raises(InvalidArgumentError, match="mixes routes"):
+        Routes.from_tensor(model, torch.cat([routes.to_tensor(), Routes(routes.ids).to_tensor()]))
+
+
+@pytest.mark.parametrize("order", [slice(None, None, -1), np.arange(4)[::-1]])
+def test_routes_can_be_reversed(routes, order):
+    assert torch.equal(routes[order].token_ids, TOKENS.flip(0))
+
+
 def test_a_beam_search_replays_only_as_itself(model):
     def search():
         beams = {"num_beams": 2, "num_return_sequences": 2, "max_new_tokens": 3}
@@ -154,7 +208,7 @@ def test_one_tensor_holds_all_and_may_be_padded_and_shuffled(model_type):
     patch(model)
     with record(model) as routes:
         model(TOKENS, attention_mask=MASK)
-    tensor = torch.nn.functional.pad(routes.to_tensor(), (0, 0, 2, 0), value=-1).flip(0)
+    tensor = pad(routes.to_tensor(), (0, 0, 2, 0), value=-1).flip(0)
     found, wanted = Routes.from_tensor(model, tensor), routes[[3, 2, 1, 0]]
     torch.testing.assert_close(vars(found[:, 2:]), vars(wanted))
     assert not found.attention_mask[:, :2].any()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_router._torch.checkpoints import callers
-from moe_router.transformers._ids import in_beam_search
+from moe_router.transformers._ids import NO_TOKEN, in_beam_search
 
 _GENERATE_MODULE = "transformers.generation.utils"
 
@@ -42,12 +42,14 @@ class Pass:
             shape, token_ids = tuple(embeddings.shape[:2]), None
         else:
             return cls()
+        if token_ids is None and outer is not None:
+            token_ids = _after_a_soft_prompt(outer.token_ids, shape)
         outer = outer if outer is not None and outer.shape == shape else cls()
         mask = _last_positions(given.get("attention_mask"), shape)
         mask = outer.mask if mask is None else mask
         return cls(
             shape,
-            outer.token_ids if token_ids is None else token_ids,
+            token_ids,
             _from_4d_mask(given, shape) if mask is None else mask,
             _last_positions(given.get("moe_mm_token_type_ids"), shape),
         )
@@ -106,6 +108,13 @@ def _parameters(model: nn.Module) -> list[str]:
 
 def _is_integer(tensor: Tensor) -> bool:
     return not tensor.is_floating_point()
+
+
+def _after_a_soft_prompt(token_ids: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
+    """Prompt tuning puts embeddings that have no ids before the tokens."""
+    if token_ids is None or len(token_ids) != shape[0] or token_ids.shape[1] > shape[1]:
+        return None
+    return nn.functional.pad(token_ids.long(), (shape[1] - token_ids.shape[1], 0), value=NO_TOKEN)
 
 
 def _last_positions(mask: object, shape: tuple[int, ...]) -> Tensor | None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -77,9 +78,10 @@ class Routes:
         sequences, *positions = index if isinstance(index, tuple) else (index,)
         if len(positions) > 1 or not all(isinstance(each, slice) for each in positions):
             raise TypeError(f"routes take sequences and a slice of positions, not {index!r}")
-        sequences = sequences.cpu() if isinstance(sequences, Tensor) else sequences
-        chosen = torch.arange(len(self), device="cpu")[sequences].reshape(-1)
-        rows = sequences if isinstance(sequences, slice) else chosen.tolist()
+        sequences = sequences.tolist() if isinstance(sequences, Tensor) else sequences
+        chosen = np.arange(len(self))[sequences].reshape(-1)
+        is_view = isinstance(sequences, slice) and (sequences.step or 1) > 0
+        rows = sequences if is_view else chosen.tolist()
         return self._map(lambda tensor: tensor[(rows, *positions)])
 
     def to_tensor(self) -> Tensor:
@@ -116,6 +118,11 @@ class Routes:
         routes = cls(dict(zip(tracks, ids, strict=True)), num_experts=sizes)
         if not (mask == _UNKNOWN_LAYOUT).any():
             routes.token_ids, routes.attention_mask = token_ids[..., 0], mask[..., 0] == 1
+        elif (mask == 1).any():
+            raise InvalidArgumentError(
+                "the tensor mixes routes that know their padding with bare ids, so none could be "
+                "checked: give those theirs, as Routes(ids, attention_mask=mask)"
+            )
         return routes
 
     def count_load(self, num_experts: int | None = None) -> ExpertLoad:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from moe_router import InvalidArgumentError
 from moe_router.transformers._ids import NO_ROUTE, NO_TOKEN
@@ -53,6 +54,8 @@ class TokenCheck:
         # Padding after a sequence's end changes nothing before it, so it may be left unmasked.
         leads = ((mask.cumsum(1) == 0) & mask.any(1, keepdim=True))[:, part]
         unmasked = real & ~was_real & (leads | (unknown & (step.mask is not None)))
+        if unmasked.any():
+            unmasked &= ~self._after_the_last_route(mask)[:, part]
         if at := _first(unmasked):
             raise InvalidArgumentError(
                 f"{self._where(at)} is padding in the routes, but this pass does not mask it: "
@@ -80,23 +83,53 @@ class TokenCheck:
             "its padding and special tokens"
         )
 
+    def _after_the_last_route(self, mask: Tensor) -> Tensor:
+        """Where generate's last token lies, which it never routes, in routes that were padded."""
+        routed = self._routed(*mask.shape)
+        if self._token_ids is None or routed is None:
+            return torch.zeros_like(mask)
+        return pad(_last(mask) & routed & (self._token_ids != NO_TOKEN), (1, -1))
+
     def _check_gaps(self, mask: Tensor) -> None:
         """Bare ids show their layout where each sequence has an engine's number of routes."""
-        batch, positions = mask.shape
-        ids = [each for each in self._ids if len(each) == batch and each.shape[1] == positions]
-        if not ids:
+        if (routed := self._routed(*mask.shape)) is None:
             return
-        routed = torch.stack([(each[..., 0].long() != NO_ROUTE).cpu() for each in ids]).any(0)
         missing = mask.sum(1) - routed.sum(1)
-        is_whole = ((missing == 0) | (missing == 1)).all()
-        if is_whole and (at := _first(routed & ~mask)):
+        if not ((missing == 0) | (missing == 1)).all():
+            return
+        if at := _first(routed & ~mask):
             raise InvalidArgumentError(
                 f"{self._where(at)} is padding in this pass, but has the route of a token that "
                 f"lies elsewhere: {_SAME_PADDING}"
             )
+        # Routes that lie one pad to the right all fall on tokens, since the last token has none.
+        fit_left_padding = not _unexplained(routed, mask.flip(1)).any()
+        if fit_left_padding and (at := _first(_unexplained(routed, mask))):
+            raise InvalidArgumentError(
+                f"{self._where(at)} is a token in this pass, but the routes are padded on the "
+                f"other side: {_SAME_PADDING}"
+            )
+
+    def _routed(self, batch: int, positions: int) -> Tensor | None:
+        """Which positions have a route. Those of generate lack the last position."""
+        routed = [
+            pad((ids[..., 0].long() != NO_ROUTE).cpu(), (0, positions - ids.shape[1]))
+            for ids in self._ids
+            if len(ids) == batch and ids.shape[1] in (positions, positions - 1)
+        ]
+        return torch.stack(routed).any(0) if routed else None
 
     def _where(self, at: tuple[int, ...]) -> str:
         return f"position {self._position + at[1]} of sequence {at[0]}"
+
+
+def _unexplained(routed: Tensor, mask: Tensor) -> Tensor:
+    """The tokens without a route, other than each sequence's last."""
+    return mask & ~routed & ~_last(mask)
+
+
+def _last(mask: Tensor) -> Tensor:
+    return mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
 
 
 def _first(found: Tensor) -> tuple[int, ...]:
