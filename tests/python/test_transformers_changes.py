@@ -253,3 +253,36 @@ def test_only_the_tokens_that_torch_spoils_are_spoiled(model_type, compiler):
 )
 def test_a_nan_in_a_routers_other_tensors_acts_as_in_torch(model_type, name):
     assert_follows(model_type, lambda router: getattr(router, name)[4].fill_(nan), True)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "values"),
+    [
+        ("minimax_m3_vl", "swiglu_limit", [7.0, 0.2]),
+        ("mixtral", "act_fn", [nn.GELU(), nn.GELU("tanh")]),
+    ],
+)
+def test_a_changed_activation_counts(model_type, name, values):
+    plain, model = build(model_type), build(model_type)
+    patch(model)
+    for value in values:
+        for module in (*plain.modules(), *model.modules()):
+            if hasattr(module, "has_gate"):
+                setattr(module, name, value)
+        torch.testing.assert_close(model(token_ids()).logits, plain(token_ids()).logits)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "target", "code"),
+    [
+        ("llama4", "torch.nn.Linear.forward", lambda self, x: 2 * x @ self.weight.T),
+        (
+            "phimoe",
+            "transformers.models.phimoe.modeling_phimoe.sparsemixer",
+            lambda logits, **_: logits.softmax(-1).topk(2),
+        ),
+    ],
+    ids=["its base class", "a function"],
+)
+def test_code_that_a_router_calls_may_be_replaced_later(model_type, target, code, monkeypatch):
+    assert_follows(model_type, lambda _: monkeypatch.setattr(target, code), patch_first=True)

@@ -28,14 +28,17 @@ def activation_of(experts: Any, function: Any, router: Router) -> Activation | N
     settings = experts.__dict__
     if "_apply_gate" in settings:
         return None
-    limit = settings.get("limit", settings.get("swiglu_limit"))
+    limit = settings.get("swiglu_limit", settings.get("limit"))
     alpha, up_limit = settings.get("alpha", settings.get("swiglu_alpha")), None
+    approximate = function.__dict__.get("approximate") if is_module else None
+    inner = code = type(function).forward if is_module else function
     if is_module and (caps := function._modules):
         if list(caps) != ["gate_softcap", "up_softcap"] or any(map(is_intercepted, caps.values())):
             return None
         limit, up_limit = function.gate_softcap.softcap, function.up_softcap.softcap
-    code = type(function).forward if is_module else function
-    key = code, getattr(type(experts), "_apply_gate", code), type(experts), limit, up_limit, alpha
+        inner = type(function.gate_softcap).forward
+    apply_gate = getattr(type(experts), "_apply_gate", code)
+    key = code, inner, apply_gate, type(experts), approximate, limit, up_limit, alpha
     if is_compiling():
         # Giving the compiler the module would tie the graph to this layer.
         known: tuple[Activation | None, ...] = _look_up_while_compiling(*key)
@@ -57,8 +60,8 @@ def activate(experts: Any, function: Any, gate: Tensor | None, up: Tensor) -> An
 
 
 def _search(experts: Any, function: Any, router: Router, *key: Any) -> Activation | None:
-    code, apply_gate, _, *parameters = key
-    if not (is_stock(code) and is_stock(apply_gate)):
+    code, parameters = key[:3], key[-3:]
+    if not all(map(is_stock, code)):
         return None
     with private.without_dispatch_modes(), private.without_autocast(), torch.no_grad():
         compute, wanted = _probe(experts, function, router)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -10,6 +11,9 @@ import torch
 from torch import Tensor
 
 from moe_router import Router
+from moe_router.transformers._stock import is_stock
+
+_PHI = "transformers.models.phimoe.modeling_phimoe"
 
 
 class AnySite(Protocol):
@@ -147,6 +151,8 @@ def muse_spark(site: AnySite, hidden_states: Tensor) -> tuple[Tensor, ...]:
 def phi(site: AnySite, hidden_states: Tensor) -> Any:
     """In training mode its rule is random, and stays its own."""
     if not site.module.training:
+        if not is_stock(sys.modules[_PHI].sparsemixer):
+            raise UnservedError("something else has replaced its sparsemixer")
         return usual(site, hidden_states)
     if site.is_taped:
         site.refuse_a_random_rule()

@@ -27,6 +27,10 @@ def _with_bias(module: Any, rows: Tensor) -> Tensor:
     return linear(rows, module.weight, module.bias)
 
 
+def _as_linear(module: Any, rows: Tensor) -> Tensor:
+    return nn.Linear.forward(module, rows)
+
+
 def _plain_widened(module: Any, rows: Tensor) -> Tensor:
     return linear(rows, module.weight).float()
 
@@ -120,7 +124,7 @@ _TABLE: dict[str, Kind] = {
         _plain_widened, "as hidden", _own_bias, call=_calls.laguna, block_scale=_BLOCK_SCALE
     ),
     "LaraMini": Kind(_in_f32, "as hidden"),
-    "Llama4": Kind(_with_bias, "as logits", call=_calls.llama4, gate=Gate(has_bias=True)),
+    "Llama4": Kind(_as_linear, "as logits", call=_calls.llama4, gate=Gate(has_bias=True)),
     "LongcatFlash": Kind(
         lambda module, rows: _in_f32(module.classifier, rows),
         "as logits",
@@ -136,7 +140,7 @@ _TABLE: dict[str, Kind] = {
         gate=Gate(has_bias=True),
         block_scale="num_experts",  # which holds k there
     ),
-    "Phimoe": Kind(_with_bias, "as logits", call=_calls.phi, gate=Gate(has_bias=True)),
+    "Phimoe": Kind(_as_linear, "as logits", call=_calls.phi, gate=Gate(has_bias=True)),
     "Zaya": Kind(
         lambda module, states: module.router_mlp(states).flatten(0, -2),
         call=_calls.zaya,
