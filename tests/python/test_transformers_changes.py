@@ -6,6 +6,8 @@ from math import inf, nan
 
 import pytest
 import torch
+from accelerate import cpu_offload
+from accelerate.hooks import attach_execution_device_hook
 from torch import nn
 
 from moe_router import UnsupportedError
@@ -144,6 +146,18 @@ def test_hooks_inside_a_router_run(model_type, child, patch_first):
         getattr(router, child).register_forward_hook(lambda *call: call[2].flip(-1))
 
     assert_follows(model_type, change, patch_first, exact_gate=True)
+
+
+def test_ernie_is_taken_where_accelerate_places_it_and_left_where_it_offloads():
+    placed, offloaded = build("ernie4_5_moe"), build("ernie4_5_moe")
+    wanted = placed(token_ids()).logits
+    attach_execution_device_hook(placed, "cpu")
+    cpu_offload(offloaded, torch.device("cpu"))
+    assert patch(placed).left == {}
+    assert patch(offloaded).taken == ()
+    with record(placed):
+        torch.testing.assert_close(placed(token_ids()).logits, wanted)
+    torch.testing.assert_close(offloaded(token_ids()).logits, wanted)
 
 
 def test_a_hook_on_every_module_sees_every_module():

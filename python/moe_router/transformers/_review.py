@@ -50,7 +50,8 @@ def foreign_code(site: AnySite) -> str | None:
 
 def skipped_hooks(site: AnySite) -> str | None:
     skipped = site.kind.skips
-    if skipped and _stock.is_intercepted(getattr(site.module, skipped)):
+    child = getattr(site.module, skipped) if skipped else None
+    if child is not None and _stock.is_intercepted(child) and not _stock.is_only_placed(child):
         return f"its {skipped} has hooks or a forward of its own"
     return None
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from moe_router._torch import private
 
 _PLAIN = (Tensor, nn.Parameter, private.FakeTensor)
+_HOOKS = "accelerate.hooks"
 _SETTING = (bool, int, float, str, type(None))
 
 
@@ -34,6 +35,16 @@ def is_stock(function: Any) -> bool:
 def is_intercepted(module: nn.Module) -> bool:
     """Whether a call of it runs more than its class's forward."""
     return "forward" in module.__dict__ or private.has_hooks(module)
+
+
+def is_only_placed(module: nn.Module) -> bool:
+    """Whether all that intercepts it is accelerate's hook, which moves inputs to its weights."""
+    hook = vars(module).get("_hf_hook")
+    if type(hook).__name__ != "AlignDevicesHook" or getattr(hook, "offload", True):
+        return False
+    own = type(module).forward.__get__(module)
+    is_accelerates = getattr(getattr(module.forward, "func", None), "__module__", None) == _HOOKS
+    return is_accelerates and module._old_forward == own and not private.has_hooks(module)
 
 
 def names_read(module: nn.Module, method: str) -> Iterator[str]:
