@@ -18,7 +18,8 @@ EAGER, TWO_RANKS = "--enforce-eager", "--tensor-parallel-size=2"
     [
         ("minimax_m2 block-fp8", [EAGER]),
         pytest.param("gpt_oss mxfp4", [EAGER], marks=slow),
-        pytest.param("glm4_moe int4", [], marks=slow),
+        pytest.param("glm4_moe int4", [EAGER], marks=slow),
+        pytest.param("minimax_m2 block-fp8", [], marks=slow, id="compiled"),
         pytest.param("minimax_m2 block-fp8", [EAGER, TWO_RANKS], marks=slow),
         pytest.param("gpt_oss mxfp4", [EAGER, TWO_RANKS], marks=slow),
         pytest.param("glm4_moe int4", [EAGER, TWO_RANKS], marks=slow),

@@ -2,8 +2,9 @@
 
 python tools/benchmarks/engines.py {vllm,sglang} [MODEL] [--eager] [--rounds N] [--text FILE]
 
-Run it in the engine's environment. All three live in one process and take turns at every step.
-vLLM runs three whole engines. SGLang runs one model without its scheduler, and we swap the parts.
+Run it in the engine's environment. All three live in one process, share their weights and take
+turns at every step. vLLM runs three whole engines.
+SGLang runs one model without its scheduler, and we swap the parts.
 """
 
 import argparse
@@ -66,6 +67,18 @@ class Vllm:
             gpu_memory_utilization=0.1,
         )
 
+    def share_weights(self, stock: "Vllm") -> "Vllm":
+        """Two copies of a model differ in speed by up to a tenth, by where their pages lie."""
+        ours, theirs = (each._llm.apply_model(lambda model: model)[0] for each in (self, stock))
+        for name, module in ours.named_modules():
+            if type(getattr(module, "quant_method", None)).__name__ == "MoeRouterMethod":
+                continue  # stock vLLM has repacked its experts
+            for key, parameter in module.named_parameters(recurse=False):
+                parameter.data = theirs.get_submodule(name).get_parameter(key).data
+            if hasattr(module, "cpu_linear"):  # which holds a packed weight
+                module.cpu_linear = theirs.get_submodule(name).cpu_linear
+        return self
+
     def prefill(self, tokens: list[int]) -> None:
         self._llm.generate([tokens], self._greedy(max_tokens=1), use_tqdm=False)
 
@@ -98,14 +111,14 @@ def vllm_engines(model: str, eager: bool) -> dict[str, Engine]:
         VLLM_HOST_IP="127.0.0.1",
         VLLM_NO_USAGE_STATS="1",
     )
-    engines: dict[str, Engine] = {STOCK: Vllm(model, eager)}
+    stock = Vllm(model, eager)
     settings = start_adapter("vllm")
-    engines[ROUTING] = Vllm(model, eager)
+    routing = Vllm(model, eager).share_weights(stock)
     from moe_router._engines import vllm_experts
 
     settings.replace_experts = True
     vllm_experts.install(settings)
-    return engines | {EXPERTS: Vllm(model, eager)}
+    return {STOCK: stock, ROUTING: routing, EXPERTS: Vllm(model, eager).share_weights(stock)}
 
 
 class Sglang:

@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
-from moe_router._engines import dense, expert_weights, experts, formats, sglang_attention
+import torch
+
+from moe_router._engines import dense, expert_weights, experts, formats, sglang_attention, tables
 from moe_router._engines import sglang_release as release
 from moe_router._engines.expert_weights import Sizes
 from moe_router._engines.experts import FEATURE, Activation
@@ -41,6 +43,7 @@ SCALING_BLOCKS = {
 class MoeRouterMethod(_Method or object):  # type: ignore[misc]
     runner = None
     factor = 1.0
+    _expert_map = None
 
     def __init__(self, layer: Any, chosen: experts.Experts) -> None:
         super().__init__()
@@ -62,10 +65,16 @@ class MoeRouterMethod(_Method or object):  # type: ignore[misc]
     def process_weights_after_loading(self, layer: Any) -> None:
         on_input = self.moe_runner_config.apply_router_weight_on_input
         self.experts.bind(layer, self._sizes, self._bias, weights_on_input=on_input)
+        if layer.moe_ep_size > 1:
+            # Our call maps the ids at no cost, and on PyPI's build the dispatcher can't.
+            layer.dispatcher.skip_local_expert_mapping = True
+            shared = layer.num_fused_shared_experts
+            sizes = layer.num_experts - shared, shared, layer.moe_ep_size, layer.moe_ep_rank
+            self._expert_map = tables.table(torch.device("cpu"), tables.local_ids, *sizes)
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
-        weights, ids = dispatch_output.topk_output[:2]  # the dispatcher has made the ids local
-        output = self.experts.run(dispatch_output.hidden_states, weights, ids)
+        weights, ids = dispatch_output.topk_output[:2]
+        output = self.experts.run(dispatch_output.hidden_states, weights, ids, self._expert_map)
         return _Result(output if self.factor == 1 else output.mul_(self.factor))
 
 

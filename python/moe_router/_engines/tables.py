@@ -54,3 +54,10 @@ def rank_major_ids(routed: int, shared: int, ranks: int, rank: int) -> list[int]
         *(expert + expert // local * shared for expert in range(routed)),
         *range(first_shared, first_shared + shared),
     ]
+
+
+def local_ids(routed: int, shared: int, ranks: int, rank: int) -> list[int]:
+    """An expert map from all experts to those of one rank, which holds every shared one too."""
+    local = routed // ranks
+    own = [expert % local if expert // local == rank else -1 for expert in range(routed)]
+    return [*own, *range(local, local + shared)]
