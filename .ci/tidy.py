@@ -37,8 +37,8 @@ C_PLUGINS = {
 # Custom commands compile these and the .cu files, so CMake's database lacks them.
 SYCL_SOURCES = ("plugins/xpu/plugin.cpp", "tests/xpu/caller.cpp")
 GPU_FLAGS = ("-std=c++20", f"-I{ROOT}/plugin_api/include", f"-I{ROOT}/kernels")
-# .ci/run builds these backends on x86-64 alone.
-X86_FOLDERS = {"cpu_amx", "cuda", "xpu", "gate"}
+# .ci/run builds these backends, and the gate's benchmark, on x86-64 alone.
+X86_NAMES = {"cpu_amx", "cuda", "xpu", "gate.cpp"}
 
 # As in a compile database. "tidy", if there, is the command to check it with.
 Entry = dict[str, str]
@@ -165,7 +165,7 @@ def has_command(source: str, entries: list[Entry]) -> bool:
     """Says so where it has none."""
     if any(entry["file"] == str(ROOT / source) for entry in entries):
         return True
-    if platform.machine() != "x86_64" and X86_FOLDERS.intersection(Path(source).parts):
+    if platform.machine() != "x86_64" and X86_NAMES.intersection(Path(source).parts):
         print(f"SKIPPED clang-tidy on {source}: it is built on x86-64 alone")
         return True
     print(f"{source}: no compile command; build it, or give it one in .ci/tidy.py")

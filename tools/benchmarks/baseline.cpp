@@ -89,19 +89,4 @@ void Baseline::route(const void* logits, moer_dtype dtype, int64_t rows, int32_t
   }
 }
 
-void Baseline::score(const void* logits, moer_dtype dtype, int64_t rows) {
-  for (int64_t row = 0; row < rows; ++row) {
-    score_row(logits, dtype, row);
-    asm volatile("" : : "r"(scores_.data()) : "memory");
-  }
-}
-
-uint32_t read_all(const void* data, size_t bytes) {
-  const auto* words = static_cast<const uint32_t*>(data);
-  uint32_t seen = 0;
-#pragma GCC unroll 4
-  for (size_t i = 0; i < bytes / sizeof(uint32_t); ++i) seen |= words[i];
-  return seen;
-}
-
 }  // namespace moe_router::bench

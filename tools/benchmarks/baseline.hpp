@@ -2,7 +2,6 @@
 // std::partial_sort. It scores, picks and weighs finite logits, and promises no order among ties.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <utility>
 #include <vector>
@@ -19,9 +18,6 @@ class Baseline {
   // Routes contiguous rows of bf16 or f32 logits into `rows` x top_k outputs.
   void route(const void* logits, moer_dtype dtype, int64_t rows, int32_t* ids, float* weights);
 
-  // The scoring alone: a floor for any method that scores every expert.
-  void score(const void* logits, moer_dtype dtype, int64_t rows);
-
  private:
   void score_row(const void* logits, moer_dtype dtype, int64_t row);
   void choose_groups();
@@ -32,8 +28,5 @@ class Baseline {
   std::vector<std::pair<float, int>> keys_;
   std::vector<std::pair<float, int>> groups_;
 };
-
-// Reads every byte once: a floor for any method.
-uint32_t read_all(const void* data, size_t bytes);
 
 }  // namespace moe_router::bench

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <fstream>
 
 namespace moe_router::conformance {
 namespace {
@@ -56,14 +55,6 @@ std::vector<Timing> time_in_turns(const std::vector<Contender>& contenders,
         {turns[i][turns[i].size() / 2], turns[i][0], calls[i] * std::ssize(turns[i])});
   }
   return timings;
-}
-
-std::string cpu_name() {
-  std::ifstream info("/proc/cpuinfo");
-  for (std::string line; std::getline(info, line);) {
-    if (line.starts_with("model name")) return line.substr(line.find(':') + 2);
-  }
-  return "an unnamed CPU";
 }
 
 }  // namespace moe_router::conformance

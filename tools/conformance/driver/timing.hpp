@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <string>
 #include <vector>
 
 namespace moe_router::conformance {
@@ -34,7 +33,5 @@ struct Timing {
 
 std::vector<Timing> time_in_turns(const std::vector<Contender>& contenders,
                                   const Schedule& schedule = {});
-
-std::string cpu_name();
 
 }  // namespace moe_router::conformance

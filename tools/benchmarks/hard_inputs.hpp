@@ -1,14 +1,20 @@
-#include "inputs.hpp"
+// Changes to the usual inputs that may slow a selection kernel down.
+#pragma once
 
 #include <limits>
 
-#include "cases/typical.hpp"
-#include "driver/rotation.hpp"
+#include "cases/case.hpp"
 
 namespace moe_router::bench {
-namespace {
 
 using conformance::Tensor;
+
+struct HardInput {
+  const char* name;
+  void (*change)(Tensor& logits, Tensor& bias);
+  bool needs_bias = false;
+  moer_dtype dtype = MOER_BF16;
+};
 
 // Replaces each value by of(value, column).
 template <class Value>
@@ -18,11 +24,11 @@ void change_each(Tensor& tensor, Value of) {
   });
 }
 
-void stretch(Tensor& tensor, float offset, float factor) {
+inline void stretch(Tensor& tensor, float offset, float factor) {
   change_each(tensor, [&](float value, float) { return offset + factor * value; });
 }
 
-constexpr std::array kHardInputs{
+inline constexpr std::array kHardInputs{
     HardInput{"logits of N(-8, 3)", [](Tensor& logits, Tensor&) { stretch(logits, -8, 3); }},
     HardInput{"logits of N(-80, 5)", [](Tensor& logits, Tensor&) { stretch(logits, -80, 5); }},
     HardInput{"logits of N(20, 5), which saturate",
@@ -49,13 +55,5 @@ constexpr std::array kHardInputs{
                 stretch(bias, 0, 0);
               }},
 };
-
-}  // namespace
-
-conformance::Inputs usual_inputs(const moer_routing& routing, moer_dtype dtype) {
-  return conformance::typical_case(1, routing, {conformance::kPoolRows, dtype}).in;
-}
-
-std::span<const HardInput> hard_inputs() { return kHardInputs; }
 
 }  // namespace moe_router::bench

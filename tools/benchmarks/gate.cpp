@@ -1,11 +1,14 @@
-#include "contenders.hpp"
-
+// Times the CPU gates beside each other and oneDNN, and prints a Markdown table.
+#include <fmt/format.h>
 #include <omp.h>
 
+#include <CLI/CLI.hpp>
 #include <cmath>
 #include <oneapi/dnnl/dnnl.hpp>
+#include <thread>
 
 #include "cases/typical.hpp"
+#include "driver/timing.hpp"
 #include "reference/route.hpp"
 #include "suite/host_target.hpp"
 
@@ -15,6 +18,18 @@ namespace {
 using conformance::GateForm;
 using conformance::Tensor;
 using Memory = dnnl::memory;
+
+// Longer than OpenMP's threads spin for, which would take a core from the next contender.
+constexpr std::chrono::milliseconds kRest{25};
+
+struct Job {
+  int experts;
+  int hidden_size;
+  moer_dtype dtype;  // of the weight and the hidden states
+  int tokens;
+  int threads;
+  int weights;  // calls take this many copies of the weight in turn
+};
 
 // The inputs that all contenders share.
 struct Layer {
@@ -128,17 +143,18 @@ class PlainMatmul {
   std::unordered_map<int, Memory> arguments_;
 };
 
-}  // namespace
-
-std::map<std::string, conformance::Contender> contenders_for(const Job& job) {
+// Those that this CPU can't run are left out. The others are checked against float64 first.
+void print_row(const Job& job) {
   omp_set_num_threads(job.threads);
   const Layer layer(job);
-  std::map<std::string, conformance::Contender> all;
+  std::vector<std::string> names;
+  std::vector<conformance::Contender> contenders;
   const auto add = [&](const std::string& name, const auto& product) {
     layer.check_last_row(product->multiply(0), name);
-    all[name] = conformance::repeating([product, next = 0, count = job.weights]() mutable {
+    names.push_back(name);
+    contenders.push_back(conformance::repeating([product, next = 0, count = job.weights]() mutable {
       product->multiply(next = (next + 1) % count);
-    });
+    }));
   };
   for (const std::string backend : {"cpu_generic", "cpu_amx"}) {
     try {
@@ -153,7 +169,58 @@ std::map<std::string, conformance::Contender> contenders_for(const Job& job) {
   } catch (const dnnl::error& failure) {
     if (failure.status != dnnl_unimplemented) throw;
   }
-  return all;
+  if (job.threads > 1) {
+    contenders.push_back(conformance::repeating([] { std::this_thread::sleep_for(kRest); }));
+  }
+  const auto times = conformance::time_in_turns(contenders, {.turn_microseconds = 8000});
+  fmt::print("| {} × {} | {} | {} | {:.0f} |", job.experts, job.hidden_size,
+             kit::dtype_row(job.dtype).name, job.tokens, times[0].microseconds);
+  for (const char* name : {"cpu_generic in place", "cpu_amx", "cpu_amx in place", "oneDNN"}) {
+    const size_t at = std::ranges::find(names, name) - names.begin();
+    if (at < names.size()) fmt::print(" {:.2f}", times[at].microseconds / times[0].microseconds);
+    fmt::print(" |");
+  }
+  fmt::print("\n");
+  std::fflush(stdout);
 }
 
+int run(int count, char** arguments) {
+  std::vector<int> shapes{256, 7168, 128, 2048};
+  std::vector<std::string> types{"bf16", "f32"};
+  std::vector<int> batches{1, 16, 256};
+  int threads = 1;
+  int weights = 60;
+  CLI::App app("Times the CPU gates beside each other and oneDNN");
+  app.add_option("--shape", shapes, "E H")->type_size(2)->check(CLI::PositiveNumber);
+  app.add_option("--dtype", types)->check(CLI::IsMember({"bf16", "f32"}));
+  app.add_option("--tokens", batches)->check(CLI::PositiveNumber);
+  app.add_option("--threads", threads)->check(CLI::PositiveNumber);
+  app.add_option("--weights", weights, "Copies of the weight that calls take in turn; 1 stays warm")
+      ->check(CLI::PositiveNumber);
+  CLI11_PARSE(app, count, arguments);
+
+  fmt::print(
+      "The gate with --threads {} --weights {}. The last four are times over the first.\n\n"
+      "| E × H | type | T | cpu_generic, µs | in place | cpu_amx | in place | oneDNN |\n"
+      "|---|---|--:|--:|--:|--:|--:|--:|\n",
+      threads, weights);
+  for (size_t i = 0; i + 1 < shapes.size(); i += 2) {
+    for (const std::string& type : types) {
+      for (const int tokens : batches) {
+        print_row({shapes[i], shapes[i + 1], type == "f32" ? MOER_F32 : MOER_BF16, tokens, threads,
+                   weights});
+      }
+    }
+  }
+  return 0;
+}
+
+}  // namespace
 }  // namespace moe_router::bench
+
+int main(int count, char** arguments) try {
+  return moe_router::bench::run(count, arguments);
+} catch (const std::exception& failure) {
+  std::fprintf(stderr, "bench_gate: %s\n", failure.what());
+  return 1;
+}
