@@ -209,7 +209,7 @@ TEST_CASE("with the bias on the logits, no expert left out beats a pick in float
 
 TEST_CASE("the exact gate lies within the bound of any order of summing") {
   for (uint64_t seed = 1; seed <= 60; ++seed) {
-    const LogitsCase test = make_logits_case(seed, {.max_logits = 5000});
+    const LogitsCase test = draw_case<moer_logits_args>(seed, {.max_logits = 5000});
     CHECK_MESSAGE(compare(test, reference(test)).level == Level::kIdentical, test.describe());
   }
 }

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "cases/dispatch.hpp"
+#include "cases/generate.hpp"
 #include "conformance/small_case.hpp"
 #include "judge/compare.hpp"
 
@@ -127,9 +128,9 @@ TEST_CASE("combine fuses each product, goes in slot order and rounds once") {
 
 TEST_CASE("one changed bit in any output of dispatch is wrong") {
   for (uint64_t seed = 1; seed <= 40; ++seed) {
-    check_changes_are_wrong(make_plan_case(seed, {20000}));
-    const PermuteCase permute = make_permute_case(seed, {20000});
+    check_changes_are_wrong(draw_case<moer_plan_args>(seed, {.max_logits = 5000}));
+    const PermuteCase permute = draw_case<moer_permute_args>(seed, {.max_logits = 5000});
     check_changes_are_wrong(permute, specified_rows(permute));
-    check_changes_are_wrong(make_combine_case(seed, {20000}));
+    check_changes_are_wrong(draw_case<moer_combine_args>(seed, {.max_logits = 5000}));
   }
 }

@@ -18,11 +18,11 @@ namespace {
 constexpr CaseOptions kTiny{
     .uses = kit::kKnown.uses, .max_logits = 1, .settings = kit::kKnown.settings};
 
-template <class Args, class Options>
-void check_that_each_row_is_drawn(CaseOf<Args> (*make)(uint64_t, Options), Options options) {
+template <class Args>
+void check_that_each_row_is_drawn(const CaseOptions& options) {
   std::array<kit::Dtypes, kRows<Args>.size()> drawn{};
   for (uint64_t seed = 1; seed <= 1000; ++seed) {
-    const CaseOf<Args> test = make(seed, options);
+    const CaseOf<Args> test = draw_case<Args>(seed, options);
     for (const RowOf<Args> row : kRows<Args>) {
       if (test.passes(row)) drawn[row.index()] |= kit::only(test.tensor(row).dtype);
     }
@@ -44,14 +44,12 @@ void add_to_digest(uint64_t& digest, const CaseOf<Args>& test) {
 }  // namespace
 
 TEST_CASE("each of the contract's tensors is drawn, in each of its types") {
-  check_that_each_row_is_drawn<moer_route_args, const CaseOptions&>(make_case, kTiny);
-  check_that_each_row_is_drawn(make_logits_case, kTiny);
-  using Options = const DispatchOptions&;
-  check_that_each_row_is_drawn<moer_plan_args, Options>(make_plan_case, {100, kit::kKnown.uses});
-  check_that_each_row_is_drawn<moer_permute_args, Options>(make_permute_case, {100});
-  check_that_each_row_is_drawn<moer_combine_args, Options>(make_combine_case, {100});
-  check_that_each_row_is_drawn<moer_experts_args, const CaseOptions&>(
-      draw_case, {.max_logits = 1, .tokens = 1});
+  check_that_each_row_is_drawn<moer_route_args>(kTiny);
+  check_that_each_row_is_drawn<moer_logits_args>(kTiny);
+  check_that_each_row_is_drawn<moer_plan_args>({.uses = kit::kKnown.uses, .max_logits = 25});
+  check_that_each_row_is_drawn<moer_permute_args>({.max_logits = 25});
+  check_that_each_row_is_drawn<moer_combine_args>({.max_logits = 25});
+  check_that_each_row_is_drawn<moer_experts_args>({.max_logits = 1, .tokens = 1});
 }
 
 TEST_CASE("experts are drawn in each format with each type of hidden states, and in each layout") {
@@ -143,7 +141,7 @@ TEST_CASE("every two of route's tensors and settings that can go together are dr
 TEST_CASE("plans are drawn with no rows, odd blocks, many slots and buffers of every length") {
   std::set<std::string> seen;
   for (uint64_t seed = 1; seed <= 300; ++seed) {
-    const PlanCase test = make_plan_case(seed);
+    const PlanCase test = draw_case<moer_plan_args>(seed, {});
     const moer_plan_args& fields = test.fields;
     const int64_t slots = test.tokens() * test.in["ids"].columns;
     const auto rows =
@@ -192,8 +190,8 @@ TEST_CASE("a seed gives the same case with every compiler") {
     add_to_digest(
         digest,
         make_case(seed, {.uses = kit::kAllUses, .max_logits = 3000, .settings = kSettings}));
-    add_to_digest(digest, make_plan_case(seed, {3000}));
-    add_to_digest(digest, make_combine_case(seed, {3000}));
+    add_to_digest(digest, draw_case<moer_plan_args>(seed, {.max_logits = 750}));
+    add_to_digest(digest, draw_case<moer_combine_args>(seed, {.max_logits = 750}));
   }
   // Renew this number when the generator or the exact arithmetic changes on purpose.
   CHECK(digest == 10974995632906927146U);

@@ -117,27 +117,31 @@ TEST_CASE("cpu_generic routes as the reference does, on each instruction set and
 }
 
 TEST_CASE("cpu_generic's gate alone is the reference's") {
-  check_seeds("gate alone", 100, [](uint64_t seed) { return make_logits_case(seed, kEverything); });
+  check_seeds("gate alone", 100,
+              [](uint64_t seed) { return draw_case<moer_logits_args>(seed, kEverything); });
 }
 
 TEST_CASE("cpu_generic plans as the reference does") {
-  check_seeds("plans", 400,
-              [](uint64_t seed) { return make_plan_case(seed, {.uses = kit::kKnown.uses}); });
+  check_seeds("plans", 400, [](uint64_t seed) {
+    return draw_case<moer_plan_args>(seed, {.uses = kit::kKnown.uses});
+  });
 }
 
 TEST_CASE("cpu_generic permutes as the reference does") {
-  check_seeds("permutes", 200, [](uint64_t seed) { return make_permute_case(seed); });
+  check_seeds("permutes", 200,
+              [](uint64_t seed) { return draw_case<moer_permute_args>(seed, {}); });
 }
 
 TEST_CASE("cpu_generic combines as the reference does") {
-  check_seeds("combines", 200, [](uint64_t seed) { return make_combine_case(seed); });
+  check_seeds("combines", 200,
+              [](uint64_t seed) { return draw_case<moer_combine_args>(seed, {}); });
 }
 
 TEST_CASE("a plan with a wrong block size or a short buffer is refused, and nothing is written") {
   const Router router = router_for(routing_of(1), "scalar", 1);
   const Target target = host_target(router);
   for (uint64_t seed = 1; seed <= 100; ++seed) {
-    const PlanCase test = make_plan_case(seed, {20000});
+    const PlanCase test = draw_case<moer_plan_args>(seed, {.max_logits = 5000});
     INFO(test.describe());
     const CallOf call(test, target);
     const moer_plan_args& right = call.args();

@@ -10,7 +10,7 @@ void check_random(const Subject& subject, int count, int64_t max_logits) {
       .uses = kit::kKnown.uses, .max_logits = max_logits, .settings = kit::kKnown.settings};
   for (int seed = 0; seed < count; ++seed) {
     subject.check(conformance::make_case(seed, options));
-    if (seed % 8 == 0) subject.check(conformance::make_logits_case(seed, options));
+    if (seed % 8 == 0) subject.check(conformance::draw_case<moer_logits_args>(seed, options));
   }
 }
 
@@ -73,9 +73,12 @@ void check_exact_gate(const Subject& subject) {
 
 void check_random_dispatch(const Subject& subject, int count, int64_t max_elements) {
   for (int seed = 0; seed < count; ++seed) {
-    subject.check(conformance::make_plan_case(seed, {max_elements, kit::kKnown.uses}));
-    subject.check(conformance::make_permute_case(seed, {max_elements}));
-    subject.check(conformance::make_combine_case(seed, {max_elements}));
+    subject.check(conformance::draw_case<moer_plan_args>(
+        seed, {.uses = kit::kKnown.uses, .max_logits = max_elements / 4}));
+    subject.check(
+        conformance::draw_case<moer_permute_args>(seed, {.max_logits = max_elements / 4}));
+    subject.check(
+        conformance::draw_case<moer_combine_args>(seed, {.max_logits = max_elements / 4}));
   }
 }
 

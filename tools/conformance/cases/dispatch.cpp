@@ -23,15 +23,18 @@ int64_t row_bound(int64_t slots, const PlanSettings& settings) {
 
 Tensor i32_vector(int64_t size) { return aligned(Tensor::vector(MOER_I32, size)); }
 
+// Dispatch reads none of a router's settings here, so any router can take these cases. Most of
+// permute's and combine's come from a real plan, and some hold any numbers at all.
 class Generator {
  public:
-  Generator(uint64_t seed, const DispatchOptions& options)
-      : seed_(seed),
+  Generator(uint64_t seed, const CaseOptions& options)
+      : routing_(options.routing.value_or(plain_routing(8, 2, MOER_SCORING_SOFTMAX))),
+        seed_(seed),
         uses_(options.uses),
         random_(seed),
         draw_(random_),
         is_large_(random_.percent(5)),
-        budget_(std::max<int64_t>(options.max_elements / (is_large_ ? 1 : 32), 1)) {}
+        budget_(std::max<int64_t>(4 * options.max_logits / (is_large_ ? 1 : 32), 1)) {}
 
   PlanCase plan() {
     PlanCase test = any_plan(std::max<int64_t>(budget_ / 4, 1), budget_);
@@ -210,24 +213,14 @@ class Generator {
     });
   }
 
-  const moer_routing routing_ = plain_routing(8, 2, MOER_SCORING_SOFTMAX);
+  moer_routing routing_;
   uint64_t seed_;
   moer_uses uses_;
   Random random_;
   Draw draw_;
-  bool is_large_;  // enough to split among threads
-  int64_t budget_;
+  bool is_large_;   // enough to split among threads
+  int64_t budget_;  // roughly bounds each tensor; few cases come near it
 };
-
-template <class Args>
-CaseOf<Args> drawn_by(CaseOf<Args> (*make)(uint64_t, const DispatchOptions&), uint64_t seed,
-                      const CaseOptions& options) {
-  DispatchOptions own{.uses = options.uses};
-  own.max_elements = std::min(own.max_elements, 4 * options.max_logits);
-  CaseOf<Args> test = make(seed, own);
-  test.routing = options.routing.value_or(test.routing);
-  return test;
-}
 
 }  // namespace
 
@@ -274,32 +267,20 @@ CombineCase combine_case(const moer_routing& routing, Tensor expert_outputs, Ten
   return test;
 }
 
-PlanCase make_plan_case(uint64_t seed, const DispatchOptions& options) {
-  return Generator(seed, options).plan();
-}
-
-PermuteCase make_permute_case(uint64_t seed, const DispatchOptions& options) {
-  return Generator(seed, options).permute();
-}
-
-CombineCase make_combine_case(uint64_t seed, const DispatchOptions& options) {
-  const kit::StandardFloatMode mode;
-  return Generator(seed, options).combine();
-}
-
 template <>
 PlanCase draw_case(uint64_t seed, const CaseOptions& options) {
-  return drawn_by(make_plan_case, seed, options);
+  return Generator(seed, options).plan();
 }
 
 template <>
 PermuteCase draw_case(uint64_t seed, const CaseOptions& options) {
-  return drawn_by(make_permute_case, seed, options);
+  return Generator(seed, options).permute();
 }
 
 template <>
 CombineCase draw_case(uint64_t seed, const CaseOptions& options) {
-  return drawn_by(make_combine_case, seed, options);
+  const kit::StandardFloatMode mode;
+  return Generator(seed, options).combine();
 }
 
 }  // namespace moe_router::conformance

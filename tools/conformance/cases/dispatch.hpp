@@ -1,4 +1,4 @@
-// Cases of plan, permute and combine: from given tensors, or seeded.
+// Cases of plan, permute and combine from given tensors. draw_case makes seeded ones.
 #pragma once
 
 #include "cases/case.hpp"
@@ -16,17 +16,5 @@ PlanCase plan_case(const moer_routing& routing, Tensor ids, const PlanSettings& 
 PermuteCase permute_case(const moer_routing& routing, Tensor hidden_states, const Plan& plan);
 CombineCase combine_case(const moer_routing& routing, Tensor expert_outputs, Tensor weights,
                          const Plan& plan);
-
-struct DispatchOptions {
-  int64_t max_elements = 1 << 20;  // roughly bounds each tensor; few cases come near it
-  moer_uses uses = 0;              // the outputs of later ABIs that a plan may ask for
-};
-
-// One seed gives the same case on every machine. Dispatch reads none of a router's settings here,
-// so any router can take these. Most of permute's and combine's come from a real plan, and some
-// hold any numbers at all.
-PlanCase make_plan_case(uint64_t seed, const DispatchOptions& options = {});
-PermuteCase make_permute_case(uint64_t seed, const DispatchOptions& options = {});
-CombineCase make_combine_case(uint64_t seed, const DispatchOptions& options = {});
 
 }  // namespace moe_router::conformance

@@ -42,7 +42,7 @@ class Generator {
     if (gated) {
       add_gate();
     } else {
-      in_["logits"] = draw_.matrix(draw_.float_type(), tokens_, logit_columns());
+      in_["logits"] = draw_.matrix(draw_.float_type(), tokens_, kit::logit_columns(routing_));
       fill_logits(random_, test_);
     }
     return std::move(test_);
@@ -52,9 +52,6 @@ class Generator {
   [[nodiscard]] int64_t experts() const { return routing_.num_experts; }
   [[nodiscard]] int64_t shared() const { return routing_.num_fused_shared_experts; }
   [[nodiscard]] int64_t all_ids() const { return routing_.num_physical_experts + shared(); }
-  [[nodiscard]] int64_t logit_columns() const {
-    return experts() + (routing_.shared_weight_func == MOER_SHARED_WEIGHT_CONSTANT ? 0 : shared());
-  }
 
   bool wants(moer_uses use, int chance) {
     return (random_.percent(chance) && (options_.uses & use) != 0) || (options_.always & use) != 0;
@@ -179,7 +176,7 @@ class Generator {
   }
 
   void add_gate() {
-    const int64_t rows = logit_columns();
+    const int64_t rows = kit::logit_columns(routing_);
     // Drawing a weight costs about as much as eight rows of products.
     const int64_t affordable = kGateProductsPerLogit * options_.max_logits / ((tokens_ + 8) * rows);
     const int64_t most = std::clamp<int64_t>(affordable, 1, MOER_MAX_HIDDEN_SIZE);
@@ -224,13 +221,6 @@ Case make_case(uint64_t seed, const CaseOptions& options) {
   return Generator(seed, options).make();
 }
 
-LogitsCase make_logits_case(uint64_t seed, CaseOptions options) {
-  options.uses &= MOER_USE_GATE_IN_PLACE;
-  options.always &= MOER_USE_GATE_IN_PLACE;
-  options.always |= MOER_USE_HIDDEN_STATES | MOER_USE_LOGITS_OUT;
-  return logits_case(make_case(seed, options));
-}
-
 template <>
 Case draw_case(uint64_t seed, const CaseOptions& options) {
   return make_case(seed, options);
@@ -238,7 +228,11 @@ Case draw_case(uint64_t seed, const CaseOptions& options) {
 
 template <>
 LogitsCase draw_case(uint64_t seed, const CaseOptions& options) {
-  return make_logits_case(seed, options);
+  CaseOptions gated = options;
+  gated.uses &= MOER_USE_GATE_IN_PLACE;
+  gated.always &= MOER_USE_GATE_IN_PLACE;
+  gated.always |= MOER_USE_HIDDEN_STATES | MOER_USE_LOGITS_OUT;
+  return logits_case(make_case(seed, gated));
 }
 
 }  // namespace moe_router::conformance

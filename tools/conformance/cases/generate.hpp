@@ -18,8 +18,6 @@ struct CaseOptions {
 };
 
 Case make_case(uint64_t seed, const CaseOptions& options);
-// The gate alone.
-LogitsCase make_logits_case(uint64_t seed, CaseOptions options);
 
 // A case of any operation. One that reads no routing settings still carries options.routing, so
 // that the same router takes it, and grows with options.max_logits.
