@@ -45,13 +45,13 @@ class Bench final : public Command {
                     }));
     own.push_back({"--seconds", "S", "How long to time each size (default 0.5)",
                    [this](const std::string& value) { take_seconds(value); }});
-    own.push_back(flag("--in-place", "With --hidden: read the gate's weight in place, not prepared",
-                       in_place_));
+    add_with(own, "--hidden",
+             {flag("--in-place", "Read the gate's weight in place, not prepared", in_place_)});
     own.push_back(integer("--stage", "H",
                           "Also time plan, permute and combine, on rows of this width",
                           stage_width_, 1, MOER_MAX_HIDDEN_SIZE));
-    for (Option& option : plan_.options()) own.push_back(std::move(option));
-    for (Option& option : experts_.options()) own.push_back(std::move(option));
+    add_with(own, "--stage", plan_options(plan_));
+    experts_.add_to(own);
     own.push_back(flag("--json", "Print JSON", json_));
     return config_.options(true, own);
   }
@@ -66,13 +66,6 @@ class Bench final : public Command {
   }
 
   int run() override {
-    if (plan_.any_given && stage_width_ == 0) {
-      throw WrongCall("--block-size, --plan-experts and --empty-slots go with --stage");
-    }
-    if (in_place_ && input_.hidden == 0) throw WrongCall("--in-place goes with --hidden");
-    if (experts_.format != nullptr && !has_experts())
-      throw WrongCall("--weights goes with --experts");
-    if (has_experts() && input_.hidden == 0) throw WrongCall("--experts goes with --hidden");
     if (tokens_.empty()) tokens_ = {1, 64, 4096};
     Config config = config_.load();
     Case pool = make_pool(config);
@@ -150,9 +143,9 @@ class Bench final : public Command {
     const moer_route_args& routed = rotation.next();
     router.route(routed);
     conformance::Random random(0);
-    const Stage stage(target, router.routing(), routed, plan_.settings,
-                      normal(random, conformance::Tensor::matrix(
-                                         input_.type(), routed.ids->shape[0], stage_width_)));
+    const Stage stage(target, router.routing(), routed, plan_,
+                      normal(random, conformance::Tensor::matrix(input_.dtype, routed.ids->shape[0],
+                                                                 stage_width_)));
     const auto whole = [&] {
       route();
       stage.plan();
@@ -179,7 +172,7 @@ class Bench final : public Command {
   void print_stage(const std::vector<Point>& points) const {
     constexpr std::string_view kRow = "{:>8}  {:>10}  {:>10}  {:>10}  {:>10}  {:>11}\n";
     fmt::print("\nStage    {} rows of width {}, in blocks of {}; us per call\n\n",
-               kit::dtype_row(input_.type()).name, stage_width_, plan_.settings.block_size);
+               kit::dtype_row(input_.dtype).name, stage_width_, plan_.block_size);
     fmt::print(kRow, "tokens", "route", "plan", "permute", "combine", "whole stage");
     for (const Point& point : points) {
       const auto part = [&](size_t i) { return rounded(point.stage[i].microseconds); };
@@ -191,7 +184,7 @@ class Bench final : public Command {
   void print_layer(const moer_routing& routing, const std::vector<Point>& points) const {
     constexpr std::string_view kRow = "{:>8}  {:>12}  {:>12}  {:>12}  {:>15}\n";
     fmt::print("\nLayer    route, then {} experts of intermediate size {}\n\n",
-               experts_.weights().name, experts_.intermediate_size);
+               experts_.format->name, experts_.intermediate_size);
     fmt::print(kRow, "tokens", "us per call", "fastest", "GFLOP/s", "workspace bytes");
     const int64_t per_token =
         6 * input_.hidden * experts_.intermediate_size * kit::extent(kit::Dim::kSlots, routing);
@@ -214,7 +207,7 @@ class Bench final : public Command {
                       {"nanoseconds_per_token", point.nanoseconds_per_token()},
                       {"calls", point.timing.calls},
                       {"workspace_bytes", point.workspace_size},
-                      {"dtype", kit::dtype_row(input_.type()).name},
+                      {"dtype", kit::dtype_row(input_.dtype).name},
                       {"hidden", or_null(input_.hidden)},
                       {"backend", backend.name},
                       {"isa", backend.isa},
@@ -226,7 +219,7 @@ class Bench final : public Command {
       if (!point.layer) continue;
       list.back()["layer_microseconds"] = point.layer->microseconds;
       list.back()["experts_workspace_bytes"] = point.experts_workspace_size;
-      list.back()["weights"] = experts_.weights().name;
+      list.back()["weights"] = experts_.format->name;
     }
     fmt::print("{}\n", json_text(list));
   }
@@ -237,7 +230,7 @@ class Bench final : public Command {
   double seconds_ = 0.5;
   bool in_place_ = false;
   int64_t stage_width_ = 0;
-  PlanOptions plan_;
+  conformance::PlanSettings plan_;
   ExpertsOptions experts_;
   bool json_ = false;
   int64_t rows_ = 0;

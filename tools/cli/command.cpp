@@ -10,6 +10,10 @@
 
 namespace moe_router::cli {
 
+void add_with(Options& options, const std::string& other, const Options& more) {
+  for (const Option& option : more) options.emplace_back(option).goes_with = other;
+}
+
 Option flag(std::string name, std::string help, bool& target) {
   return {std::move(name), "", std::move(help), [&target](const std::string&) { target = true; }};
 }

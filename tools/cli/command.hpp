@@ -1,6 +1,7 @@
 // A subcommand and its options, as data. Only main.cpp knows the parser.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -24,12 +25,16 @@ class WrongCall : public std::runtime_error {
 struct Option {
   std::string name;        // "--output", or "INPUT" for a positional argument
   std::string value_name;  // empty for a flag
-  std::string help;        // empty hides the option
+  std::string help;
   std::function<void(const std::string&)> take;
   bool repeats = false;
   bool required = false;
+  std::string goes_with = {};  // an option without which this one is a wrong call
 };
 using Options = std::vector<Option>;
+
+// Adds `more`, each of which goes with `other`.
+void add_with(Options& options, const std::string& other, const Options& more);
 
 Option flag(std::string name, std::string help, bool& target);
 Option text(std::string name, std::string value_name, std::string help, std::string& target);
@@ -45,6 +50,20 @@ Option list(std::string name, std::string value_name, std::string help,
 int64_t to_integer(const std::string& name, const std::string& value, int64_t least, int64_t most);
 void check_choice(const std::string& name, const std::string& value,
                   const std::vector<std::string>& choices);
+
+// Points `target` at the entry of `table` that has the given name.
+template <class Entry, size_t kSize>
+Option choice(const std::string& name, std::string value_name, std::string help,
+              const std::array<Entry, kSize>& table, const Entry*& target) {
+  return {name, std::move(value_name), std::move(help),
+          [name, &table, &target](const std::string& value) {
+            std::vector<std::string> names;
+            for (const Entry& entry : table) {
+              if (names.emplace_back(entry.name) == value) target = &entry;
+            }
+            check_choice(name, value, names);
+          }};
+}
 
 // Tells the user, on standard error.
 void note(std::string_view text);

@@ -12,24 +12,17 @@ Tensor shaped_like(const moer_tensor& view) {
 
 }  // namespace
 
-Options PlanOptions::options() {
-  Options all{
-      integer("--block-size", "B", "Pad each expert's rows to a multiple of this (default 1)",
-              settings.block_size, 1, MOER_MAX_BLOCK_SIZE),
-      integer("--plan-experts", "L", "The experts that the plan sorts by (default: every id)",
-              settings.num_experts, 1, MOER_MAX_PLAN_EXPERTS),
-      {"--empty-slots", "MODE", "drop (the default), or first for a run of their own",
-       [this](const std::string& value) {
-         check_choice("--empty-slots", value, {"drop", "first"});
-         settings.empty_slots = value == "first" ? MOER_EMPTY_SLOTS_FIRST : MOER_EMPTY_SLOTS_DROP;
-       }}};
-  for (Option& option : all) {
-    option.take = [this, take = option.take](const std::string& value) {
-      take(value);
-      any_given = true;
-    };
-  }
-  return all;
+Options plan_options(conformance::PlanSettings& settings) {
+  return {integer("--block-size", "B", "Pad each expert's rows to a multiple of this (default 1)",
+                  settings.block_size, 1, MOER_MAX_BLOCK_SIZE),
+          integer("--plan-experts", "L", "The experts that the plan sorts by (default: every id)",
+                  settings.num_experts, 1, MOER_MAX_PLAN_EXPERTS),
+          {"--empty-slots", "MODE", "drop (the default), or first for a run of their own",
+           [&settings](const std::string& value) {
+             check_choice("--empty-slots", value, {"drop", "first"});
+             settings.empty_slots =
+                 value == "first" ? MOER_EMPTY_SLOTS_FIRST : MOER_EMPTY_SLOTS_DROP;
+           }}};
 }
 
 Stage::Stage(const conformance::Target& target, const moer_routing& routing,

@@ -7,13 +7,8 @@
 
 namespace moe_router::cli {
 
-// The options that shape a plan.
-struct PlanOptions {
-  conformance::PlanSettings settings;
-  bool any_given = false;
-
-  Options options();
-};
+// The options that shape a plan. They write into `settings`.
+Options plan_options(conformance::PlanSettings& settings);
 
 // What an engine does around its experts, here with experts that return their input. Each call
 // reads the one before it in the device's memory.

@@ -52,17 +52,16 @@ void add_option(CLI::App& app, const Option& option) {
     }
     return true;
   };
-  CLI::Option* added = nullptr;
   if (option.value_name.empty()) {
-    added = app.add_flag_callback(
+    app.add_flag_callback(
         option.name, [option] { option.take(""); }, option.help);
   } else {
-    added = app.add_option(option.name, CLI::callback_t(take_all), option.help);
+    CLI::Option* added = app.add_option(option.name, CLI::callback_t(take_all), option.help);
     added->type_name(option.value_name)->required(option.required);
     if (option.repeats) added->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
     if (option.repeats && added->get_positional()) added->expected(-1)->allow_extra_args();
   }
-  if (option.help.empty()) added->group("");
+  if (!option.goes_with.empty()) app.get_option(option.name)->needs(option.goes_with);
 }
 
 int run(int argc, char** argv) {

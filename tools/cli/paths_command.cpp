@@ -40,35 +40,28 @@ std::string locate(const Folder& folder) {
 
 class Paths final : public Command {
   Options options() override {
-    std::vector<std::string> names;
-    names.reserve(kFolders.size());
-    for (const Folder& folder : kFolders) names.emplace_back(folder.name);
-    return {{"NAME", "TEXT", "Print one folder alone: " + joined(names),
-             [this, names](const std::string& name) {
-               check_choice("NAME", name, names);
-               only_ = name;
-             }},
+    return {choice("NAME", "TEXT", "Print one folder alone: include, lib, cmake or pkgconfig",
+                   kFolders, only_),
             flag("--json", "Print JSON", json_)};
   }
 
   int run() override {
-    std::vector<std::pair<std::string, std::string>> found;
+    Json found = Json::object();
     for (const Folder& folder : kFolders) {
-      if (only_.empty() || only_ == folder.name) found.emplace_back(folder.name, locate(folder));
+      if (only_ == nullptr || only_ == &folder) found[folder.name] = locate(folder);
     }
     if (json_) {
-      Json object = Json::object();
-      for (const auto& [name, path] : found) object[name] = path;
-      fmt::print("{}\n", json_text(object));
-    } else if (!only_.empty()) {
-      fmt::print("{}\n", found.front().second);  // as it is, for a build to use
+      fmt::print("{}\n", json_text(found));
+    } else if (only_ != nullptr) {
+      fmt::print("{}\n", locate(*only_));  // as it is, for a build to use
     } else {
-      for (const auto& [name, path] : found) fmt::print("{:9}  {}\n", name, printable(path));
+      for (const Folder& folder : kFolders)
+        fmt::print("{:9}  {}\n", folder.name, printable(locate(folder)));
     }
     return kExitSuccess;
   }
 
-  std::string only_;
+  const Folder* only_ = nullptr;
   bool json_ = false;
 };
 

@@ -25,23 +25,14 @@ void check_fits_in_memory(const Router& router, const kit::WeightFormat& format,
 
 }  // namespace
 
-Options ExpertsOptions::options() {
-  std::vector<std::string> names;
-  names.reserve(kit::kWeightFormats.size());
-  for (const kit::WeightFormat& each : kit::kWeightFormats) names.emplace_back(each.name);
-  return {
-      integer("--experts", "I", "With --hidden: also time gated experts of this intermediate size",
-              intermediate_size, 1, MOER_MAX_HIDDEN_SIZE),
-      {"--weights", "FORMAT", "The experts' format, such as bf16 (the default), fp8-block or mxfp4",
-       [this, names](const std::string& value) {
-         check_choice("--weights", value, names);
-         format = &kit::kWeightFormats.at(std::ranges::find(names, value) - names.begin());
-       }}};
-}
-
-const kit::WeightFormat& ExpertsOptions::weights() const {
-  if (format != nullptr) return *format;
-  return *std::ranges::find(kit::kWeightFormats, MOER_BF16, &kit::WeightFormat::dtype);
+void ExpertsOptions::add_to(Options& options) {
+  add_with(options, "--hidden",
+           {integer("--experts", "I", "Also time gated experts of this intermediate size",
+                    intermediate_size, 1, MOER_MAX_HIDDEN_SIZE)});
+  add_with(options, "--experts",
+           {choice("--weights", "FORMAT",
+                   "The experts' format, such as bf16 (the default), fp8-block or mxfp4",
+                   kit::kWeightFormats, format)});
 }
 
 RandomExperts::RandomExperts(const Router& router, const ExpertsOptions& options,
@@ -49,7 +40,7 @@ RandomExperts::RandomExperts(const Router& router, const ExpertsOptions& options
     : router_(router) {
   const auto [tokens, hidden] = largest.hidden_states->shape;
   const int64_t intermediate = options.intermediate_size;
-  const kit::WeightFormat& format = options.weights();
+  const kit::WeightFormat& format = *options.format;
   if (kit::dtype_row(format.dtype).values == 2 && (hidden % 2 != 0 || intermediate % 2 != 0)) {
     throw WrongCall(
         fmt::format("--weights {} needs --hidden and --experts to be even", format.name));

@@ -1,6 +1,7 @@
 // A layer of seeded experts in a router's memory, for `bench --experts`.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 
 #include "command.hpp"
@@ -11,10 +12,10 @@ namespace moe_router::cli {
 
 struct ExpertsOptions {
   int64_t intermediate_size = 0;  // 0 for no experts
-  const kit::WeightFormat* format = nullptr;
+  const kit::WeightFormat* format =
+      &*std::ranges::find(kit::kWeightFormats, MOER_BF16, &kit::WeightFormat::dtype);
 
-  Options options();
-  [[nodiscard]] const kit::WeightFormat& weights() const;
+  void add_to(Options& options);
 };
 
 // Gated experts with silu, one for each id that the router gives. The router must outlive them.

@@ -19,8 +19,8 @@ Options RandomInput::options() {
 Case RandomInput::make(const Config& config, int64_t tokens) const {
   const moer_routing routing = config.routing();
   Case call = case_of(routing, layer_tensors_for_random(config, hidden));
-  call.seed = std::max<int64_t>(seed, 0);
-  conformance::add_typical_inputs(call, {.tokens = tokens, .dtype = type(), .hidden_size = hidden});
+  call.seed = seed;
+  conformance::add_typical_inputs(call, {.tokens = tokens, .dtype = dtype, .hidden_size = hidden});
   return call;
 }
 

@@ -35,30 +35,19 @@ class Route final : public Command {
                             request_.ids_dtype, {MOER_I32, MOER_I64}),
                 integer("--random", "T", "Make an input of T tokens, in the place of INPUT",
                         random_tokens_, 0, kMaxRandomTokens)};
-    for (Option& option : random_.options()) own.push_back(std::move(option));
+    add_with(own, "--random", random_.options());
     own.push_back(
         flag("--plan", "Also sort the slots by expert, and show or save that plan", plans_));
-    for (Option& option : plan_.options()) own.push_back(std::move(option));
+    add_with(own, "--plan", plan_options(plan_));
     return config_.options(true, own);
   }
 
   [[nodiscard]] bool is_random() const { return random_tokens_ >= 0; }
 
-  void check_call() const {
-    if (input_.empty() != is_random()) throw WrongCall("route takes either INPUT or --random T");
-    if (!is_random() && random_.any_given()) {
-      throw WrongCall(
-          "--hidden, --dtype and --seed go with --random; INPUT brings its own tensors");
-    }
-    if (plan_.any_given && !plans_) {
-      throw WrongCall("--block-size, --plan-experts and --empty-slots go with --plan");
-    }
-  }
-
   void check_plan_size(const moer_routing& routing, int64_t tokens) const {
     if (!plans_) return;
     const int64_t slots = checks::count_slots(tokens, kit::extent(kit::Dim::kSlots, routing));
-    checks::checked_plan_rows(slots, checks::plan_experts(routing, plan_.settings), plan_.settings);
+    checks::checked_plan_rows(slots, checks::plan_experts(routing, plan_), plan_);
   }
 
   [[nodiscard]] Case gather_inputs(const Config& config) {
@@ -73,7 +62,7 @@ class Route final : public Command {
   }
 
   int run() override {
-    check_call();
+    if (input_.empty() != is_random()) throw WrongCall("route takes either INPUT or --random T");
     const Output output(output_);
     for (const std::string& path : {input_, config_.path}) output.protect(path);
     for (const std::string& path : config_.more_paths) output.protect(path);
@@ -104,8 +93,7 @@ class Route final : public Command {
 
   [[nodiscard]] conformance::Plan plan_of(const Router& router, const conformance::Target& target,
                                           const conformance::Tensor& ids) const {
-    const conformance::PlanSettings& settings = plan_.settings;
-    const conformance::CallOf call(conformance::plan_case(router.routing(), ids, settings), target);
+    const conformance::CallOf call(conformance::plan_case(router.routing(), ids, plan_), target);
     call.run();
     return call.outputs();
   }
@@ -118,7 +106,7 @@ class Route final : public Command {
                tokens == 1 ? "" : "s", describe_rows(batch));
     if (tokens == 0) return;
     show_routes(router.routing(), routes);
-    if (plans_) show_plan(plan_.settings.block_size, plan);
+    if (plans_) show_plan(plan_.block_size, plan);
     const auto again = calls_on(router, [&] { router.route(args); });
     const double microseconds = time_in_turns({again}, schedule_of(kTimingSeconds))[0].microseconds;
     fmt::print(
@@ -134,7 +122,7 @@ class Route final : public Command {
   int64_t random_tokens_ = -1;
   RandomInput random_;
   bool plans_ = false;
-  PlanOptions plan_;
+  conformance::PlanSettings plan_;
 };
 
 }  // namespace

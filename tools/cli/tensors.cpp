@@ -1,6 +1,6 @@
 #include "tensors.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 
@@ -21,12 +21,11 @@ constexpr const auto& kRows = conformance::kRows<moer_route_args>;
 moer_tensor shaped_as(const std::string& name, moer_dtype dtype, const checkpoint::Shape& shape) {
   if (shape.size() > 2) {
     refuse(fmt::format("{} has shape {}, wanted at most two dimensions: tokens go in the first",
-                       name, checkpoint::shape_text(shape)));
+                       name, shape));
   }
   // It could claim any number of rows, and the outputs would get as many.
   if (shape.size() == 2 && shape[1] == 0) {
-    refuse(fmt::format("{} has shape {}, wanted at least one column", name,
-                       checkpoint::shape_text(shape)));
+    refuse(fmt::format("{} has shape {}, wanted at least one column", name, shape));
   }
   return shape.size() == 2 ? matrix(nullptr, dtype, shape[0], shape[1])
                            : vector(nullptr, dtype, shape.empty() ? 1 : shape[0]);

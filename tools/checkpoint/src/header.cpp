@@ -1,6 +1,6 @@
 #include "checkpoint/header.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <limits>
@@ -112,7 +112,7 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
   void finish_entry() {
     if (fields_.size() != 3) fail("lacks one of dtype, shape and data_offsets");
     if (offsets_.size() != 2 || offsets_[0] > offsets_[1]) {
-      fail(fmt::format("has data_offsets {}, wanted [begin, end]", shape_text(offsets_)));
+      fail(fmt::format("has data_offsets {}, wanted [begin, end]", offsets_));
     }
     entry_.begin = offsets_[0];
     entry_.end = offsets_[1];
@@ -120,7 +120,7 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
     const uint64_t size = entry_.end - entry_.begin;
     if (dtype && byte_size(kit::size_of(*dtype), entry_.shape) != size) {
       fail(fmt::format("has {} bytes, which is not the size of {} {}", size, entry_.dtype,
-                       shape_text(entry_.shape)));
+                       entry_.shape));
     }
     header_.entries.emplace(name_, std::exchange(entry_, {}));
     fields_.clear();

@@ -1,6 +1,6 @@
 #include "checkpoint/layer.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cstring>
@@ -185,7 +185,7 @@ StoredTensor Layer::open_one(const TensorFiles& files, const std::string& role) 
   const auto check_shape = [&](const Shape& wanted) {
     if (entry.shape == wanted) return;
     refuse_at(path, fmt::format("{} has shape {}, and the config wants {}", in_quotes(name),
-                                shape_text(entry.shape), shape_text(wanted)));
+                                entry.shape, wanted));
   };
   const auto is_stored_as = [&](const char* form) {
     return has(form) && !names_ending({{name, path}}, endings_.at(form)).empty();

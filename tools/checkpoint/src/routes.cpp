@@ -1,6 +1,5 @@
 #include "checkpoint/routes.hpp"
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -24,7 +23,7 @@ void with_integer_type(const SafetensorsFile& file, const std::string& name, con
     if (entry.dtype != dtype) return false;
     if (byte_size(sizeof(zero), entry.shape) != entry.end - entry.begin) {
       refuse_at(file.name(), fmt::format("tensor {} does not have the size of {} {}",
-                                         in_quotes(name), dtype, shape_text(entry.shape)));
+                                         in_quotes(name), dtype, entry.shape));
     }
     visit(zero);
     return true;
@@ -80,7 +79,7 @@ class RoutesFile {
     if (shape.size() < 2 || shape.back() < 1 || shape.back() > MOER_MAX_TOP_K) {
       refuse_at(file_.name(),
                 fmt::format("{} has shape {}, wanted [batch, positions, k] with k from 1 to {}",
-                            in_quotes(name), shape_text(shape), MOER_MAX_TOP_K));
+                            in_quotes(name), shape, MOER_MAX_TOP_K));
     }
     load.counts.resize(load.num_experts != 0 ? load.num_experts : MOER_MAX_EXPERTS);
     with_integer_type(file_, name, [&](auto zero) { count_as<decltype(zero)>(name, load); });

@@ -111,7 +111,7 @@ void write_safetensors_to(const File& file, const Tensors& tensors) {
   uint64_t offset = 0;
   for (const auto* named : order) {
     const auto& [name, tensor] = *named;
-    entries[name] = {{"dtype", dtype_name(tensor.dtype)},
+    entries[name] = {{"dtype", kit::dtype_row(tensor.dtype).safetensors},
                      {"shape", tensor.shape},
                      {"data_offsets", {offset, offset + tensor.bytes.size()}}};
     offset += tensor.bytes.size();

@@ -23,14 +23,6 @@ Tensor zeros(moer_dtype dtype, const Shape& shape) {
   return {dtype, shape, std::vector<std::byte>(*size)};
 }
 
-std::string shape_text(const Shape& shape) {
-  std::string text;
-  for (const int64_t extent : shape) text += (text.empty() ? "" : ", ") + std::to_string(extent);
-  return "[" + text + "]";
-}
-
-std::string_view dtype_name(moer_dtype dtype) { return kit::dtype_row(dtype).safetensors; }
-
 std::optional<moer_dtype> dtype_named(std::string_view name) {
   for (const kit::DtypeRow& row : kit::kDtypes) {
     if (row.safetensors == name && kit::holds(kit::kTensorTypes, row.dtype)) return row.dtype;

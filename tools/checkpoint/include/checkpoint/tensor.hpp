@@ -38,11 +38,7 @@ std::optional<uint64_t> byte_size(int element_size, const Shape& shape);
 
 Tensor zeros(moer_dtype dtype, const Shape& shape);
 
-// Such as "[4, 256]".
-std::string shape_text(const Shape& shape);
-
 // As safetensors files spell types: "F32", "BF16" and so on.
-std::string_view dtype_name(moer_dtype dtype);
 std::optional<moer_dtype> dtype_named(std::string_view name);
 
 }  // namespace moe_router::checkpoint
