@@ -43,7 +43,7 @@ class GateArgs {
       checks::refuse_dtype("gate_weight", weight_dtype(), kit::only(old.weight_dtype));
     }
     if (bias_dtype() == old.bias_dtype) return;
-    if (bias_dtype() == 0) refuse_call("gate_bias is NULL, but the gate was prepared with one");
+    if (bias_dtype() == 0) refuse_call("gate_bias is missing, but the gate was prepared with one");
     if (old.bias_dtype == 0) refuse_call("gate_bias is given, but the gate was prepared without");
     checks::refuse_dtype("gate_bias", bias_dtype(), kit::only(old.bias_dtype));
   }

@@ -69,19 +69,6 @@ void* find_workspace(const Arrays& arrays, const moer_call_workspace_args& wante
   return std::align(wanted.alignment, wanted.size, memory, capacity);
 }
 
-void check_alike(const moer_routing& routing, const GateTensors& given, const GateTensors& old) {
-  checks::Sizes sizes(routing);
-  sizes.fix(kit::Dim::kHidden, old.weight.shape[1]);
-  sizes.check("gate_weight", given.weight, kit::only(old.weight.dtype), kit::Dim::kLogits,
-              kit::Dim::kHidden);
-  if (old.bias == nullptr) {
-    if (given.bias != nullptr) refuse("gate_bias", "is given, but the gate was prepared without");
-    return;
-  }
-  if (given.bias == nullptr) refuse("gate_bias", "is None, but the gate was prepared with one");
-  sizes.check("gate_bias", *given.bias, kit::only(old.bias->dtype), kit::Dim::kLogits);
-}
-
 Router open(const Config& config, const Arrays* device) {
   const auto stream = device != nullptr ? device->stream() : std::nullopt;
   return Router(config, pointer(stream));
@@ -215,7 +202,6 @@ void ArrayRouter::refresh_gate(GateCopy& gate, nb::handle weight, nb::handle bia
                                const nb::callable& overwrite) {
   enter_call();
   const GateTensors given(*gate.arrays, weight, bias);
-  check_alike(router_.routing(), given, GateTensors(*gate.arrays, gate.weight, gate.bias));
   const WritingGate writing;
   const auto stream = gate.arrays->stream();
   gate.prepared.refresh(given.weight, given.bias, pointer(stream));

@@ -52,7 +52,7 @@ def test_a_gate_weight_is_read_at_each_call(array, router):
 def test_a_refresh_wants_the_types_and_the_bias_that_the_gate_had(array, router):
     weight, bias = randn(8, 4), randn(8)
     for prepared, refreshed, words in (
-        ((weight, bias), (weight,), "gate_bias is None"),
+        ((weight, bias), (weight,), "gate_bias is missing"),
         ((weight,), (weight, bias), "gate_bias is given"),
         ((weight,), (weight.half(),), "gate_weight: type is f16, wanted f32"),
         ((weight, bias), (weight, bias[:1]), r"gate_bias: shape is \[1\]"),
