@@ -2,7 +2,6 @@
 
 #include <array>
 #include <atomic>
-#include <cstring>
 
 namespace moe_router::cpu_amx {
 namespace {
@@ -126,17 +125,6 @@ const Matmul* Matmuls::holding(int64_t rows) const {
 int64_t Matmuls::padded_rows(int64_t rows) const {
   if (const Matmul* matmul = holding(rows)) return matmul->rows();
   return by_rows_.empty() ? 0 : by_rows_.back().rows();
-}
-
-void stage_rows(const gemm::Block& block, int64_t first, int64_t rows, int64_t columns,
-                std::byte* staged) {
-  const size_t row_bytes = columns * sizeof(uint16_t);
-  const size_t used = std::min(columns, block.k - first) * sizeof(uint16_t);
-  for (int64_t row = 0; row < block.m; ++row, staged += row_bytes) {
-    std::memcpy(staged, block.a.row<uint16_t>(row) + first, used);
-    std::memset(staged + used, 0, row_bytes - used);
-  }
-  std::memset(staged, 0, (rows - block.m) * row_bytes);
 }
 
 }  // namespace moe_router::cpu_amx

@@ -84,9 +84,4 @@ class Matmuls {
   int64_t scratch_size_ = 0;
 };
 
-// Copies columns `first` on of a block's bf16 hidden states into a dense [rows, columns], and fills
-// whatever is left with zeros.
-void stage_rows(const gemm::Block& block, int64_t first, int64_t rows, int64_t columns,
-                std::byte* staged);
-
 }  // namespace moe_router::cpu_amx

@@ -56,7 +56,12 @@ bool PreparedGate::multiply_with_onednn(const Block& block) const {
   std::byte* staged = block.scratch + matmuls.scratch_size();
   const void* hidden = block.a.data;
   if (!exact_rows || block.a.stride != weight.depth || hidden_size() != weight.depth) {
-    stage_rows(block, 0, matmul->rows(), weight.depth, staged);
+    for (int64_t row = 0; row < matmul->rows(); ++row) {
+      auto* to = reinterpret_cast<uint16_t*>(staged) + row * weight.depth;
+      const int64_t used = row < block.m ? hidden_size() : 0;
+      if (used != 0) std::copy_n(block.a.row<uint16_t>(row), used, to);
+      std::fill(to + used, to + weight.depth, 0);
+    }
     hidden = staged;
   }
   if (whole && exact_rows) return matmul->run(hidden, weight.data, block.c, block.scratch);
