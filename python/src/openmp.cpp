@@ -18,7 +18,8 @@ using Clock = std::chrono::steady_clock;
 
 // A team's barrier waits for every thread, and on a busy machine for one that is not even running:
 // a time slice of some milliseconds. After a call that took longer than it would have alone, such
-// calls run alone for this many times the loss, which holds the losses to a few percent.
+// calls run alone for this many times the loss, which holds the losses to a few percent. Time
+// without losses is credited, up to the longest pause, so that one hiccup causes none.
 constexpr int kPauseFactor = 32;
 constexpr Clock::duration kLongestPause = std::chrono::seconds(1);
 constexpr Clock::duration kWakeUp = std::chrono::microseconds(200);
@@ -125,7 +126,8 @@ moer_thread_pool Team::pool() {
 
 void Team::finish() const {
   if (lost > kWakeUp) {
-    paused = {Clock::now() + std::min(kPauseFactor * lost, kLongestPause), 2 * (cost + lost)};
+    const Clock::time_point now = Clock::now(), paid = std::max(paused.until, now - kLongestPause);
+    paused = {std::min(paid + kPauseFactor * lost, now + kLongestPause), 2 * (cost + lost)};
   }
 }
 

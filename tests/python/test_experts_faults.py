@@ -256,7 +256,7 @@ def test_any_number_of_threads_gives_the_same_bits_and_ends():
 
 
 def test_more_threads_than_cores_leave_the_core_to_the_work():
-    """ollama#17916. It compares shares of CPU time, which other processes don't change."""
+    """ollama#17916. It compares CPU time, which other processes hardly change."""
     run_with_threads(
         """
     batch, layer = draw_batch(1, width=4, hidden=1024), draw_layer("bf16", 4, 1024, 512)
@@ -265,10 +265,13 @@ def test_more_threads_than_cores_leave_the_core_to_the_work():
     for thread in os.listdir("/proc/self/task"):
         os.sched_setaffinity(int(thread), {min(os.sched_getaffinity(0))})
 
-    process, own = time.process_time(), time.thread_time()
-    while time.thread_time() - own < 0.5:
-        router.experts(*batch, **layer)
-    share = (time.thread_time() - own) / (time.process_time() - process)
-    assert share > 0.5, f"the other threads took {1 - share:.0%} of the core"
+    def cpu_time(router):
+        start = time.process_time()
+        for _ in range(1500):
+            router.experts(*batch, **layer)
+        return time.process_time() - start
+
+    eight, one = cpu_time(router), cpu_time(Router("mixtral-8x7b", threads=1))
+    assert eight < 2 * one, f"eight threads took {eight / one:.1f} times the CPU time of one"
     """
     )
