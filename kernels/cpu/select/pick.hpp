@@ -149,11 +149,11 @@ MOER_INLINE Values pick_in_registers(const Tile& tile, Picks<K>& picks) {
   });
 }
 
-// Shorter lists leave room for more rows. On AVX-512 no more than two have been timed.
+// Shorter lists leave room for more rows.
 constexpr int max_register_rows(int list_size) {
   constexpr int kRegisters = 16;
   if (list_size > kMaxRegisterList) return 0;
-  return std::min(kRegisters / list_size, kLanes == 16 ? 2 : kLanes);
+  return std::min(kRegisters / list_size, kLanes);
 }
 
 // Leaves each row's best candidate positions in picks.ids, best first.

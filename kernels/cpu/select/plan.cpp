@@ -97,7 +97,8 @@ int rows_that_repay_screen(const moer_routing& routing, int candidates, int shor
   if (!pays) return std::numeric_limits<int>::max();
   // A vector of 16 lanes costs the exact method about as much as two of 8.
   const int vectors = divide_up(routing.num_experts, std::min(lanes, 8));
-  return std::clamp(divide_up(kVectorsPerTile + kVectorsPerSlot * shortlist, vectors), 4, lanes);
+  const int rows = divide_up(kVectorsPerTile + kVectorsPerSlot * shortlist, vectors);
+  return std::min(rows < 4 ? rows + 1 : rows, lanes);  // measured: a few rows repay it later
 }
 
 }  // namespace

@@ -31,7 +31,7 @@ const Kernel& kernel_for(const moer_routing& routing, Isa isa) {
 int64_t rows_that_prefer_narrow(const moer_routing& routing, const Plan& plan) {
   const bool scores_all =
       plan.keyed_by == Keys::kScores || plan.weighed_by == Weights::kSoftmaxOfAll;
-  const int logits = plan.list_size > 16 ? 16 * plan.list_size : scores_all ? 64 : 128;
+  const int logits = plan.list_size > 16 ? 8 * plan.list_size : scores_all ? 64 : 128;
   return std::min(logits / routing.num_experts, plan.list_size > 16 ? 4 : 1);
 }
 
