@@ -1,4 +1,4 @@
-"""Finds the activation checkpoints that are open around the caller, by torch's private names."""
+"""Finds the activation checkpoints that are open around the caller."""
 
 from __future__ import annotations
 
@@ -14,8 +14,6 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from moe_router._torch import private
-
-_CHECKPOINT_MODULE = "torch.utils.checkpoint"
 
 HIDDEN_FUNCTION = object()
 """An autograd.Function whose forward is running, but takes no ctx."""
@@ -48,13 +46,13 @@ def recompute_within(checkpoint: Any, context: Callable[[], AbstractContextManag
         return run
 
     if isinstance(checkpoint, BackwardCFunction):
-        # The engine looks these up on the instance. A strong reference would keep the graph alive.
-        for name in ("apply", "apply_boxed"):
+        # A strong reference would keep the graph alive.
+        for name in private.BACKWARD_METHODS:
             if hasattr(checkpoint, name):
                 setattr(checkpoint, name, within(weakref.WeakMethod(getattr(checkpoint, name))))
     else:
-        recompute = checkpoint.recompute_fn
-        checkpoint.recompute_fn = within(lambda: recompute)
+        recompute = getattr(checkpoint, private.RECOMPUTE)
+        setattr(checkpoint, private.RECOMPUTE, within(lambda: recompute))
 
 
 def callers() -> Iterator[FrameType]:
@@ -77,11 +75,10 @@ def _by_hooks() -> Iterator[Any]:
         yield from _without_seeing_hooks()
         return
     for pack in _pack_hooks():
-        if getattr(pack, "__module__", None) != _CHECKPOINT_MODULE:
+        if getattr(pack, "__module__", None) != private.CHECKPOINT_MODULE:
             yield OtherHooks(pack)
-        elif not pack.__qualname__.startswith("_recomputation_hook"):
-            cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
-            yield cells["frame"].cell_contents if "frame" in cells else OtherHooks(pack)
+        elif not private.is_recomputation_hook(pack):
+            yield private.checkpoint_of_hook(pack) or OtherHooks(pack)
 
 
 def _pack_hooks() -> list[Any]:
@@ -99,6 +96,4 @@ def _without_seeing_hooks() -> Iterator[Any]:
     """Before torch 2.8. Any hooks may be there, and `checkpoint` is found among the callers."""
     if torch.is_grad_enabled():
         yield OtherHooks(object())
-    for frame in callers():
-        if frame.f_globals.get("__name__") == _CHECKPOINT_MODULE and "gen" in frame.f_locals:
-            yield frame.f_locals["gen"].gi_frame.f_locals["new_frame"]
+    yield from filter(None, map(private.checkpoint_of_caller, callers()))

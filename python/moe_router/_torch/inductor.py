@@ -11,13 +11,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor import ir, lowering
-from torch._inductor.utils import convert_shape_to_inductor
-from torch._inductor.virtualized import V
 
 from moe_router import _open
+from moe_router._torch import private
 from moe_router._torch.call import unpack
 
+_inductor = private.Inductor()
 _CALL = torch.ops.moe_router.call.default
 _CALL_OUT = torch.ops.moe_router.call_out.default
 
@@ -36,11 +35,11 @@ def bind_to_inputs(settings: str) -> Callable[..., object]:
     return call
 
 
-class _DirectCall(ir.FallbackKernel):
+class _DirectCall(_inductor.FallbackKernel):  # type: ignore[misc, name-defined]
     """To the scheduler this is call_out. Only the line that it generates differs."""
 
     def codegen(self, wrapper: Any) -> None:
-        references = [tensor.codegen_reference() for tensor in self.inputs]  # type: ignore[union-attr]
+        references = [tensor.codegen_reference() for tensor in self.inputs]
         arguments, _ = self.unflatten_args(references, self.constant_args)
         (call, inputs), outputs = unpack(*arguments[:-1]), arguments[-1]
         # Under compile_on_one_rank the cache gives one GPU's code to the others.
@@ -60,7 +59,7 @@ def _dict_of(references: dict[str, str]) -> str:
 
 
 def _generates_python() -> bool:
-    return not (V.graph.cpp_wrapper or getattr(V.graph, "fx_wrapper", False))
+    return not (_inductor.V.graph.cpp_wrapper or getattr(_inductor.V.graph, "fx_wrapper", False))
 
 
 def _for_cpp(operation: str, settings: str, *others: Any) -> tuple[Any, ...]:
@@ -72,15 +71,15 @@ def _lower_call_out(*arguments: Any) -> None:
     if _generates_python():
         _DirectCall.create(_CALL_OUT, *arguments)
     else:
-        ir.FallbackKernel.create(_CALL_OUT, *_for_cpp(*arguments))
+        _inductor.FallbackKernel.create(_CALL_OUT, *_for_cpp(*arguments))
 
 
 def _lower_call(*arguments: Any) -> Sequence[Any]:
     if not _generates_python():
-        fallback = lowering.fallback_handler(_CALL, add_to_fallback_set=False)
+        fallback = _inductor.fallback_handler(_CALL, add_to_fallback_set=False)
         return list(fallback(*_for_cpp(*arguments)))
     call, _ = unpack(*arguments)
-    node = V.graph.current_node
+    node = _inductor.V.graph.current_node
     outputs = {
         name: _allocate(example, zeroed=call.is_counts(name))
         for name, example in call.name_outputs(node.meta["val"]).items()
@@ -95,13 +94,13 @@ def _lower_call(*arguments: Any) -> Sequence[Any]:
 
 
 def _allocate(example: torch.Tensor, zeroed: bool) -> Any:
-    shape = convert_shape_to_inductor(example.shape)
+    shape = _inductor.convert_shape(example.shape)
     if not zeroed:
-        return lowering.empty_strided(shape, None, dtype=example.dtype, device=example.device)
-    zeros = lowering.full(shape, 0, dtype=example.dtype, device=example.device)
+        return _inductor.empty_strided(shape, None, dtype=example.dtype, device=example.device)
+    zeros = _inductor.full(shape, 0, dtype=example.dtype, device=example.device)
     zeros.realize()
     return zeros
 
 
-lowering.register_lowering(_CALL, type_promotion_kind=None)(_lower_call)
-lowering.register_lowering(_CALL_OUT, type_promotion_kind=None)(_lower_call_out)
+_inductor.register_lowering(_CALL, type_promotion_kind=None)(_lower_call)
+_inductor.register_lowering(_CALL_OUT, type_promotion_kind=None)(_lower_call_out)

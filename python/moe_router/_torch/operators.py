@@ -141,4 +141,4 @@ count_operators.define(_library)
 released.define(_library)
 
 _torch.is_compiling = torch.compiler.is_dynamo_compiling
-_imports.import_after("torch._inductor.lowering", "moe_router._torch.inductor")
+_imports.import_after(private.LOWERING_MODULE, "moe_router._torch.inductor")

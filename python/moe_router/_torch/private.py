@@ -1,10 +1,11 @@
 """The private names of torch that the package uses: the place to look when torch changes.
 
-Inductor's are in `inductor.py`, since importing them takes seconds, and those of a checkpoint's
-state in `checkpoints.py`.
+Only nn.Module's `_parameters`, `_modules` and `_apply` also appear elsewhere: the experts' code in
+transformers/ reads the first two at decode, where a call costs too much, and overrides the third.
 """
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -32,6 +33,9 @@ def raw_stream_getter(device_type: str) -> Callable[[int], int]:
     return getattr(torch._C, f"_{device_type}_getCurrentRawStream")  # type: ignore[no-any-return]
 
 
+# Modules
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Its own, or forward hooks that are registered for every module."""
     every = torch.nn.modules.module
@@ -47,11 +51,22 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 # What a module's __call__ runs if it is set. Copies and pickles leave it out.
 MODULE_CALL_OVERRIDE = "_compiled_call_impl"
+# The method by which nn.DataParallel copies a module.
+REPLICATE = "_replicate_for_data_parallel"
+# What torch.compile, checkpoint_wrapper and FSDP put into a module's path.
+WRAPPED_MODULES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# FSDP 1 sets it on a weight whose shape it has taken away.
+FLATTENED = "_fsdp_flattened"
 
 
 def module_call(module: torch.nn.Module) -> Callable[..., Any]:
     """Its hooks and its forward."""
     return module._call_impl
+
+
+def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """Its own dicts of parameters, buffers and children, in which an entry may be None."""
+    return module._parameters, module._buffers, module._modules
 
 
 # Modes and tracing
@@ -75,6 +90,26 @@ def compiler_stance() -> Any:
 
 def set_compiler_stance(stance: Any) -> None:
     torch._dynamo.eval_frame._stance = stance
+
+
+# Inductor
+
+LOWERING_MODULE = "torch._inductor.lowering"
+
+
+class Inductor:
+    """Making one imports Inductor, which takes seconds."""
+
+    def __init__(self) -> None:
+        from torch._inductor import ir, lowering, utils, virtualized
+
+        self.FallbackKernel: Any = ir.FallbackKernel
+        self.V = virtualized.V
+        self.convert_shape = utils.convert_shape_to_inductor
+        self.empty_strided = lowering.empty_strided
+        self.fallback_handler: Any = lowering.fallback_handler
+        self.full = lowering.full
+        self.register_lowering = lowering.register_lowering
 
 
 # torch.func
@@ -109,3 +144,29 @@ def current_node_number() -> int:
     """The sequence number of the node whose backward is running, or -1."""
     node = torch._C._current_autograd_node()
     return -1 if node is None else node._sequence_nr()
+
+
+# Activation checkpoints
+
+CHECKPOINT_MODULE = "torch.utils.checkpoint"
+# The engine looks these up on the ctx of a reentrant checkpoint.
+BACKWARD_METHODS = ("apply", "apply_boxed")
+# What any other checkpoint's frame runs again.
+RECOMPUTE = "recompute_fn"
+
+
+def is_recomputation_hook(pack: Any) -> bool:
+    return bool(pack.__qualname__.startswith("_recomputation_hook"))
+
+
+def checkpoint_of_hook(pack: Any) -> Any:
+    """The checkpoint's frame that a pack hook of CHECKPOINT_MODULE saves into, or None."""
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    return cells["frame"].cell_contents if "frame" in cells else None
+
+
+def checkpoint_of_caller(caller: FrameType) -> Any:
+    """The checkpoint's frame if `caller` is a running `checkpoint`, or None."""
+    if caller.f_globals.get("__name__") == CHECKPOINT_MODULE and "gen" in caller.f_locals:
+        return caller.f_locals["gen"].gi_frame.f_locals["new_frame"]
+    return None

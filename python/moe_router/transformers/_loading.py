@@ -18,6 +18,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moe_router import Projection, UnsupportedError
+from moe_router._torch import private
 from moe_router.transformers import _formats
 from moe_router.transformers._activations import activation_of
 from moe_router.transformers._blocks import TakenBlock, is_block
@@ -119,7 +120,7 @@ def _read_experts(
             expanded += layer.all_weights()
         else:
             for name in ("gate_up_proj", "up_proj", "down_proj"):
-                layer.module._parameters.pop(name, None)
+                private.members_of(layer.module)[0].pop(name, None)
     checkpoint.update({weight.name: weight for weight in expanded})
     return packed
 
@@ -144,10 +145,11 @@ def _read_layer(layer: Layer) -> dict[str, Projection]:
 
 def _install(model: Any, path: str, projections: dict[str, Projection]) -> None:
     family = model.get_submodule(path)
-    biases = {name.removesuffix("_bias"): bias for name, bias in family._parameters.items()}
+    parameters, _, _ = private.members_of(family)
+    biases = {name.removesuffix("_bias"): bias for name, bias in parameters.items()}
     if missing := [name for name, bias in biases.items() if bias.is_meta]:
         raise UnsupportedError(f"the checkpoint has no {missing[0]}_bias for {path}")
-    family._parameters.clear()
+    parameters.clear()
     family._is_hf_initialized = True
     if (fused := biases.pop("gate_up_proj", None)) is not None:
         biases["gate_proj"], biases["up_proj"] = halves(fused.detach(), not family.is_concatenated)

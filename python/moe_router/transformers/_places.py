@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from torch import nn
 from transformers import PreTrainedModel
 
+from moe_router._torch import private
+
 # What torch.compile, checkpoint_wrapper, FSDP, DDP and PEFT put into a module's path.
 _WRAPPER = re.compile(
-    r"\.(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|module"
+    rf"\.({'|'.join(private.WRAPPED_MODULES)}|module"
     r"|base_model\.model|base_layer|original_module|modules_to_save\.[^.]+)(?![^.])"
 )
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")

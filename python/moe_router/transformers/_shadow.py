@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-REPLICATE = "_replicate_for_data_parallel"
+from moe_router._torch.private import REPLICATE
+
 _Shadow = TypeVar("_Shadow", bound="Shadow")
 
 

@@ -17,7 +17,7 @@ from moe_router.transformers import _calls, _review
 from moe_router.transformers._calls import UnservedError
 from moe_router.transformers._kinds import KINDS
 from moe_router.transformers._picker import _I64_IDS, Picker
-from moe_router.transformers._shadow import REPLICATE, Shadow, is_shadowed, shadows_of
+from moe_router.transformers._shadow import Shadow, is_shadowed, shadows_of
 from moe_router.transformers._trial import try_router
 
 
@@ -61,7 +61,7 @@ class Site(Picker, Shadow):
         vars(self).update(state)
         self._derive()
         if "_seen" not in state:  # pickled by 0.1.0 or 0.2.0
-            vars(self.module)[REPLICATE] = self.replicate
+            vars(self.module)[private.REPLICATE] = self.replicate
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given: Any = args[0] if args else kwargs.get("hidden_states", kwargs.get("router_logits"))

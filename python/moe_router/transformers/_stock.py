@@ -73,7 +73,7 @@ def settings_read(module: nn.Module, method: str) -> list[str]:
 
 def is_flattened(weight: Tensor) -> bool:
     """Whether FSDP 1 has taken its shape away."""
-    return hasattr(weight, "_fsdp_flattened")
+    return hasattr(weight, private.FLATTENED)
 
 
 def is_elsewhere(weight: Tensor) -> bool:

@@ -92,16 +92,18 @@ def _twin(module: nn.Module, draw: Draws, children: set[str] | None = None) -> n
     vars(twin).pop("forward", None)
     nn.Module.__init__(twin)
     twin.training = False
-    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        twin._buffers[name] = None if tensor is None else _made_up(name, tensor, draw)
-    for name, child in module._modules.items():
+    parameters, buffers, modules = private.members_of(module)
+    _, twin_buffers, twin_modules = private.members_of(twin)
+    for name, tensor in (parameters | buffers).items():
+        twin_buffers[name] = None if tensor is None else _made_up(name, tensor, draw)
+    for name, child in modules.items():
         if child is None or (children is not None and name not in children):
             continue
         if hasattr(child, "in_features"):  # perhaps quantized or wrapped, which both sides call
             linear: Any = child
             has_bias = getattr(linear, "bias", None) is not None
             child = nn.Linear(linear.in_features, linear.out_features, has_bias, device="meta")
-        twin._modules[name] = _twin(child, draw)
+        twin_modules[name] = _twin(child, draw)
     return twin
 
 
