@@ -20,6 +20,11 @@ class Projection(NamedTuple):
     packed: str | None = None  # "fp4" or "int4", low nibble first
 
 
+# The arguments `gate_proj`, `up_proj` and `down_proj` of Router.experts.
+Projections = tuple[Projection | None, Projection, Projection]
+# Its arguments `activation`, `limit`, `up_limit` and `alpha`.
+Activation = tuple[str, float | None, float | None, float | None]
+
 _FIELDS = ("weight", "bias", "scales", "multiplier", "packed", "block_n", "block_k")
 _NAMES = {
     name: tuple(f"{name}.{field}" for field in _FIELDS)
@@ -31,24 +36,13 @@ def arguments(
     hidden_states: Any,
     weights: Any,
     ids: Any,
-    gate_proj: Projection | None,
-    up_proj: Projection,
-    down_proj: Projection,
-    activation: str,
-    limit: float | None,
-    up_limit: float | None,
-    alpha: float | None,
-    expert_map: Any,
-    weights_on_input: bool,
+    projections: Projections,
+    activation: Activation,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The inputs and the options."""
-    inputs = {
-        "hidden_states": hidden_states,
-        "weights": weights,
-        "ids": ids,
-        "expert_map": expert_map,
-    }
-    options: dict[str, Any] = {"activation": activation}
+    (gate_proj, up_proj, down_proj), (name, limit, up_limit, alpha) = projections, activation
+    inputs = {"hidden_states": hidden_states, "weights": weights, "ids": ids}
+    options: dict[str, Any] = {"activation": name}
     if gate_proj is not None:
         _add("gate_proj", gate_proj, inputs, options)
     _add("up_proj", up_proj, inputs, options)
@@ -59,8 +53,6 @@ def arguments(
         options["up_limit"] = up_limit
     if alpha is not None:
         options["alpha"] = alpha
-    if weights_on_input:
-        options["weights_on_input"] = 1
     return inputs, options
 
 

@@ -189,20 +189,13 @@ class Router:
         The output has the type of `hidden_states`, and no gradient. `gate_proj` is None for experts
         without a gate. docs/experts.md has the activations and their parameters.
         """
+        projections = gate_proj, up_proj, down_proj
         inputs, options = _projection.arguments(
-            hidden_states,
-            weights,
-            ids,
-            gate_proj,
-            up_proj,
-            down_proj,
-            activation,
-            limit,
-            up_limit,
-            alpha,
-            expert_map,
-            weights_on_input,
+            hidden_states, weights, ids, projections, (activation, limit, up_limit, alpha)
         )
+        inputs["expert_map"] = expert_map
+        if weights_on_input:
+            options["weights_on_input"] = 1
         output: Array = self._call("experts", inputs, options, {"output": None})[0]
         return output
 

@@ -205,7 +205,7 @@ def test_a_fused_gate_and_up_is_parted_as_its_views_would_be(router, name, fused
         return with_tensors(both, of)
 
     stored = [p._replace(weight=p.weight.mT) if transposed else p for p in (both, down)]
-    inputs, options = _projection.arguments(*batch, None, *stored, "silu", *[None] * 4, False)
+    inputs, options = _projection.arguments(*batch, (None, *stored), ("silu", None, None, None))
     call = "experts", inputs, options | {"fused": fused, "transposed": int(transposed)}
     if (name, fused) == ("fp8-block", "interleaved"):
         with pytest.raises(InvalidArgumentError, match=r"up_proj\.scales .* do not part"):

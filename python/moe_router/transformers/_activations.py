@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from moe_router import Projection, Router
+from moe_router._projection import Activation
 from moe_router._torch import private
 from moe_router.transformers._stock import is_intercepted, is_stock
-
-# The arguments `activation`, `limit`, `up_limit` and `alpha` of Router.experts.
-Activation = tuple[str, float | None, float | None, float | None]
 
 # By the code and the settings, which modules share.
 _found: dict[tuple[Any, ...], Activation | None] = {}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from moe_router import Projection, Router
+from moe_router._projection import Projections
 from moe_router.transformers import _stock
 from moe_router.transformers._activations import activation_of
 from moe_router.transformers._inference import call, is_inference, is_readable
@@ -20,7 +21,6 @@ from moe_router.transformers._trial import Draws, try_outputs
 
 # (hidden_states, ids, weights) to the experts' output.
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
-_Projections = tuple[Projection | None, Projection, Projection]
 
 
 def llama4(block: Any, experts: Experts, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,12 +51,12 @@ def _jetmoe(block: Any, experts: Experts, layer_input: Tensor) -> Any:
     return experts(hidden_states, ids, weights[unsorted]).view_as(layer_input) + block.bias
 
 
-def _dbrx_projections(module: Any, *weights: Tensor) -> _Projections:
+def _dbrx_projections(module: Any, *weights: Tensor) -> Projections:
     gate, up, down = (each.view(-1, module.ffn_hidden_size, module.hidden_size) for each in weights)
     return Projection(gate), Projection(up), Projection(down.mT)
 
 
-def _fused_projections(_module: Any, gate_up: Tensor, down: Tensor) -> _Projections:
+def _fused_projections(_module: Any, gate_up: Tensor, down: Tensor) -> Projections:
     return None, Projection(gate_up), Projection(down)
 
 
@@ -67,7 +67,7 @@ class _Block:
     weights: tuple[str, ...]
     function: str
     hidden_size: str
-    projections: Callable[..., _Projections]
+    projections: Callable[..., Projections]
     layout: dict[str, Any]
 
 

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from moe_router import Projection, Router, _projection
 from moe_router._torch import private
-from moe_router.transformers._activations import Activation, activation_of
+from moe_router.transformers._activations import activation_of
 
 _OUTPUT = {"output": None}
 _TYPES = (torch.bfloat16, torch.float32, torch.float16)
@@ -78,14 +78,11 @@ def call(
     hidden_states: Tensor,
     ids: Tensor,
     weights: Tensor,
-    projections: tuple[Projection | None, Projection, Projection],
-    activation: Activation,
+    projections: _projection.Projections,
+    activation: _projection.Activation,
     layout: dict[str, Any],
 ) -> Tensor:
     """Router.experts, with options by which the binding makes the views of a fused weight."""
-    (gate, up, down), (name, limit, up_limit, alpha) = projections, activation
-    inputs, options = _projection.arguments(
-        hidden_states, weights, ids, gate, up, down, name, limit, up_limit, alpha, None, False
-    )
+    inputs, options = _projection.arguments(hidden_states, weights, ids, projections, activation)
     output: Tensor = router._call("experts", inputs, options | layout, _OUTPUT)[0]
     return output

@@ -34,10 +34,10 @@ class Picker:
     def pick(self, logits: Tensor, **tensors: Any) -> tuple[Tensor, Tensor]:
         if self.tape is None and (is_compiling() or current_graph_task_id() == -1):
             # Past Router.route, whose checks of its options cost a sixth of a router at decode.
-            tensors["logits"] = logits
             if self.ids_dtype is torch.int64:
+                tensors["logits"] = logits
                 return self.router._call("route", tensors, _I64_IDS, _emit.WEIGHTS_AND_IDS)
-            return self.route(tensors.pop("logits"), tensors)
+            return self.route(logits, tensors)
         if is_compiling():
             _refuse_compiled_code()
         return _pick_in_scopes(self, logits, tensors)

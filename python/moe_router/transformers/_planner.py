@@ -104,26 +104,25 @@ class Planner:
         device = _device(module)
         if self._wants_experts is False or not (self._wants_experts or device == "cpu"):
             return
+        taken: StandIn
         if isinstance(module, PackedExperts):
             router = self._experts_router(device, ("experts",))
-            self._take(place, router, TakenPacked(module, router))
+            taken = TakenPacked(module, router)
         elif is_block(module):
             if device != "cpu":
                 raise _Leave("moe-router runs this class's experts only on a CPU")
-            block = TakenBlock(module, self._experts_router(device, ("experts",)))
-            if objection := block.objection() or block.try_a_token():
+            router = self._experts_router(device, ("experts",))
+            taken = TakenBlock(module, router)
+            if objection := taken.objection() or taken.try_a_token():
                 raise _Leave(objection)
-            self._take(place, block.router, block)
         else:
             if objection := _experts.objection(module):
                 raise _Leave(objection)
             router = self._experts_router(device, ())
             if objection := _experts.try_experts(module, router):
                 raise _Leave(objection)
-            self._take(place, router, _experts.TakenExperts.plan(module, router))
-
-    def _take(self, place: Place, router: Router, stand_in: StandIn) -> None:
-        self.stand_ins.append(stand_in)
+            taken = _experts.TakenExperts.plan(module, router)
+        self.stand_ins.append(taken)
         self.experts[place.name] = router
 
     def _experts_router(self, device: str, needed: _Uses) -> Router:
