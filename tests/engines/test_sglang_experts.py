@@ -15,7 +15,10 @@ from sglang.srt.layers import activation
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp8Config
+from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.model_loader import get_model
+from sglang.srt.models.mllama4 import Llama4ForConditionalGeneration
 
 from moe_router import RouterError
 from moe_router._engines import sglang_experts, sglang_hooks
@@ -48,11 +51,49 @@ def test_a_checkpoint_that_belies_its_config_is_refused(checkpoint, damage, caus
         load(checkpoint)
 
 
-def make_layer(**flags):
+def make_layer(config=None, interleaved=False, **flags):
     def build():
-        return torch.nn.ModuleDict({"experts": FusedMoE(6, 32, 32, 0, 4, **flags)})
+        layer = FusedMoE(6, 32, 32, 0, 4, **{"quant_config": config} | flags)
+        layer.inference_moe_w13_interleaved = interleaved  # afterwards, as Inkling does
+        model = torch.nn.ModuleDict({"experts": layer})
+        model.load_weights = None  # we wrap it for a quantized model
+        return model
 
-    return sglang_experts.build_model(sglang_hooks._routers, build, None, "cpu")["experts"]
+    return sglang_experts.build_model(sglang_hooks._routers, build, config, "cpu")["experts"]
+
+
+def test_scales_that_llama_4_writes_itself_count_as_loaded():
+    layer = make_layer(ModelOptFp8Config(is_checkpoint_fp8_serialized=True))
+    for name, shard in ("w13_weight", "w1"), ("w13_weight", "w3"), ("w2_weight", "w2"):
+        parameter, ones = getattr(layer, name), torch.ones(32, 32).to(torch.float8_e4m3fn)
+        parameter.weight_loader(parameter, ones, name, shard, 0)
+    parameters = dict(layer.named_parameters("mlp.experts"))
+    model = Llama4ForConditionalGeneration.__new__(Llama4ForConditionalGeneration)
+
+    def write(projection):
+        for kind in "weight", "input":
+            name = f"mlp.experts.{projection}_{kind}_scale"
+            model._handle_expert_scale_params(name, torch.tensor(0.5), parameters, 6, set())
+
+    write("gate_up_proj")
+    with pytest.raises(RouterError, match="gave no w2_weight_scale to"):
+        layer.quant_method.process_weights_after_loading(layer)
+    write("down_proj")
+    layer.quant_method.process_weights_after_loading(layer)
+    picks = StandardTopKOutput(torch.ones(1, 1), torch.zeros(1, 1, dtype=torch.int32), None)
+    torch.testing.assert_close(layer(torch.ones(1, 32), picks), torch.full((1, 32), 16.0**3))
+
+
+def test_experts_with_an_mxfp4_config_of_their_own_are_ours():
+    own = Mxfp4Config(is_checkpoint_mxfp4_serialized=True)
+    layer = make_layer(ModelOptFp8Config(is_checkpoint_fp8_serialized=True), quant_config=own)
+    assert layer.quant_method.experts.format.name == "MXFP4"
+
+
+def test_inklings_interleaved_experts_are_left_or_refused():
+    assert not isinstance(make_layer(interleaved=True).quant_method, sglang_experts.MoeRouterMethod)
+    with pytest.raises(RouterError, match="inference_moe_w13_interleaved"):
+        make_layer(ModelOptFp8Config(is_checkpoint_fp8_serialized=True), interleaved=True)
 
 
 OAI = {"gemm1_alpha": 1.5, "gemm1_clamp_limit": 2.0}

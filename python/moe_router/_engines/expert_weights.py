@@ -78,20 +78,27 @@ def create(layer: Any, form: Format, sizes: Sizes, bias: str, load: Callable[...
             add(f"{stack}_{form.scales}", shape, form.scale_dtype or sizes.dtype, kind, cut)
         if form.multiplier:
             add(f"{stack}_{form.multiplier}", (parts,) * first, torch.float32, "tensor", None)
+            getattr(layer, f"{stack}_{form.multiplier}").fill_(math.nan)  # see check_loaded
         if bias:
             bias_cut = _Cut(-1, width) if first else None
             add(f"{stack}_{bias}", (parts * outputs,), torch.float32, "", bias_cut)
         for suffix in form.unused:
-            parameter = _add(layer, f"{stack}_{suffix}", torch.zeros(0))
+            # SGLang's Llama 4 writes one for each expert.
+            parameter = _add(layer, f"{stack}_{suffix}", torch.zeros(sizes.experts))
             parameter.weight_loader = functools.wraps(load)(lambda *_, **__: True)
     layer._moe_parameters = len(layer._moe_unloaded)
 
 
-def check_loaded(layer: Any) -> None:
+def check_loaded(layer: Any, form: Format) -> None:
     """A model may skip a tensor whose name it doesn't expect. Some loaders bypass ours for all."""
-    if 0 < len(layer._moe_unloaded) < layer._moe_parameters:
+    if len(layer._moe_unloaded) == layer._moe_parameters:
+        return
+    # Llama 4 writes the multipliers itself, over our NaN.
+    multipliers = [f"{stack}_{form.multiplier}" for stack in (GATE_UP, DOWN) if form.multiplier]
+    written = {name for name in multipliers if not getattr(layer, name).isnan().any()}
+    if missing := layer._moe_unloaded - written:
         raise UnsupportedError(
-            f"the checkpoint gave no {', '.join(sorted(layer._moe_unloaded))} to the experts "
+            f"the checkpoint gave no {', '.join(sorted(missing))} to the experts "
             f"{layer.layer_name}, so it is not in the format that its config states"
         )
 

@@ -50,7 +50,7 @@ class Experts:
     def bind(self, layer: Any, sizes: Sizes, bias: str, *, weights_on_input: bool) -> None:
         """Takes the loaded weights, and runs a token so that whatever can fail does so now."""
         if hasattr(layer, "_moe_unloaded"):
-            expert_weights.check_loaded(layer)
+            expert_weights.check_loaded(layer, self.format)
         name, limit, up_limit, alpha, interleaved = self._activation
         self._arguments = {
             **expert_weights.projections(layer, self.format, sizes, bias, interleaved=interleaved),

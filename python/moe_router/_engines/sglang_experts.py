@@ -8,13 +8,22 @@ from unittest import mock
 
 import torch
 
-from moe_router._engines import dense, expert_weights, experts, formats, sglang_attention, tables
+from moe_router._engines import (
+    VARIABLE,
+    dense,
+    expert_weights,
+    experts,
+    formats,
+    sglang_attention,
+    tables,
+)
 from moe_router._engines import sglang_release as release
 from moe_router._engines.expert_weights import Sizes
 from moe_router._engines.experts import FEATURE, Activation
 from moe_router._engines.formats import Format
 from moe_router._engines.hooking import features_off, optional
 from moe_router._engines.routers import Routers
+from moe_router._errors import UnsupportedError
 
 _QUANTIZATION = "sglang.srt.layers.quantization"
 _Method = optional(FEATURE, f"{_QUANTIZATION}.base_config:FusedMoEMethodBase")
@@ -23,6 +32,7 @@ _Linear = optional(FEATURE, "sglang.srt.layers.linear:LinearBase")
 _Embedding = optional(FEATURE, "sglang.srt.layers.vocab_parallel_embedding:VocabParallelEmbedding")
 _Result = optional(FEATURE, f"{release.MOE}.token_dispatcher:StandardCombineInput")
 _utils = optional(FEATURE, "sglang.srt.utils")
+_Mxfp4Config = optional("MXFP4", f"{_QUANTIZATION}.mxfp4:Mxfp4Config")
 
 _READERS: formats.Readers = {
     f"{_QUANTIZATION}.unquant:UnquantizedFusedMoEMethod": lambda *_, **__: formats.FLOAT,
@@ -85,8 +95,8 @@ def install(routers: Routers) -> None:
     # PyPI's build finds no platform where there is no GPU.
     if _utils.is_cpu() or type(platforms.current_platform) is platforms.SRTPlatform:
         sglang_attention.install()
-        if mxfp4 := optional("MXFP4", f"{_QUANTIZATION}.mxfp4:Mxfp4Config"):
-            optional("MXFP4", _QUANTIZATION).QUANTIZATION_METHODS.setdefault("mxfp4", mxfp4)
+        if _Mxfp4Config:
+            optional("MXFP4", _QUANTIZATION).QUANTIZATION_METHODS.setdefault("mxfp4", _Mxfp4Config)
 
 
 def build_model(routers: Routers, build: Callable[[], Any], config: Any, device: str) -> Any:
@@ -98,9 +108,17 @@ def build_model(routers: Routers, build: Callable[[], Any], config: Any, device:
         if config is not None:
             ours = partial(_get_quant_method, routers, config.get_quant_method, expands)
             patches.enter_context(mock.patch.object(config, "get_quant_method", ours))
+            if _Mxfp4Config:
+                patches.enter_context(_patch_mxfp4_configs(routers))
         model = build()
     layers = layers_of(model)
     for name, layer in layers.items():
+        # Inkling marks a layer only once it is built, with its method.
+        if isinstance(layer.quant_method, MoeRouterMethod) and (obstacle := _obstacle(layer)):
+            raise UnsupportedError(
+                f"we can't run {name}: {obstacle}. Set `replace_experts: false` in {VARIABLE}'s "
+                "file to leave the experts to SGLang"
+            )
         # Nothing is asked of a layer's config if it has none, and its parameters suit us.
         unquantized = type(layer.quant_method) is _unquantized.UnquantizedFusedMoEMethod
         if unquantized and (method := _choose(routers, layer, formats.FLOAT)):
@@ -124,6 +142,16 @@ def layers_of(model: Any) -> dict[str, Any]:
     return {name: each for name, each in modules if isinstance(each, release.FusedMoE)}
 
 
+def _patch_mxfp4_configs(routers: Routers) -> Any:
+    """Kimi K3 makes a config of its own for its experts."""
+    sglangs = _Mxfp4Config.get_quant_method
+
+    def ours(config: Any, layer: Any, prefix: str) -> Any:
+        return _get_quant_method(routers, partial(sglangs, config), False, layer, prefix)
+
+    return mock.patch.object(_Mxfp4Config, "get_quant_method", ours)
+
+
 def _get_quant_method(
     routers: Routers, sglangs: Callable[..., Any], expands: bool, layer: Any, prefix: str
 ) -> Any:
@@ -141,7 +169,7 @@ def _get_quant_method(
 def _choose(routers: Routers, layer: Any, form: Format | None) -> MoeRouterMethod | None:
     config = layer.moe_runner_config
     chosen = layer._moe_experts = experts.choose(
-        routers, form, _activation(config), _obstacle(config), partial(_has_amx_kernel, layer)
+        routers, form, _activation(config), _obstacle(layer), partial(_has_amx_kernel, layer)
     )
     return None if isinstance(chosen, str) else MoeRouterMethod(layer, chosen)
 
@@ -173,11 +201,13 @@ def _activation(config: Any) -> Activation | str:
     return f"we lack its activation, {name} with limit {limit} and alpha {alpha}"
 
 
-def _obstacle(config: Any) -> str | None:
+def _obstacle(layer: Any) -> str | None:
     lora, moe = release.context.get_lora(), release.context.get_exec().moe
     if lora.enable_lora or lora.lora_paths:
         return experts.LORA
-    if config.no_combine:
+    if getattr(layer, "inference_moe_w13_interleaved", False):
+        return "its gate and up are interleaved (inference_moe_w13_interleaved)"
+    if layer.moe_runner_config.no_combine:
         return "the model takes each expert's output apart"
     if moe.moe_a2a_backend != "none":
         return f"--moe-a2a-backend asks for {moe.moe_a2a_backend}"
