@@ -1,4 +1,4 @@
-"""The examples in README.md and docs/, as a reader would try them."""
+"""The examples and links in README.md and docs/, as a reader would try them."""
 
 import json
 import os
@@ -120,3 +120,19 @@ def test_a_pages_yaml_loads(examples, files):
     for _, text in examples:
         (files / "router.yaml").write_text(text)
         assert isinstance(moe_router.backends(files / "router.yaml"), list)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", FENCE.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", FENCE.sub("", page.read_text())):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert not broken
