@@ -167,10 +167,12 @@ TEST_CASE("64 threads all have work at one token, and where one expert takes eve
     }
     CHECK(count_tasks(test, 64) == std::vector<int64_t>{64, 64});
   }
-  const std::vector<int64_t> tasks = count_tasks(layer_case({"bf16", 512, 512}, {2048}), 64);
-  REQUIRE(tasks.size() == 3);
-  CHECK(tasks[0] == 64);
-  CHECK(tasks[1] == 64);
+  for (const int64_t rows : {8, 128, 2048}) {
+    const std::vector<int64_t> tasks = count_tasks(layer_case({"bf16", 512, 512}, {rows}), 64);
+    REQUIRE(tasks.size() >= 2);
+    CHECK(tasks[0] == 64);
+    CHECK(tasks[1] == 64);
+  }
 }
 
 TEST_CASE("the workspace never falls, and stops growing at 4096 tokens") {

@@ -34,13 +34,18 @@ void sort_slots(const Pass& pass, const moer_tensor* expert_map) {
   cpu_dispatch::Dispatcher::plan(plan);
 }
 
-// An expert's rows go in groups of about the same size.
+// An expert's rows go in groups of about the same size. They are smaller where there would
+// otherwise be fewer jobs than workers, as when one expert takes every slot.
 void run_waves(const Pass& pass) {
   const int32_t* offsets = pass.at<int32_t>(pass.layout.offsets);
+  const int64_t outputs = std::min(pass.batch.hidden_size, pass.batch.intermediate_size);
+  const int64_t groups =
+      kit::divide_up(pass.batch.workers, kit::divide_up(outputs, gemm::kMaxPanelWidth));
+  const int64_t most = std::clamp<int64_t>(offsets[pass.batch.num_experts] / groups, 1, kGroupRows);
   Wave wave(pass);
   for (int32_t expert = 0; expert < pass.batch.num_experts; ++expert) {
     for (int64_t left = offsets[expert + 1] - offsets[expert]; left > 0;) {
-      const int64_t rows = kit::divide_up(left, kit::divide_up(left, kGroupRows));
+      const int64_t rows = kit::divide_up(left, kit::divide_up(left, most));
       if (wave.rows() + rows > kWaveRows) wave.run(/*is_last=*/false);
       wave.add_group(expert, rows);
       left -= rows;
