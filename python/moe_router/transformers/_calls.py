@@ -73,7 +73,7 @@ def axk2(site: AnySite, hidden_states: Tensor) -> tuple[Tensor, ...]:
         return usual(site, hidden_states)
     logits, _ = site.project(_rows(hidden_states))
     keys = module.apply_group_scoring(logits.detach().sigmoid() + module.e_score_correction_bias)
-    return logits, *site.select(logits, forced_ids=keys.topk(module.top_k, sorted=False).indices)
+    return logits, *site.select(logits, forced_ids=keys.topk(module.top_k).indices)
 
 
 def dbrx(site: AnySite, router_logits: Tensor) -> tuple[Tensor, ...]:
