@@ -140,9 +140,11 @@ def main(peers: dict[str, Contender]) -> None:
     )
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 256, 2048])
     parser.add_argument("--threads", nargs="+", type=int, default=sorted({1, every_core}))
+    parser.add_argument("--peers", nargs="*", default=[*peers], choices=[*peers])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--max-isa", help="set torch's limits too: see docs/performance.md")
     options = parser.parse_args()
+    peers = {name: peers[name] for name in options.peers}
     held = {"backend_options": {"max_isa": options.max_isa}} if options.max_isa else {}
     router = Router("mixtral-8x7b", **held)
     contenders = {"ours": ours(router), **peers}
