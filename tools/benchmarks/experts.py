@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,7 +52,11 @@ class Limits:
         self._library = ctypes.CDLL(str(LIBRARY))
         self._library.multiply_add.restype = ctypes.c_double
         self._parts = [torch.ones(PAST_THE_CACHES, dtype=torch.uint8) for _ in range(threads)]
-        self._pool = ThreadPoolExecutor(threads)
+        # Pinned, since the scheduler may leave short bursts of two threads on one core.
+        self._threads = [
+            ThreadPoolExecutor(1, initializer=os.sched_setaffinity, initargs=(0, {core}))
+            for core in sorted(os.sched_getaffinity(0))[:threads]
+        ]
         self.bytes_read = PAST_THE_CACHES * threads
         self.operations = self.multiply()
 
@@ -59,13 +64,17 @@ class Limits:
         def one(part: Tensor) -> None:
             self._library.read_bytes(ctypes.c_void_p(part.data_ptr()), ctypes.c_size_t(len(part)))
 
-        list(self._pool.map(one, self._parts))
+        self._on_each_thread(one)
 
     def multiply(self) -> float:
         def one(_: Tensor) -> float:
             return float(self._library.multiply_add(ctypes.c_int64(self.STEPS), 1))
 
-        return sum(self._pool.map(one, self._parts))
+        return sum(self._on_each_thread(one))
+
+    def _on_each_thread(self, work: Callable[[Tensor], Any]) -> list[Any]:
+        pairs = zip(self._threads, self._parts, strict=True)
+        return [each.result() for each in [thread.submit(work, part) for thread, part in pairs]]
 
 
 def draw_batch(shape: Shape, tokens: int) -> Batch:
