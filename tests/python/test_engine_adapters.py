@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import subprocess
 import sys
 from importlib import metadata
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 from moe_router import InvalidArgumentError, Router, RouterError, UnsupportedError, sglang, vllm
-from moe_router._engines import hooking, read_config
+from moe_router._engines import frames, hooking, read_config
 from moe_router._engines.align import AlignLayer
 from moe_router._engines.gates import GateLayer
 from moe_router._engines.routers import Custom, Routers
@@ -246,3 +247,27 @@ def test_a_name_that_only_a_feature_needs_turns_that_feature_off(modules, monkey
     assert caplog.messages == [
         "moe-router does without biased picking: engine:pick has no parameter bias"
     ]
+
+
+def test_a_step_faults_no_pages_wherever_its_frames_fall(monkeypatch):
+    def faults_of_calls(depth):
+        if depth:
+            return faults_of_calls(depth - 1)
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        for _ in range(200):
+            small_call()
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    def small_call():
+        pass
+
+    # As wide as the recursion's frames, so that at some depth it is the one that does not fit.
+    small_call.__code__ = small_call.__code__.replace(co_stacksize=32)
+    worker = ModuleType("some_worker")
+    worker.step = faults_of_calls
+    monkeypatch.setitem(sys.modules, worker.__name__, worker)
+    frames.install("some_worker:step")
+    frames.install("a_worker_that_is_not_imported:step")
+
+    assert max(map(worker.step, range(400))) < 100
+    assert "room for a step's Python frames" not in hooking.features_off

@@ -21,6 +21,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, Protocol
 
+from moe_router._engines.frames import with_room
 from timing import cpu_name, in_turns, median_us, ratio
 
 STOCK, ROUTING, EXPERTS = "stock", "routing", "experts"
@@ -252,4 +253,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # Or any contender, stock too, could lose a fifth by where its Python frames fall.
+    with_room(main)

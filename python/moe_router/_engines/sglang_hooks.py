@@ -14,6 +14,7 @@ from moe_router import Plan, _imports
 from moe_router._engines import (
     align,
     formulas,
+    frames,
     sglang_experts,
     sglang_gates,
     sglang_hash,
@@ -97,6 +98,8 @@ def _initialize_model(
 ) -> Any:
     build = partial(original, model_config, load_config, quant_config, **more)
     device = release.context.get_device().device
+    if device == "cpu":
+        frames.install("sglang.srt.model_executor.model_runner:ModelRunner.forward")
     model = sglang_experts.build_model(_routers, build, quant_config, device)
     # Not in TopK's constructor: it lacks the expert count, and models change its flags afterwards.
     parts = _take_model(model) | dict(sglang_experts.review(_routers, model, device))

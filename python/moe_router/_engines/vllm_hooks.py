@@ -13,6 +13,7 @@ from moe_router import Plan, _native
 from moe_router._engines import (
     VARIABLE,
     align,
+    frames,
     vllm_experts,
     vllm_functions,
     vllm_gates,
@@ -117,6 +118,8 @@ def _create_router(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 def _finish_loading(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(model, *args, **kwargs)
+    if release.platform.device_type == "cpu":
+        frames.install("vllm.v1.worker.cpu_worker:CPUWorker.execute_model")
     parts = dict(_review(model))
     _routers.check_all_routed(parts, _REMEDY)
     if parts:
