@@ -23,8 +23,8 @@ def tree():
 def plugin(tree, tmp_path_factory):
     source = tmp_path_factory.mktemp("acme")
     shutil.copytree(tree / "share/moe_router/device_template", source, dirs_exist_ok=True)
-    warnings = "-DCMAKE_CXX_FLAGS=-Wall -Wextra -Werror"
-    run("cmake", "-S", source, "-B", source / "build", f"-DCMAKE_PREFIX_PATH={tree}", warnings)
+    options = "-GNinja", f"-DCMAKE_PREFIX_PATH={tree}", "-DCMAKE_CXX_FLAGS=-Wall -Wextra -Werror"
+    run("cmake", "-S", source, "-B", source / "build", *options)
     run("cmake", "--build", source / "build")
     return source / "build/libmoe_router_acme.so"
 
