@@ -13,6 +13,7 @@ import torch
 from moe_router._engines import formats
 from moe_router._engines.routers import Routers
 from moe_router._errors import UnsupportedError
+from moe_router._torch.dequantize import spread, widen_elements, widen_scales
 
 _ROUTED = re.compile(r"\bexperts\.")
 _ROLES = {
@@ -25,7 +26,6 @@ _ROLES = {
 }
 _UNUSED = ("input_scale", "input_global_scale", "activation_scale", "weight_shape")
 _STORED = (torch.float8_e4m3fn, torch.uint8)
-_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def must_expand(routers: Routers, config: Any, *, has_fp8_kernel: bool) -> bool:
@@ -92,19 +92,11 @@ def _is_whole(parts: dict[str, torch.Tensor]) -> bool:
 def _decode(
     layer: str, elements: Any, scales: Any, multiplier: Any = 1.0, divisor: Any = 1.0
 ) -> torch.Tensor:
-    if elements.dtype == torch.uint8:
-        values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32)
-        elements = values[torch.stack([elements & 15, elements >> 4], -1).flatten(1).int()]
-    if scales.dtype == torch.uint8:
-        scales = scales.view(torch.float8_e8m0fnu)
-    scales = scales.float() * multiplier / divisor
+    weight = widen_elements(elements, "fp4" if elements.dtype == torch.uint8 else None)
+    scales = widen_scales(scales) * multiplier / divisor
     scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales
-    for axis, length in enumerate(elements.shape):
-        if scales.shape[axis] > 1:
-            size = _block(layer, length, scales.shape[axis])
-            scales = scales.repeat_interleave(size, axis).narrow(axis, 0, length)
-    decoded: torch.Tensor = elements.float().mul_(scales)
-    return decoded
+    block = [_block(layer, length, scales.shape[axis]) for axis, length in enumerate(weight.shape)]
+    return weight.mul_(spread(scales, block, weight.shape))
 
 
 def _block(layer: str, length: int, count: int) -> int:

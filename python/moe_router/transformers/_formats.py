@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from moe_router import InvalidArgumentError, Projection, UnsupportedError
+from moe_router._torch.dequantize import spread, widen_elements, widen_scales
 
 METHODS = ("fp8", "mxfp8", "mxfp4", "modelopt", "compressed-tensors")
 _REFUSED_METHODS = {"gptq": "GPTQ", "awq": "AWQ"}
@@ -29,7 +30,6 @@ _PARTS = {
 # They serve quantized activations and caches, which we don't have.
 _UNUSED = ("input_scale", "activation_scale", "input_global_scale", "input_zero_point")
 _UNUSED_IN_ATTENTION = ("k_scale", "v_scale", "q_scale", "kv_scale")
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def why_left(settings: Mapping[str, Any]) -> str | None:
@@ -174,20 +174,11 @@ def find_quantized(checkpoint: dict[str, Any], settings: Mapping[str, Any]) -> l
 
 def decode(projection: Projection, expert: int) -> Tensor:
     """One matrix in f32."""
-    weight, scales = projection.weight[expert], projection.scales[expert]
-    if projection.packed:
-        codes = torch.stack([weight & 15, weight >> 4], -1).flatten(1)
-        values = [*_E2M1, *(-x for x in _E2M1)] if projection.packed == "fp4" else range(-8, 8)
-        weight = torch.tensor(values, dtype=torch.float32, device=codes.device)[codes.int()]
-    if scales.dtype is torch.uint8:
-        scales = (scales.float() - 127).exp2().masked_fill(scales == 255, torch.nan)
-    scales = scales.float()
+    weight = widen_elements(projection.weight[expert], projection.packed)
+    scales = widen_scales(projection.scales[expert])
     if projection.multiplier is not None:
         scales = scales * projection.multiplier[expert]
-    for axis, size in enumerate(projection.block or ()):
-        scales = scales.repeat_interleave(size, axis).narrow(axis, 0, weight.shape[axis])
-    decoded: Tensor = weight.float() * scales
-    return decoded
+    return weight * spread(scales, projection.block or (), weight.shape)
 
 
 def _as_grids(scales: Tensor, weight: Tensor, is_stack: bool) -> Tensor:
