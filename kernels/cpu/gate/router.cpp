@@ -17,9 +17,8 @@ void copy_logits(const Block& block, const kit::View& to, int64_t first_row) {
 
 }  // namespace
 
-kit::WorkspaceNeed Router::workspace(const moer_workspace_args& args) const {
+kit::WorkspaceNeed Router::gate_workspace(const moer_workspace_args& args) const {
   if (args.gate != nullptr) return workspace(args, prepared(args.gate));
-  if (args.gate_weight == nullptr) return selector_.workspace(args.max_tokens, args.pool);
   return workspace(args, InPlaceGate(*args.gate_weight, nullptr, kernel_));
 }
 

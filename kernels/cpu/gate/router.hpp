@@ -24,7 +24,11 @@ class Router {
         kernel_(gemm::choose_kernel(kit::logit_columns(routing), isa, exact_gate)),
         dot_products_(dot_products) {}
 
-  [[nodiscard]] kit::WorkspaceNeed workspace(const moer_workspace_args& args) const;
+  // The host asks before every call, so the answer for logits is inlined.
+  [[nodiscard]] kit::WorkspaceNeed workspace(const moer_workspace_args& args) const {
+    if (args.gate != nullptr || args.gate_weight != nullptr) return gate_workspace(args);
+    return selector_.workspace(args.max_tokens, args.pool);
+  }
 
   [[gnu::flatten]] void route(const moer_route_args& args) const {
     if (args.hidden_states != nullptr) return route_hidden_states(args);
@@ -53,10 +57,13 @@ class Router {
  private:
   static MOER_INLINE bool passes_nothing_optional(const moer_route_args& args) {
     return kit::all_rows<moer_route_args>([&](auto at) MOER_ROW_VISITOR {
-      return at.kRow.use == 0 || at.kRow.view == nullptr || args.*at.kRow.member == nullptr;
+      // Unhinted, GCC takes the end of so many tests for cold code, and optimizes it for size.
+      return at.kRow.use == 0 || at.kRow.view == nullptr ||
+             __builtin_expect(args.*at.kRow.member == nullptr, 1);
     });
   }
 
+  [[nodiscard]] kit::WorkspaceNeed gate_workspace(const moer_workspace_args& args) const;
   void route_logits(const moer_route_args& args) const;
   void route_hidden_states(const moer_route_args& args) const;
 
