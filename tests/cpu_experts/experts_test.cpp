@@ -135,6 +135,16 @@ TEST_CASE("so it has where rows are longer than what is staged or scaled at once
   }
 }
 
+TEST_CASE("so it has where rows are whole chunks, which a token or two read in order") {
+  for (const auto& [hidden, intermediate] :
+       {std::pair{256, 768}, {1280, 256}, {512, 520}, {4352, 48}, {7168, 112}, {40960, 16}}) {
+    check_counts_of_rows({"bf16", hidden, intermediate}, {1, 2, 3});
+  }
+  const ExpertsCase mixed = layer_case({"bf16", 768, 512, 4}, {1, 2, 5, 1});
+  const CpuPlugin plugin(shipped_plugin("cpu_generic"));
+  CHECK((run_experts(plugin, mixed) == output_of(plugin, mixed, 3)));
+}
+
 TEST_CASE("so it has with transposed weights, whose few rows take wide jobs") {
   for (const char* format : {"f32", "f16", "bf16"}) {
     check_counts_of_rows({format, 2320, 48, 1, true}, {1, 3, 8, 9, 26});

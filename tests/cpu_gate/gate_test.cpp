@@ -206,7 +206,8 @@ TEST_CASE("the longest rows stay within the documented bound") {
 
 TEST_CASE("a bf16 gate keeps subnormal sums, which the CPU's dot products would flush") {
   CpuPlugin plugin(shipped_plugin("cpu_generic"));
-  plugin.in_place = true;
+  SUBCASE("in place") { plugin.in_place = true; }
+  SUBCASE("prepared") { plugin.in_place = false; }
   for (const auto& [hidden, weight] : {std::pair{0x1p-130F, 0x1p20F},
                                        {0x1p20F, 0x1p-130F},
                                        {0x1p-70F, 0x1p-70F},

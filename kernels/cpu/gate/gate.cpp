@@ -28,8 +28,8 @@ void Gate::project(const Block& block) const noexcept {
   if (bias_) add_bias(bias_, block);
 }
 
-PreparedGate::PreparedGate(const moer_gate_args& args, const Kernel& kernel)
-    : Gate(*args.gate_weight, kernel), weight_(*args.gate_weight, kernel.lanes) {
+PreparedGate::PreparedGate(const moer_gate_args& args, const Kernel& kernel, bool dot_products)
+    : Gate(*args.gate_weight, kernel), weight_(*args.gate_weight, kernel.lanes, dot_products) {
   copy_bias(args.gate_bias);
 }
 

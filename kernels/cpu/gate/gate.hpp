@@ -55,7 +55,7 @@ class Gate {
 // It owns a packed copy of the weight.
 class PreparedGate : public Gate {
  public:
-  PreparedGate(const moer_gate_args& args, const Kernel& kernel);
+  PreparedGate(const moer_gate_args& args, const Kernel& kernel, bool dot_products = false);
 
   void refresh(const moer_gate_args& args);
   [[nodiscard]] BlockRows block_rows() const override;

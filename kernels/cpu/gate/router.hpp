@@ -40,7 +40,7 @@ class Router {
   void logits(const moer_logits_args& args) const;
 
   [[nodiscard]] std::unique_ptr<PreparedGate> prepare_gate(const moer_gate_args& args) const {
-    return std::make_unique<PreparedGate>(args, kernel_);
+    return std::make_unique<PreparedGate>(args, kernel_, dot_products_);
   }
   static void refresh_gate(PreparedGate& gate, const moer_gate_args& args) { gate.refresh(args); }
 

@@ -72,11 +72,14 @@ constexpr int64_t kBlockOutputs = 512;
 constexpr int64_t kMaxWideRows = 8;
 constexpr int64_t kWideOutputs = 4096;
 
+// A weight in place has at least this much scratch memory.
+constexpr int64_t kLeastScratchFloats = (kUnitRows + kMaxPanelWidth) * kChunk;
+
 // The scratch memory that serves any block of up to `m` rows: A staged, and for a weight in place a
 // chunk of one panel.
 constexpr int64_t scratch_size(int64_t m, int64_t k, bool in_place) {
   const int64_t whole_row = round_up(k, kChunk);
-  const int64_t small_m = std::min(kMaxStagedFloats, (m > 2 ? round_up(m, 4) : m) * whole_row);
+  const int64_t small_m = std::min(kMaxStagedFloats, (m > 1 ? round_up(m, 4) : m) * whole_row);
   const int64_t chunks =
       round_up(m, kUnitRows) * kChunk +
       std::max(kMaxPanelWidth * kChunk, std::min(m, kMaxWideRows) * kWideOutputs);
@@ -88,8 +91,8 @@ struct Kernel {
   int lanes;
   int tile_rows;  // it is quickest on a multiple of these
   bool fuses;     // whether a multiply-add rounds once
+  // These two are for weights of floats. They take dot products only where those change no bit.
   void (*multiply_packed)(const Panels& weight, const Block& block);
-  // For a weight of floats. It takes dot products only where they change no bit.
   void (*multiply_in_place)(const Weight& weight, const Block& block, bool dot_products);
   // For any weight of up to kWideOutputs, all of which are the block's. It is one of a
   // stream: the start of `next`, if there is one, is prefetched meanwhile.

@@ -9,11 +9,11 @@ HWY_BEFORE_NAMESPACE();
 namespace moe_router::gemm::MOER_ISA {
 namespace {
 
-// Each chunk of A serves every panel, and each chunk of a panel every row.
-// Meanwhile the next of each is prefetched.
-template <class B>
-void multiply_packed_block(const Panels& weight, const Block& block) {
-  auto* staged = reinterpret_cast<float*>(block.scratch);
+// Each chunk of A serves every panel, and each chunk of a panel every row. Meanwhile the next of
+// each is prefetched. It gives up, and returns false, where dot products could change a bit.
+template <class B, class A>
+bool multiply_packed_block(const Panels& weight, const Block& block) {
+  auto* staged = reinterpret_cast<A*>(block.scratch);
   const auto chunk = [&](int64_t n, int64_t k) {
     return weight.panel_of(n) + bytes_of<B>(k * weight.width);
   };
@@ -21,27 +21,47 @@ void multiply_packed_block(const Panels& weight, const Block& block) {
   set_unscaled(runs);
   for (int64_t k = 0; k < block.k; k += kChunk) {
     const int64_t depth = stage(block, k, std::min<int64_t>(kChunk, block.k - k), staged);
+    if constexpr (!std::is_same_v<A, float>) {
+      if (holds_tiny(staged, block.m, depth * sizeof(A), kChunk * sizeof(A))) return false;
+    }
     runs.depth = depth;
     Upcoming upcoming{{}, fetching_a(block, k, round_up(block.end_n - block.first_n, kLanes))};
     for (int64_t n = block.first_n; n < block.end_n; n += weight.width) {
       const bool is_last = n + weight.width >= block.end_n;
       upcoming.weight = {is_last ? chunk(block.first_n, k + depth) : chunk(n + weight.width, k),
                          bytes_of<B>(kChunk), bytes_of<B>(kChunk), block.m * depth};
-      Operands<B, float> in{staged,      chunk(n, k),    weight.width, &runs,
-                            block.c + n, block.c_stride, &upcoming};
+      Operands<B, A> in{staged,      chunk(n, k),    weight.width, &runs,
+                        block.c + n, block.c_stride, &upcoming};
       multiply_rows(in, block.m, round_up(std::min(weight.width, block.end_n - n), kLanes));
     }
   }
+  return true;
+}
+
+// A tile of fewer sums has too few chains to hide their latency.
+bool suits_tiles(const Panels& weight, const Block& block) {
+  return block.m > 1 && block.m * weight.width >= kChains / 2 * kLanes;
+}
+
+template <class B>
+void multiply_packed_floats(const Panels& weight, const Block& block) {
+  block.clear_c();
+  if (suits_tiles(weight, block)) return void(multiply_packed_block<B, float>(weight, block));
+  for (int64_t row = 0; row < block.m; ++row) multiply_packed_row<B>(weight, block, row);
 }
 
 void multiply_packed(const Panels& weight, const Block& block) {
-  block.clear_c();
-  with_element(weight.dtype, [&]<class B>(const B*) HWY_ATTR {
-    // A tile of so few sums has too few chains to hide their latency.
-    const bool too_small = block.m * weight.width < kChains / 2 * kLanes;
-    if (block.m > 1 && !too_small) return multiply_packed_block<B>(weight, block);
-    for (int64_t row = 0; row < block.m; ++row) multiply_packed_row<B>(weight, block, row);
-  });
+#if HWY_TARGET == HWY_AVX3
+  if (weight.is_swapped) {
+    if (block.a.dtype == MOER_BF16 && !weight.holds_tiny && suits_tiles(weight, block)) {
+      block.clear_c();
+      if (multiply_packed_block<SwappedBf16, SwappedBf16>(weight, block)) return;
+    }
+    return multiply_packed_floats<SwappedBf16>(weight, block);
+  }
+#endif
+  with_element(weight.dtype,
+               [&]<class B>(const B*) HWY_ATTR { multiply_packed_floats<B>(weight, block); });
 }
 
 // For all of the weight's outputs, the first of which is at `c`.

@@ -11,6 +11,7 @@ namespace {
 // kRun neighbouring inputs stay together. Going a few inputs at a time keeps the writes in cache.
 template <class Element, int kRun, class Read>
 void transpose(const Panels& to, Read read) {
+  const int64_t swapped = to.is_swapped ? 1 : 0;
   for (int64_t panel = 0; panel < to.count; ++panel) {
     auto* elements = reinterpret_cast<Element*>(to.data + panel * to.bytes_each);
     const int64_t first_n = panel * to.width;
@@ -19,16 +20,24 @@ void transpose(const Panels& to, Read read) {
       const int64_t end = std::min(first + kDepthMultiple, to.k);
       for (int64_t n = 0; n < outputs; ++n) {
         for (int64_t k = first; k < end; ++k) {
-          elements[(k / kRun * to.width + n) * kRun + k % kRun] = read(first_n + n, k);
+          elements[(k / kRun * to.width + n) * kRun + (k ^ swapped) % kRun] = read(first_n + n, k);
         }
       }
     }
   }
 }
 
+bool holds_tiny(const Panels& panels) {
+  const auto* first = reinterpret_cast<const uint16_t*>(panels.data);
+  return std::count_if(first, first + panels.count * panels.bytes_each / 2, [](uint16_t number) {
+           return (number & 0x7FFFU) - 1 < kTinyBf16 - 1U;  // 0 wraps around
+         }) != 0;
+}
+
 }  // namespace
 
-PackedWeight::PackedWeight(const moer_tensor& weight, int64_t lanes) {
+PackedWeight::PackedWeight(const moer_tensor& weight, int64_t lanes, bool for_dot_products) {
+  panels_.is_swapped = for_dot_products && weight.dtype == MOER_BF16 && lanes == 16;
   panels_.dtype = weight.dtype;
   panels_.n = weight.shape[0];
   panels_.k = weight.shape[1];
@@ -50,10 +59,11 @@ void PackedWeight::fill(const moer_tensor& weight) {
   const auto value = [from](int64_t row, int64_t k) { return from.number(row, k); };
   const auto bits = [from](int64_t row, int64_t k) { return from.row<uint16_t>(row)[k]; };
   switch (panels_.dtype) {
-    case MOER_BF16: return transpose<uint16_t, 2>(panels_, bits);
-    case MOER_F16: return transpose<uint16_t, 1>(panels_, bits);
-    default: return transpose<float, 1>(panels_, value);
+    case MOER_BF16: transpose<uint16_t, 2>(panels_, bits); break;
+    case MOER_F16: transpose<uint16_t, 1>(panels_, bits); break;
+    default: transpose<float, 1>(panels_, value);
   }
+  panels_.holds_tiny = panels_.is_swapped && holds_tiny(panels_);
 }
 
 }  // namespace moe_router::gemm

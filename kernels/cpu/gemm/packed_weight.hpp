@@ -18,6 +18,10 @@ constexpr int64_t kDepthMultiple = 32;  // one AMX tile of bf16
 using kit::divide_up;
 using kit::round_up;
 
+// A bf16 number between 0 and this one, 2^-56, is tiny. Without one, every product is a multiple of
+// 2^-126, so no sum is subnormal, and dot products give the bits of multiply-adds.
+constexpr uint16_t kTinyBf16 = (127 - 56) << 7;
+
 // The weight is cut into panels of `width` outputs, and each panel is transposed, so that a vector
 // lane is an output. bf16 keeps two neighbouring inputs in each 32-bit lane, as AMX wants them.
 //
@@ -38,12 +42,14 @@ struct Panels {
   int64_t width;     // outputs in a panel
   int64_t count;
   int64_t bytes_each;
+  bool is_swapped;  // for dot products, each pair of bf16 is traded; oneDNN can't read that
+  bool holds_tiny;  // known only if it is swapped
 
   [[nodiscard]] const std::byte* panel_of(int64_t output) const {
     return data + output / kMaxPanelWidth * bytes_each;
   }
 
-  // Where an element lies, counted from `data`.
+  // Where an element lies, counted from `data`, unless it is swapped.
   [[nodiscard]] int64_t index_of(int64_t output, int64_t input) const {
     const int64_t second = dtype == MOER_BF16 ? input % 2 : 0;
     const int64_t lane = output % kMaxPanelWidth * (dtype == MOER_BF16 ? 2 : 1);
@@ -53,8 +59,8 @@ struct Panels {
 
 class PackedWeight {
  public:
-  // `lanes` divides kMaxPanelWidth.
-  PackedWeight(const moer_tensor& weight, int64_t lanes);
+  // `lanes` divides kMaxPanelWidth. Only AVX-512's kernel has dot products.
+  PackedWeight(const moer_tensor& weight, int64_t lanes, bool for_dot_products);
 
   // Takes new values for the same shape and type.
   void fill(const moer_tensor& weight);

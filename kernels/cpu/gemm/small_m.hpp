@@ -5,6 +5,7 @@
 
 #include "cpu/gemm/decode.hpp"
 #include "cpu/gemm/gemv_avx2.hpp"
+#include "cpu/gemm/gemv_dot.hpp"
 #include "cpu/gemm/scales.hpp"
 #include "cpu/gemm/stage.hpp"
 
@@ -264,7 +265,13 @@ void multiply_small_m(const Weight& weight, const Block& block, float* c, const 
   if constexpr (kRows < kMostRows<Element, A>) {
     constexpr int kMore =
         std::is_same_v<A, float> ? kRows + std::min(kRows, 4) : kRows + (kRows < 4 ? 1 : 2);
-    if (block.m > kRows) return multiply_small_m<Element, A, kMore>(weight, block, c, next);
+    // Two rows take several vectors of outputs, which a narrow weight would leave idle.
+    const bool idles = kRows == 2 && kLanes < 16 && !kIsQuantized<Element> && weight.n <= kLanes;
+    if (block.m > kRows || idles)
+      return multiply_small_m<Element, A, kMore>(weight, block, c, next);
+  }
+  if constexpr (std::is_same_v<Element, Bf16> && std::is_same_v<A, SwappedBf16> && kRows <= 2) {
+    if (const DotGemv<kRows> gemv(weight, block); gemv.suits()) return gemv.multiply(c, next);
   }
   if constexpr (std::is_same_v<Element, Nibble>) {
     if (run_depth(weight) == 16)

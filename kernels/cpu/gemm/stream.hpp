@@ -54,8 +54,7 @@ inline HWY_NOINLINE void scale_panel(const Runs& runs, int64_t outputs, std::byt
   }
 }
 
-// Whether lines of bf16 hold a number between 0 and 2^-56. Without one, every product is a multiple
-// of 2^-126, so no sum is subnormal, and dot products give the bits of multiply-adds.
+// Whether lines of bf16 hold a number between 0 and kTinyBf16.
 inline bool holds_tiny(const void* first, int64_t lines, int64_t bytes, int64_t stride) {
   const hn::ScalableTag<uint16_t> halves;
   const auto one = hn::Set(halves, 1);
@@ -67,7 +66,7 @@ inline bool holds_tiny(const void* first, int64_t lines, int64_t bytes, int64_t 
       least = hn::Min(least, hn::Sub(hn::Add(numbers, numbers), one));  // 0 wraps around
     }
   }
-  return !hn::AllFalse(halves, hn::Lt(least, hn::Set(halves, ((127 - 56) << 8) - 1)));
+  return !hn::AllFalse(halves, hn::Lt(least, hn::Set(halves, 2 * kTinyBf16 - 1)));
 }
 
 // `A` is float for multiply-adds, SwappedBf16 for dot products, and Bf16 for a matrix unit.

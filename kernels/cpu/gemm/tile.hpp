@@ -51,8 +51,9 @@ constexpr int kLaneBytes = std::is_same_v<B, F16> ? 2 : 4;
 // One vector of weights from the first or second of two neighbouring inputs.
 template <class B>
 MOER_INLINE Floats load_weights(const std::byte* pair, int64_t width, int second, int vector) {
-  if constexpr (std::is_same_v<B, Bf16>) {
-    return widen_half(load_words(pair + vector * sizeof(Ints)), second);
+  if constexpr (kPerWord<B> == 2) {
+    return widen_half(load_words(pair + vector * sizeof(Ints)),
+                      second ^ std::is_same_v<B, SwappedBf16>);
   } else {
     return load_floats(reinterpret_cast<const B*>(pair) + second * width + vector * kLanes);
   }
@@ -100,6 +101,12 @@ MOER_INLINE void add_pair(const float* a, const std::byte* pair, int64_t width,
   }
 }
 
+// Adds each word's two products to its lane, the upper halves' first. Only AVX-512 has it.
+template <class Words>
+MOER_INLINE void add_products(Words a, Words b, Floats& sum) {
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+}
+
 #if HWY_TARGET == HWY_AVX3
 template <class B, int kRows, int kVectors>
 MOER_INLINE void add_pair(const SwappedBf16* a, const std::byte* pair, int64_t /*width*/,
@@ -110,11 +117,7 @@ MOER_INLINE void add_pair(const SwappedBf16* a, const std::byte* pair, int64_t /
     int32_t word = 0;
     std::memcpy(&word, a + row * kChunk, sizeof(word));
     const Ints values = hn::Set(kInts, word);
-    MOER_UNROLL for (int v = 0; v < kVectors; ++v) {
-      asm volatile("vdpbf16ps %2, %1, %0"
-                   : "+v"(sums[row][v].raw)
-                   : "v"(values.raw), "v"(weights[v].raw));
-    }
+    MOER_UNROLL for (int v = 0; v < kVectors; ++v) add_products(values, weights[v], sums[row][v]);
   }
 }
 
