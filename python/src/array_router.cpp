@@ -102,6 +102,7 @@ nb::object ArrayRouter::call(const Request& request, bool may_decline) {
     }
     try {
       Args& args = call.fill(arrays);
+      if (thread_limit_ != 0 && call.declines()) return nb::none();
       if (call.load().is_valid() && !arrays.begin_counting(call.load())) return nb::none();
       nb::object outputs = run(arrays, call, args);
       if (!call.written().empty()) arrays.mark_written(call.written());

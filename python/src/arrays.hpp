@@ -23,6 +23,9 @@ namespace nb = nanobind;
 
 inline constexpr size_t kMaxRank = 8;
 
+// glibc maps a block this large afresh each time.
+inline constexpr int64_t kAlwaysMapped = int64_t{32} << 20;
+
 // Sizes or strides, without an allocation.
 class Extents {
  public:

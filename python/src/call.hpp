@@ -68,6 +68,7 @@ class Call {
     return args_;
   }
 
+  [[nodiscard]] bool declines() const { return binding_.declines(args_, options_); }
   [[nodiscard]] double cost() const { return binding_.cost(sizes_); }
   [[nodiscard]] const GateCopy* gate() const { return gate_; }
 

@@ -34,6 +34,15 @@ moer_dtype dtype_of(const ArrayInterface& view, nb::handle array) {
   }
 }
 
+// Linux keeps freed pages with the CPU that freed them. A worker that faulted them in would get
+// cold ones at every call, which a hypervisor may have taken back, at 30 times the cost.
+void fault_in(volatile char* data, int64_t size) {
+  constexpr int64_t kPage = 4096;
+  if (size < kAlwaysMapped) return;
+  const GilReleased unlocked;
+  for (int64_t at = 0; at < size; at += kPage) data[at] = 0;
+}
+
 class NumpyArrays final : public Arrays {
  public:
   [[nodiscard]] const char* noun() const override { return "a NumPy array"; }
@@ -69,7 +78,9 @@ class NumpyArrays final : public Arrays {
     if (!type.is_valid()) type = numpy_.attr("dtype")(kit::dtype_row(dtype).numpy);
     nb::object array = shape.size() == 1 ? empty_(shape[0], type) : empty_(shape.tuple(), type);
     const auto capsule = nb::borrow<nb::capsule>(array.attr(interface_));
-    return {std::move(array), static_cast<const ArrayInterface*>(capsule.data())->data};
+    void* data = static_cast<const ArrayInterface*>(capsule.data())->data;
+    fault_in(static_cast<char*>(data), shape.product() * kit::size_of(dtype));
+    return {std::move(array), data};
   }
 
  private:

@@ -1,6 +1,24 @@
 #include "operations.hpp"
 
+#include <cmath>
+
 namespace moe_router::python {
+namespace {
+
+bool is_finite(const moer_tensor* tensor) {
+  if (tensor == nullptr) return true;
+  const kit::View view = kit::view_of(tensor);
+  const int64_t columns = tensor->rank == 2 ? tensor->shape[1] : 1;
+  int finite = 1;  // an int, so that the loop is vectorized
+  for (int64_t row = 0; row < tensor->shape[0]; ++row) {
+    for (int64_t column = 0; column < columns; ++column) {
+      finite &= static_cast<int>(std::abs(view.number(row, column)) <= kit::kHighest);
+    }
+  }
+  return finite != 0;
+}
+
+}  // namespace
 
 std::optional<int64_t> Options::integer(const char* name) const {
   const nb::handle value = find(name);
@@ -11,6 +29,11 @@ std::optional<int64_t> Options::integer(const char* name) const {
   if (number == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
   if (overflow != 0) refuse(name, "is " + str_of(value) + ", out of range");
   return number;
+}
+
+bool Binding<moer_route_args>::declines(const moer_route_args& args, const Options& options) {
+  return options.find("if_finite").is_valid() &&
+         !(is_finite(args.logits) && is_finite(args.correction_bias));
 }
 
 void Binding<moer_plan_args>::complete(moer_plan_args& args, const Filling& filling) {

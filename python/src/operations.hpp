@@ -31,6 +31,9 @@ struct BindingDefaults {
 
   // Sets the fields that are no rows, and the outputs' sizes that no input shows.
   static void complete(const auto& /*args*/, const Filling& /*filling*/) {}
+  // Whether a call that may be declined is. The host can read its tensors, but has not checked
+  // them.
+  static bool declines(const auto& /*args*/, const Options& /*options*/) { return false; }
   // After a call whose tensors the host can read.
   static void check_values(const auto& /*args*/) {}
 };
@@ -52,7 +55,9 @@ struct Binding<moer_logits_args> : BindingDefaults {
 
 template <>
 struct Binding<moer_route_args> : BindingDefaults {
-  static constexpr std::array<std::string_view, 1> kOptions{"i64_ids"};
+  static constexpr std::array<std::string_view, 2> kOptions{"i64_ids", "if_finite"};
+
+  static bool declines(const moer_route_args& args, const Options& options);
 
   static double cost(const checks::Sizes& sizes) {
     constexpr double kPerLogit = 0.5;

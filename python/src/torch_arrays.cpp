@@ -36,10 +36,9 @@ moer_dtype dtype_of(DLDataType type) {
 
 bool is_true(nb::handle object) { return object.is(Py_True) || PyObject_IsTrue(object.ptr()) == 1; }
 
-// glibc maps a block this large afresh each time, and faulting it in by small pages takes longer
-// than filling it. NumPy gives the same advice for its own arrays.
+// Faulting a fresh block in by small pages takes longer than filling it. NumPy gives the same
+// advice for its own arrays.
 void advise_huge_pages(void* data, size_t size) {
-  constexpr size_t kAlwaysMapped = size_t{32} << 20;
   constexpr size_t kHugePage = size_t{2} << 20;
   if (size < kAlwaysMapped) return;
   std::align(kHugePage, kHugePage, data, size);

@@ -101,14 +101,21 @@ def test_rows_keep_their_type(array, router, dtype):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_large_output_asks_for_huge_pages(router, compiled):
     permute = torch.compile(router.permute, fullgraph=True) if compiled else router.permute
-    rows = permute(torch.ones(1024, 4100), router.plan(torch.eye(1024, 2).int()))
+    hidden, plan = torch.randn(1024, 4100), router.plan(torch.eye(1024, 2).int())
+    rows = permute(hidden, plan)
     mappings = re.findall(
         r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
     )
     middle = rows[1024].data_ptr()
     (flags,) = (flags for low, high, flags in mappings if int(low, 16) <= middle < int(high, 16))
     assert "hg" in flags.split()
-    assert (rows == 1).all()
+    assert torch.equal(rows, hidden[plan.sorted_slots // 2])
+
+
+def test_a_large_numpy_output_has_every_row(router):
+    hidden = torch.randn(1024, 4101).numpy()
+    plan = router.plan(random_ids(1024, 2).clamp(0, 3).numpy())
+    assert (router.permute(hidden, plan) == hidden[plan.sorted_slots // 2]).all()
 
 
 @pytest.mark.parametrize("compiled", [False, True])

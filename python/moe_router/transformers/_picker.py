@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from moe_router import Router, UnsupportedError, _emit
+from moe_router import Router, UnsupportedError
 from moe_router._torch.private import current_graph_task_id, without_dispatch_modes
 from moe_router.transformers._recompute import (
     Scope,
@@ -16,8 +16,6 @@ from moe_router.transformers._recompute import (
     leave_with_checkpoints,
     refuse_if_unfollowed,
 )
-
-_I64_IDS = _emit.options(torch.int64, None)
 
 
 class Picker:
@@ -33,10 +31,6 @@ class Picker:
 
     def pick(self, logits: Tensor, **tensors: Any) -> tuple[Tensor, Tensor]:
         if self.tape is None and (is_compiling() or current_graph_task_id() == -1):
-            # Past Router.route, whose checks of its options cost a sixth of a router at decode.
-            if self.ids_dtype is torch.int64:
-                tensors["logits"] = logits
-                return self.router._call("route", tensors, _I64_IDS, _emit.WEIGHTS_AND_IDS)
             return self.route(logits, tensors)
         if is_compiling():
             _refuse_compiled_code()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from math import inf, isfinite
+from math import inf
 from operator import attrgetter
 from typing import Any
 
@@ -16,9 +16,12 @@ from moe_router._torch import private
 from moe_router.transformers import _calls, _review
 from moe_router.transformers._calls import UnservedError
 from moe_router.transformers._kinds import KINDS
-from moe_router.transformers._picker import _I64_IDS, Picker
+from moe_router.transformers._picker import Picker
 from moe_router.transformers._shadow import Shadow, is_shadowed, shadows_of
 from moe_router.transformers._trial import try_router
+
+# The binding then declines a call whose logits or bias hold a NaN or an infinity.
+_IF_FINITE = {**_emit.options(torch.int64, None), "if_finite": 1}
 
 
 class Site(Picker, Shadow):
@@ -111,20 +114,16 @@ class Site(Picker, Shadow):
         self, logits: Tensor, bias: Tensor | None = None, **tensors: Tensor
     ) -> tuple[Tensor, Tensor]:
         """`pick`, but with NaN as torch has it, where the contract gives finite weights."""
-        tokens, outputs = logits.shape
-        if outputs != self._num_logits:
+        if (outputs := logits.shape[1]) != self._num_logits:
             self._check_outputs(outputs)
         if self._is_direct and self.tape is None and not is_dynamo_compiling():
             # At decode this code is cold, and each Python call on the way costs a microsecond.
             inputs = {"logits": logits, "correction_bias": bias, **tensors}
             routed: Any = private.current_graph_task_id() == -1 and self.router._native.try_call(
-                "route", inputs, _I64_IDS, _emit.WEIGHTS_AND_IDS, None
+                "route", inputs, _IF_FINITE, _emit.WEIGHTS_AND_IDS, None
             )
-            # Nothing traces a call that the binding took, so its values can be read.
             if routed:
-                total = sum(logits.tolist()[0]) if tokens == 1 else logits.sum().item()
-                if isfinite(total if bias is None else total + bias.sum().item()):
-                    return routed  # type: ignore[no-any-return]
+                return routed  # type: ignore[no-any-return]
         if bias is not None:
             bias = bias.detach().nan_to_num(inf, inf, -inf)  # torch.topk puts NaN first
         weights, ids = self.pick(logits, correction_bias=bias, **tensors)
