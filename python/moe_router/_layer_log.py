@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from moe_router._router import Router
 
-_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 def log_layers(logger: logging.Logger, model: str, layers: Mapping[str, Router | str]) -> None:
@@ -28,6 +28,6 @@ def _folded(names: Iterable[str]) -> str:
     """Such as "layers.{1,2,3}.mlp.gate"."""
     numbers = defaultdict(list)
     for name in names:
-        found = _LAYER_NUMBER.search(name)
-        numbers[_LAYER_NUMBER.sub("{#}", name, count=1)].append(found[0] if found else "")
+        found = LAYER_NUMBER.search(name)
+        numbers[LAYER_NUMBER.sub("{#}", name, count=1)].append(found[0] if found else "")
     return ", ".join(pattern.replace("#", ",".join(each)) for pattern, each in numbers.items())

@@ -1,4 +1,4 @@
-"""The Projection class, and the arguments of `experts` by name."""
+"""The Projection class, and the call of `experts` by names."""
 
 from typing import Any, NamedTuple
 
@@ -32,17 +32,25 @@ _NAMES = {
 }
 
 
-def arguments(
+def run_experts(
+    router: Any,
     hidden_states: Any,
-    weights: Any,
     ids: Any,
+    weights: Any,
     projections: Projections,
     activation: Activation,
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The inputs and the options."""
+    layout: dict[str, Any],
+    expert_map: Any = None,
+) -> Any:
+    """`layout` has further options, such as those by which the binding splits a fused weight."""
     (gate_proj, up_proj, down_proj), (name, limit, up_limit, alpha) = projections, activation
-    inputs = {"hidden_states": hidden_states, "weights": weights, "ids": ids}
-    options: dict[str, Any] = {"activation": name}
+    inputs = {
+        "hidden_states": hidden_states,
+        "weights": weights,
+        "ids": ids,
+        "expert_map": expert_map,
+    }
+    options: dict[str, Any] = {"activation": name, **layout}
     if gate_proj is not None:
         _add("gate_proj", gate_proj, inputs, options)
     _add("up_proj", up_proj, inputs, options)
@@ -53,7 +61,7 @@ def arguments(
         options["up_limit"] = up_limit
     if alpha is not None:
         options["alpha"] = alpha
-    return inputs, options
+    return router._call("experts", inputs, options, {"output": None})[0]
 
 
 def _add(name: str, given: Projection, inputs: dict[str, Any], options: dict[str, Any]) -> None:

@@ -28,6 +28,8 @@ class Router:
     keys, and `routing` only the settings that it names. What would fail a valid call fails here.
     """
 
+    _purpose = ""  # what an adapter uses it for, if not for selection
+
     def __init__(self, config: ConfigSource = None, **overrides: Any) -> None:
         self._resolved = _config.load(config, overrides).describe()
         settings = self.config
@@ -190,13 +192,11 @@ class Router:
         without a gate. docs/experts.md has the activations and their parameters.
         """
         projections = gate_proj, up_proj, down_proj
-        inputs, options = _projection.arguments(
-            hidden_states, weights, ids, projections, (activation, limit, up_limit, alpha)
+        function = activation, limit, up_limit, alpha
+        layout = {"weights_on_input": 1} if weights_on_input else {}
+        output: Array = _projection.run_experts(
+            self, hidden_states, ids, weights, projections, function, layout, expert_map
         )
-        inputs["expert_map"] = expert_map
-        if weights_on_input:
-            options["weights_on_input"] = 1
-        output: Array = self._call("experts", inputs, options, {"output": None})[0]
         return output
 
     def serves(self, *uses: str) -> bool:
@@ -254,10 +254,8 @@ class Router:
 
     def __repr__(self) -> str:
         routing, backend = self.routing, self.info["backend"]
-        return (
-            f"<Router: {routing['top_k']} of {routing['num_experts']} experts by "
-            f"{routing['scoring_func']}, {backend['name']} ({backend['isa']}) on {self.device}>"
-        )
+        rule = "Router: {top_k} of {num_experts} experts by {scoring_func}".format_map(routing)
+        return f"<{self._purpose or rule}, {backend['name']} ({backend['isa']}) on {self.device}>"
 
 
 def _check_plan(name: str, plan: object) -> None:

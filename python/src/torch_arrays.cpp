@@ -103,7 +103,7 @@ class TorchArrays final : public Arrays {
 
   [[nodiscard]] bool watches(std::span<const nb::handle> arrays) const override {
     if (std::ranges::any_of(watchers_, [](nb::handle watching) { return is_true(watching()); }) ||
-        nb::cast<int>(forward_ad_.attr(current_level_)) >= 0) {
+        nb::cast<int>(dual_level_()) >= 0) {
       return true;
     }
     const bool grad_enabled = is_true(is_grad_enabled_());
@@ -236,15 +236,17 @@ class TorchArrays final : public Arrays {
   nb::object device_ = hooks_.attr("device");
   nb::object empty_strided_ = hooks_.attr("empty_strided");
   nb::object current_stream_ = hooks_.attr("current_stream");
-  nb::object increment_version_ = hooks_.attr("increment_version");
   nb::object begin_counting_ = hooks_.attr("begin_counting");
-  nb::object count_modes_ = hooks_.attr("count_modes");
-  nb::object pop_mode_ = hooks_.attr("pop_mode");
-  nb::object push_mode_ = hooks_.attr("push_mode");
-  nb::object device_mode_ = hooks_.attr("device_mode");
+
+  nb::module_ private_ = nb::module_::import_("moe_router._torch.private");
+  nb::object increment_version_ = private_.attr("increment_version");
+  nb::object dual_level_ = private_.attr("dual_level");
+  nb::object count_modes_ = private_.attr("count_function_modes");
+  nb::object pop_mode_ = private_.attr("pop_function_mode");
+  nb::object push_mode_ = private_.attr("push_function_mode");
+  nb::object device_mode_ = private_.attr("DefaultDeviceMode");
 
   nb::module_ torch_ = nb::module_::import_("torch");
-  nb::module_ forward_ad_ = nb::module_::import_("torch.autograd.forward_ad");
   nb::object tensor_ = torch_.attr("Tensor");
   nb::object parameter_ = torch_.attr("nn").attr("Parameter");
   nb::object is_grad_enabled_ = torch_.attr("is_grad_enabled");
@@ -254,7 +256,6 @@ class TorchArrays final : public Arrays {
   nb::object storage_offset_ = tensor_.attr("storage_offset");
   nb::object stride_ = tensor_.attr("stride");
 
-  nb::object current_level_ = interned("_current_level");
   nb::object device_name_ = interned("device");
   nb::object dtype_name_ = interned("dtype");
   nb::object is_nested_ = interned("is_nested");

@@ -165,4 +165,4 @@ def test_whose_kernel_runs(amx, forced, flags, ours, monkeypatch):
 def test_experts_that_are_forced_on_a_gpu_are_refused(monkeypatch):
     monkeypatch.setattr(sglang_hooks._routers, "replace_experts", True)
     with pytest.raises(RouterError, match="only on a CPU"):
-        dict(sglang_experts.review(sglang_hooks._routers, FusedMoE(6, 32, 32, 0, 4), "cuda"))
+        dict(sglang_hooks.review(sglang_hooks._routers, {"mlp": FusedMoE(6, 32, 32, 0, 4)}, "cuda"))

@@ -107,7 +107,8 @@ def test_a_layer_compiles_to_our_operator(make_layer):
 
 
 def review(layer):
-    return dict(vllm_experts.review(vllm_hooks._routers, torch.nn.ModuleDict({"mlp": layer})))
+    layers = vllm_experts.layers_of(torch.nn.ModuleDict({"mlp": layer}))
+    return dict(vllm_hooks.review(vllm_hooks._routers, layers, "cpu"))
 
 
 @pytest.mark.parametrize(

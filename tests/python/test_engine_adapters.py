@@ -13,9 +13,7 @@ import pytest
 
 from moe_router import InvalidArgumentError, Router, RouterError, UnsupportedError, sglang, vllm
 from moe_router._engines import frames, hooking, read_config
-from moe_router._engines.align import AlignLayer
-from moe_router._engines.gates import GateLayer
-from moe_router._engines.routers import Custom, Routers
+from moe_router._engines.routers import Custom, Routers, Service
 from moe_router._engines.sglang_rules import Finish, HashLayer, TopKLayer
 from moe_router._engines.vllm_rules import RouterLayer
 from support import ROOT
@@ -180,9 +178,12 @@ def test_sglangs_gpu_softmax_keeps_the_models_bias():
     assert layer.rule().routing["use_correction_bias"] and layer.differs_from_sglang()
 
 
+GATE = Service("exact gate", "cpu", ("hidden_states", "gate_logits", "gate_in_place"), 16)
+
+
 def test_only_a_gates_router_asks_for_the_exact_gate():
     routers = make_routers(exact_gate=True)
-    gate, selection = routers.decide(GateLayer("cpu", 16)), routers.decide(vllm_layer())
+    gate, selection = routers.decide(GATE), routers.decide(vllm_layer())
     assert gate.config["exact_gate"] and gate.serves("gate_logits")
     assert not selection.config.get("exact_gate") and not selection.serves("hidden_states")
 
@@ -200,8 +201,8 @@ def released_backend(tmp_path_factory):
 @pytest.mark.parametrize(
     ("layer", "lacking"),
     [
-        (AlignLayer("cpu", aiter=False), "plan"),
-        (GateLayer("cpu", 16), "gate"),
+        (Service("plan", "cpu", ("plan",)), "plan"),
+        (GATE, "gate"),
         (vllm_layer(custom=Custom((("scoring_func", "sparsemixer"), ("top_k", 2)))), "sparsemixer"),
         (vllm_layer("ZeroExpertRouter", zero_expert_type="identity"), "expert_map"),
         (sglang_layer(per_rank_slots=1, finish=Finish()), "expert_map"),

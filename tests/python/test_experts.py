@@ -205,14 +205,15 @@ def test_a_fused_gate_and_up_is_parted_as_its_views_would_be(router, name, fused
         return with_tensors(both, of)
 
     stored = [p._replace(weight=p.weight.mT) if transposed else p for p in (both, down)]
-    inputs, options = _projection.arguments(*batch, (None, *stored), ("silu", None, None, None))
-    call = "experts", inputs, options | {"fused": fused, "transposed": int(transposed)}
+    hidden, weights, ids = batch
+    layout = {"fused": fused, "transposed": int(transposed)}
+    call = router, hidden, ids, weights, (None, *stored), ("silu", None, None, None), layout
     if (name, fused) == ("fp8-block", "interleaved"):
         with pytest.raises(InvalidArgumentError, match=r"up_proj\.scales .* do not part"):
-            router._call(*call, {"output": None})
+            _projection.run_experts(*call)
         return
     wanted = check_experts(router, *batch, gate_proj=half(0), up_proj=half(1), down_proj=down)
-    assert_same(router._call(*call, {"output": None}), [wanted])
+    assert_same([_projection.run_experts(*call)], [wanted])
 
 
 def changed(name, **changes):

@@ -109,7 +109,7 @@ def test_custom_kernels_stay_and_the_log_says_why(model, caplog, monkeypatch):
     assert (
         "left model.layers.{0,1,2,3}.mlp.experts: it runs the experts implementation 'own'" in left
     )
-    assert "model.layers.{0,1,2,3}.mlp.experts for <Router" in taken
+    assert "model.layers.{0,1,2,3}.mlp.experts for <experts" in taken
 
 
 def test_quantized_and_replaced_experts_stay(model):

@@ -1,34 +1,16 @@
 """What both engines' moe_align_block_size needs: a router that plans."""
 
-from typing import NamedTuple
-
 import torch
 
-from moe_router._engines.routers import AITER, Routers, Rule, plain_settings
+from moe_router._engines.routers import Routers, Service
 from moe_router._router import Router
 
 NAME = "moe_align_block_size"
 _MOST_EXPERTS, _LARGEST_BLOCK = 8192, 1024  # of a plan
 
 
-class _Planner(Router):
-    def __repr__(self) -> str:
-        return f"<plan, {self.info['backend']['name']} on {self.device}>"
-
-
-class AlignLayer(NamedTuple):
-    """One serves every layer, since each call brings its own sizes."""
-
-    device: str
-    aiter: bool
-    uses: tuple[str, ...] = ("plan",)
-
-    def rule(self) -> Rule | str:
-        return AITER if self.aiter else Rule(plain_settings(1), self.uses, True, _Planner)
-
-
 def find_planner(
-    routers: Routers, layer: AlignLayer, block_size: int, num_experts: int
+    routers: Routers, layer: Service, block_size: int, num_experts: int
 ) -> Router | None:
     if not (1 <= num_experts <= _MOST_EXPERTS and 1 <= block_size <= _LARGEST_BLOCK):
         routers.report_call_left(

@@ -8,28 +8,13 @@ import torch
 from moe_router._engines import VARIABLE, expert_weights
 from moe_router._engines.expert_weights import Sizes
 from moe_router._engines.formats import Format
-from moe_router._engines.routers import Routers, Rule, plain_settings
+from moe_router._engines.routers import Routers, Service
 from moe_router._errors import UnsupportedError
 from moe_router._router import Router
 
 FEATURE = "running the experts"
 LORA = "LoRA on experts needs the engine's kernel"
 _PLAIN_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai")
-
-
-class _Runner(Router):
-    def __repr__(self) -> str:
-        backend = self.info["backend"]
-        return f"<experts, {backend['name']} ({backend['isa']}) on {self.device}>"
-
-
-class _ExpertsLayer(NamedTuple):
-    """One serves every layer, since each call brings its own weights."""
-
-    device: str = "cpu"
-
-    def rule(self) -> Rule:
-        return Rule(plain_settings(1), ("experts",), True, _Runner)
 
 
 class Activation(NamedTuple):
@@ -89,7 +74,7 @@ def choose(
     may_keep = routers.replace_experts is None and activation.name in _PLAIN_ACTIVATIONS
     if may_keep and has_faster_kernel(form):
         return "the engine has a kernel for this CPU; `replace_experts: true` runs ours"
-    router = routers.decide(_ExpertsLayer())
+    router = routers.decide(Service("experts", "cpu", ("experts",)))
     return router if isinstance(router, str) else Experts(router, form, activation)
 
 

@@ -35,22 +35,24 @@ _INT4 = Format("int4", torch.uint8, "int4", "weight_packed", "weight_scale")
 DIVISOR = "weight_global_scale"  # compressed-tensors stores the multiplier's reciprocal
 
 
-def of_fp8_config(config: Any) -> Format | None:
-    if not config.is_checkpoint_fp8_serialized:  # the engine is to quantize it
+def of_fp8_config(quant_config: Any, *_: Any, **__: Any) -> Format | None:
+    if not quant_config.is_checkpoint_fp8_serialized:  # the engine is to quantize it
         return None
-    if getattr(config, "is_fp4_experts", False):
+    if getattr(quant_config, "is_fp4_experts", False):
         return MXFP4._replace(scales="weight_scale_inv")
-    if getattr(config, "use_mxfp8", False):
+    if getattr(quant_config, "use_mxfp8", False):
         return MXFP8._replace(scales="weight_scale_inv")
-    if config.weight_block_size is None:
+    if quant_config.weight_block_size is None:
         return TENSOR_FP8
-    n, k = config.weight_block_size
+    n, k = quant_config.weight_block_size
     return _FP8._replace(name="block FP8", scales="weight_scale_inv", block=(n, k))
 
 
-def of_nvfp4_config(config: Any) -> Format | None:
-    plain = config.is_checkpoint_nvfp4_serialized and config.group_size == NVFP4.block[1]
-    return NVFP4 if plain and not getattr(config, "weight_scale_encoding", None) else None
+def of_nvfp4_config(quant_config: Any, *_: Any, **__: Any) -> Format | None:
+    plain = (
+        quant_config.is_checkpoint_nvfp4_serialized and quant_config.group_size == NVFP4.block[1]
+    )
+    return NVFP4 if plain and not getattr(quant_config, "weight_scale_encoding", None) else None
 
 
 def is_compressed_tensors(config: Any) -> bool:

@@ -3,34 +3,21 @@
 import functools
 import inspect
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from moe_router._engines.routers import Routers, Rule, plain_settings
+from moe_router._engines.routers import Routers, Service
 from moe_router._router import Router
 
 NARROW_LOGITS = "its expert kernel routes by itself, and takes logits of the gate's own type"
+_USES = ("hidden_states", "gate_logits", "gate_in_place")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _WIDEST = 65536  # of a gate
 _READS_WEIGHT = re.compile(
     r"self\.(gate|router|classifier)\.weight(\.to?\(|(?![.\w]))"
     r"|[\[ ]self\.gate,"  # Kimi K3 lists it among the layers whose weights it merges
 )
-
-
-class _ExactGate(Router):
-    def __repr__(self) -> str:
-        return f"<exact gate, {self.info['backend']['name']} on {self.device}>"
-
-
-class GateLayer(NamedTuple):
-    device: str
-    num_experts: int
-
-    def rule(self) -> Rule:
-        uses = ("hidden_states", "gate_logits", "gate_in_place")
-        return Rule(plain_settings(self.num_experts), uses, True, _ExactGate)
 
 
 def decide_gate(routers: Routers, device: str, gate: Any) -> Router | str:
@@ -40,7 +27,7 @@ def decide_gate(routers: Routers, device: str, gate: Any) -> Router | str:
         return "its weight is quantized"
     if weight.shape[1] > _WIDEST:
         return f"it is {weight.shape[1]} wide, wanted at most {_WIDEST}"
-    return routers.decide(GateLayer(device, weight.shape[0]))
+    return routers.decide(Service("exact gate", device, _USES, weight.shape[0]))
 
 
 def warn_if_bypassed(routers: Routers, block: Any) -> None:

@@ -23,7 +23,7 @@ class Rule(NamedTuple):
     routing: dict[str, Any]
     uses: tuple[str, ...] = ()
     optional: bool = False  # a backend that lacks it leaves the work to the engine, with no error
-    router_class: type[Router] = Router
+    name: str = ""  # in the log, of a router that picks no experts
 
 
 class Layer(Protocol):
@@ -57,6 +57,23 @@ def plain_settings(num_experts: int, top_k: int = 1) -> dict[str, Any]:
         "scoring_func": "softmax",
         "renormalize": False,
     }
+
+
+class Service(NamedTuple):
+    """An operation other than selection. Its calls bring their own sizes, so layers share it."""
+
+    name: str
+    device: str
+    uses: tuple[str, ...]
+    num_experts: int = 1
+    aiter: bool = False
+
+    def rule(self) -> Rule | str:
+        return (
+            AITER
+            if self.aiter
+            else Rule(plain_settings(self.num_experts), self.uses, True, self.name)
+        )
 
 
 class Routers:
@@ -135,8 +152,10 @@ class Routers:
             config.pop("exact_gate", None)  # or a backend without it would lose the selection too
         uses = sorted({*config.get("uses", ()), *rule.uses})
         try:
-            return rule.router_class(config, routing=rule.routing, device=layer.device, uses=uses)
+            router = Router(config, routing=rule.routing, device=layer.device, uses=uses)
         except UnsupportedError as lacking:
             if not rule.optional:
                 raise
             return " ".join(str(lacking).split())
+        router._purpose = rule.name
+        return router

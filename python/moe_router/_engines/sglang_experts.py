@@ -1,7 +1,7 @@
 """Gives SGLang's expert layers on a CPU a method that runs our kernel."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -131,10 +131,6 @@ def build_model(routers: Routers, build: Callable[[], Any], config: Any, device:
     if expands:
         dense.expand_on_load(routers, model, layers.values())
     return model
-
-
-def review(routers: Routers, model: Any, device: str) -> Iterator[tuple[str, Any]]:
-    return experts.review(routers, layers_of(model), device)
 
 
 def layers_of(model: Any) -> dict[str, Any]:

@@ -22,8 +22,9 @@ from moe_router._engines import (
     sglang_select,
 )
 from moe_router._engines import sglang_release as release
+from moe_router._engines.experts import review
 from moe_router._engines.hooking import features_off, hook, unknown_flags
-from moe_router._engines.routers import BYPASSED, INLINE_TOP_K, Routers
+from moe_router._engines.routers import BYPASSED, INLINE_TOP_K, Routers, Service
 from moe_router._engines.sglang_layers import CallKind
 from moe_router._router import Router
 
@@ -102,7 +103,7 @@ def _initialize_model(
         frames.install("sglang.srt.model_executor.model_runner:ModelRunner.forward")
     model = sglang_experts.build_model(_routers, build, quant_config, device)
     # Not in TopK's constructor: it lacks the expert count, and models change its flags afterwards.
-    parts = _take_model(model) | dict(sglang_experts.review(_routers, model, device))
+    parts = _take_model(model) | dict(review(_routers, sglang_experts.layers_of(model), device))
     _routers.report(type(model).__name__, parts.items())
     return model
 
@@ -138,7 +139,7 @@ def _take_model(model: Any) -> dict[str, Router | str]:
             )
     _routers.check_all_routed(layers, _REMEDY)
     if layers:
-        _routers.decide(align.AlignLayer(device, release.AITER, _PLAN_USES))
+        _routers.decide(Service("plan", device, _PLAN_USES, aiter=release.AITER))
     return layers | other_parts
 
 
@@ -207,7 +208,7 @@ def _align(
     if unknown:
         _routers.report_call_left(unknown_flags(sorted(unknown)))
     elif not (ignore_invalid_expert and any(options.values())):  # which SGLang refuses
-        layer = align.AlignLayer(topk_ids.device.type, release.AITER, _PLAN_USES)
+        layer = Service("plan", topk_ids.device.type, _PLAN_USES, aiter=release.AITER)
         planner = align.find_planner(_routers, layer, block_size, num_experts)
     if planner is None:
         return original(topk_ids, block_size, num_experts, ignore_invalid_expert, **options)

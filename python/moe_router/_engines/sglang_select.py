@@ -122,7 +122,7 @@ def _select(site: Site, sglangs: Callable[..., Any], call: _Call) -> Any:
     hidden_states, logits, config, inputs, options = call
     redirected = copy.copy(config)
     redirected.use_grouped_topk = False
-    redirected.custom_routing_function = functools.partial(_as_custom_function, site, inputs)
+    redirected.custom_routing_function = functools.partial(_pick, site, inputs)
     if config.apply_routed_scaling_factor_on_output:
         # The factor is in our weights, so SGLang must see a layer that has none.
         redirected.apply_routed_scaling_factor_on_output = False
@@ -130,16 +130,13 @@ def _select(site: Site, sglangs: Callable[..., Any], call: _Call) -> Any:
     return sglangs(hidden_states, logits, redirected, **options)
 
 
-def _as_custom_function(
+def _pick(
     site: Site, inputs: dict[str, Any], hidden_states: Any, gating_output: Any, **_: Any
 ) -> Any:
-    return _pick(site, hidden_states, gating_output, inputs)
-
-
-def _pick(site: Site, hidden_states: Any, logits: Any, inputs: dict[str, Any]) -> Any:
+    """After the first two, its parameters are those of a custom routing function."""
     if site.formula is None:
-        return site.router.route(logits, **inputs)
-    return site.formula.route(site.router, hidden_states, logits, **inputs)
+        return site.router.route(gating_output, **inputs)
+    return site.formula.route(site.router, hidden_states, gating_output, **inputs)
 
 
 def _pick_and_finish(site: Site, call: _Call) -> Any:
@@ -156,7 +153,7 @@ def _pick_and_finish(site: Site, call: _Call) -> Any:
         inputs["expert_map"] = tables.table(logits.device, tables.rank_major_ids, *sizes)
     moved = placement is not None or layer.per_rank_slots > 0
     inputs["emit"] = "packed" if packed else "logical_ids" if moved else ""
-    weights, ids, *emitted = _pick(site, hidden_states, logits, inputs)
+    weights, ids, *emitted = _pick(site, inputs, hidden_states, logits)
 
     logical = emitted[0] if moved else ids
     release.capture(config, options.get("layer_id"), logical)

@@ -1,7 +1,7 @@
 """Gives vLLM's expert layers on a CPU a method that runs our kernel."""
 
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -25,14 +25,10 @@ _Embedding = optional(FEATURE, f"{_LAYERS}.vocab_parallel_embedding:VocabParalle
 _QUANTIZATION = f"{_LAYERS}.quantization"
 _READERS: formats.Readers = {
     f"{release.MOE}:UnquantizedFusedMoEMethod": lambda *_, **__: formats.FLOAT,
-    f"{_QUANTIZATION}.fp8:Fp8MoEMethod": lambda quant_config, *_, **__: formats.of_fp8_config(
-        quant_config
-    ),
+    f"{_QUANTIZATION}.fp8:Fp8MoEMethod": formats.of_fp8_config,
     f"{_QUANTIZATION}.modelopt:ModelOptFp8MoEMethod": lambda *_, **__: formats.TENSOR_FP8,
     f"{_QUANTIZATION}.modelopt:ModelOptMxFp8FusedMoE": lambda *_, **__: formats.MXFP8,
-    f"{_QUANTIZATION}.modelopt:ModelOptNvFp4FusedMoE": lambda quant_config, *_, **__: (
-        formats.of_nvfp4_config(quant_config)
-    ),
+    f"{_QUANTIZATION}.modelopt:ModelOptNvFp4FusedMoE": formats.of_nvfp4_config,
     f"{_QUANTIZATION}.mxfp4:GptOssMxfp4MoEMethod": lambda *_, **__: formats.MXFP4,
     f"{_QUANTIZATION}.mxfp4:Mxfp4MoEMethod": lambda *_, **__: formats.MXFP4,
 }
@@ -91,10 +87,6 @@ def install(routers: Routers) -> None:
     ):
         target = "vllm.model_executor.model_loader.utils:initialize_model"
         hook(target, partial(_initialize_model, routers), feature="expanding dense layers")
-
-
-def review(routers: Routers, model: Any) -> Iterator[tuple[str, Any]]:
-    return experts.review(routers, layers_of(model), release.platform.device_type)
 
 
 def layers_of(model: Any) -> dict[str, Any]:

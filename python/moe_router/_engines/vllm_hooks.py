@@ -20,6 +20,7 @@ from moe_router._engines import (
     vllm_routers,
 )
 from moe_router._engines import vllm_release as release
+from moe_router._engines.experts import review
 from moe_router._engines.hooking import (
     features_off,
     hook,
@@ -28,7 +29,7 @@ from moe_router._engines.hooking import (
     require,
     unknown_flags,
 )
-from moe_router._engines.routers import AITER, BYPASSED, INLINE_TOP_K, Routers
+from moe_router._engines.routers import AITER, BYPASSED, INLINE_TOP_K, Routers, Service
 from moe_router._router import Router
 
 _FLAGS = (
@@ -118,15 +119,15 @@ def _create_router(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 def _finish_loading(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(model, *args, **kwargs)
-    if release.platform.device_type == "cpu":
+    if (device := release.platform.device_type) == "cpu":
         frames.install("vllm.v1.worker.cpu_worker:CPUWorker.execute_model")
     parts = dict(_review(model))
     _routers.check_all_routed(parts, _REMEDY)
     if parts:
-        _routers.decide(align.AlignLayer(release.platform.device_type, release.uses_aiter()))
+        _routers.decide(Service("plan", device, ("plan",), aiter=release.uses_aiter()))
     if _routers.exact_gate:
         parts |= vllm_gates.review(_routers, model)
-    parts |= vllm_experts.review(_routers, model)
+    parts |= review(_routers, vllm_experts.layers_of(model), device)
     _routers.report(type(model).__name__, parts.items())
     return result
 
@@ -171,7 +172,7 @@ def _align(
     **unknown: Any,
 ) -> None:
     """Fills vLLM's buffers. It drops empty slots, and passes a map only to drop other ranks'."""
-    layer = align.AlignLayer(topk_ids.device.type, release.uses_aiter())
+    layer = Service("plan", topk_ids.device.type, ("plan",), aiter=release.uses_aiter())
     if unknown:
         _routers.report_call_left(unknown_flags(unknown))
     elif planner := align.find_planner(_routers, layer, block_size, num_experts):

@@ -30,14 +30,8 @@ class TorchHooks:
     # Without it the binding asks each tensor for its shape, strides, type and address.
     exchange_api: object
     library: str = str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
-    increment_version: Callable[..., None] = private.increment_version
     begin_counting: Callable[[torch.Tensor], bool] = counts.begin
     add_counts: Callable[[torch.Tensor, torch.Tensor], None] = counts.add_on_stream
-    # The stack of function modes, and the mode behind torch.set_default_device.
-    count_modes: Callable[[], int] = private.count_function_modes
-    pop_mode: Callable[[], object] = private.pop_function_mode
-    push_mode: Callable[[object], None] = private.push_function_mode
-    device_mode: type = private.DefaultDeviceMode
     # While one of them is true, something records or rewrites torch's calls.
     watchers: tuple[Callable[[], object], ...] = (
         private.count_dispatch_modes,

@@ -57,7 +57,7 @@ def _fake_call_out(*arguments: Any) -> None:
 
 
 def _differentiated(tensors: Sequence[torch.Tensor]) -> bool:
-    if private.is_in_dual_level() and any(
+    if private.dual_level() >= 0 and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise UnsupportedError(

@@ -1,9 +1,6 @@
-"""The private names of torch that the package uses: the place to look when torch changes.
+"""The private names of torch that the package uses: the place to look when torch changes."""
 
-Only nn.Module's `_parameters`, `_modules` and `_apply` also appear elsewhere: the experts' code in
-transformers/ reads the first two at decode, where a call costs too much, and overrides the third.
-"""
-
+import functools
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -64,9 +61,19 @@ def module_call(module: torch.nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
-def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    """Its own dicts of parameters, buffers and children, in which an entry may be None."""
-    return module._parameters, module._buffers, module._modules
+# A module's own dicts, in which an entry may be None. Its attributes take microseconds to read.
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+
+
+class KeepsTypes(torch.nn.Module):
+    """`to(dtype)` and its like move its tensors, and leave their types alone."""
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        def keeping_the_type(tensor: torch.Tensor) -> torch.Tensor:
+            sample = fn(tensor.new_empty(0))
+            return fn(tensor) if sample.dtype is tensor.dtype else tensor.to(sample.device)
+
+        return super()._apply(keeping_the_type, recurse)  # type: ignore[no-untyped-call]
 
 
 # Modes and tracing
@@ -127,6 +134,8 @@ AFTER_AUTOGRAD = torch._C._after_autograd_keyset
 below_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowAutograd
 is_forward_grad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 set_forward_grad_enabled: Callable[[bool], Any] = forward_ad._set_fwd_grad_enabled
+# -1 outside forward-mode differentiation.
+dual_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level")
 # -1 outside a backward pass.
 current_graph_task_id: Callable[[], int] = torch._C._current_graph_task_id
 next_sequence_nr: Callable[[], int] = torch._C._autograd._get_sequence_nr
@@ -134,10 +143,6 @@ next_sequence_nr: Callable[[], int] = torch._C._autograd._get_sequence_nr
 top_saved_tensors_hooks: Any = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 pop_saved_tensors_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
 push_saved_tensors_hooks: Callable[..., None] = torch._C._autograd._push_saved_tensors_default_hooks
-
-
-def is_in_dual_level() -> bool:
-    return forward_ad._current_level >= 0
 
 
 def current_node_number() -> int:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from moe_router import Projection, Router
-from moe_router._projection import Activation
+from moe_router._projection import Activation, run_experts
 from moe_router._torch import private
 from moe_router.transformers._stock import is_intercepted, is_stock
 
@@ -30,7 +30,7 @@ def activation_of(experts: Any, function: Any, router: Router) -> Activation | N
     alpha, up_limit = settings.get("alpha", settings.get("swiglu_alpha")), None
     approximate = function.__dict__.get("approximate") if is_module else None
     inner = code = type(function).forward if is_module else function
-    if is_module and (caps := function._modules):
+    if is_module and (caps := function.__dict__[private.CHILDREN]):
         if list(caps) != ["gate_softcap", "up_softcap"] or any(map(is_intercepted, caps.values())):
             return None
         limit, up_limit = function.gate_softcap.softcap, function.up_softcap.softcap
@@ -107,21 +107,12 @@ def _probe(
     # So that the tolerance does not meet a large u times an activation's rounded tail.
     size = pairs[:, 1:].abs().clamp(min=1) if has_gate else 1
 
-    def compute(activation: Activation) -> Tensor:
-        name, limit, up_limit, alpha = activation
-        output = router.experts(
-            pairs,
-            weights,
-            torch.zeros_like(weights, dtype=torch.int32),
-            gate_proj=Projection(identity[:, :1]) if has_gate else None,
-            up_proj=Projection(identity[:, 1:]),
-            down_proj=Projection(identity[:, :, :1]),
-            activation=name,
-            limit=limit,
-            up_limit=up_limit,
-            alpha=alpha,
-        )
-        return output[:, :1] / size
+    ids = torch.zeros_like(weights, dtype=torch.int32)
+    gate_proj = Projection(identity[:, :1]) if has_gate else None
+    projections = gate_proj, Projection(identity[:, 1:]), Projection(identity[:, :, :1])
+
+    def compute(activation: Activation) -> Any:
+        return run_experts(router, pairs, ids, weights, projections, activation, {})[:, :1] / size
 
     gate, up = pairs[:, :1].repeat(1, 2), pairs[:, 1:].repeat(1, 2)
     return compute, activate(experts, function, gate if has_gate else None, up)[:, :1] / size

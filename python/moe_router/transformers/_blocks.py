@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from moe_router import Projection, Router
-from moe_router._projection import Projections
+from moe_router._projection import Projections, run_experts
 from moe_router.transformers import _stock
 from moe_router.transformers._activations import activation_of
-from moe_router.transformers._inference import call, is_inference, is_readable
+from moe_router.transformers._inference import is_inference, is_readable
 from moe_router.transformers._review import follow
 from moe_router.transformers._shadow import Shadow
 from moe_router.transformers._trial import Draws, try_outputs
@@ -157,6 +157,6 @@ class TakenBlock(Shadow):
         if activation is None or not all(is_readable(each) for each in stored):
             return None
         projections = block.projections(module, *stored)
-        return lambda hidden_states, ids, weights: call(
+        return lambda hidden_states, ids, weights: run_experts(
             self.router, hidden_states, ids, weights, projections, activation, block.layout
         )

@@ -33,14 +33,12 @@ ANY_ROUTING = {"num_experts": 1, "top_k": 1, "scoring_func": "none", "renormaliz
 
 
 class ExpertsRouter(Router):
+    _purpose = "experts"
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.is_native = self.device == "cpu" and self.serves("experts")
         self.dispatches = self.serves(*OPERATIONS)
-
-    def __repr__(self) -> str:
-        backend = self.info["backend"]
-        return f"<Router: experts by {backend['name']} ({backend['isa']}) on {self.device}>"
 
 
 class _TakenConfig:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from moe_router import Projection, Router, _projection
+from moe_router import Projection, Router
+from moe_router._projection import run_experts
 from moe_router._torch import private
 from moe_router.transformers._activations import activation_of
+from moe_router.transformers._stock import PLAIN_CLASSES
 
-_OUTPUT = {"output": None}
 _TYPES = (torch.bfloat16, torch.float32, torch.float16)
-_CLASSES = (nn.Parameter, Tensor, private.FakeTensor)
 # For the classes that write their activation out, and have no module for it.
 NO_FUNCTION = nn.Identity()
 
@@ -27,13 +27,13 @@ def is_inference(*tensors: Tensor | None) -> bool:
         return True
     # It is off in the first pass of a reentrant checkpoint, which must give the bits of the second.
     is_final = private.is_forward_grad_enabled() or torch.is_inference_mode_enabled()
-    return is_final and not private.is_under_torch_func() and not private.is_in_dual_level()
+    return is_final and not private.is_under_torch_func() and private.dual_level() < 0
 
 
 def is_readable(weight: Any) -> bool:
     """Whether Router.experts reads it in place."""
     return (
-        type(weight) in _CLASSES
+        type(weight) in PLAIN_CLASSES
         and weight.dtype in _TYPES
         and (weight.is_contiguous() or weight.mT.is_contiguous())
     )
@@ -48,8 +48,8 @@ def run_native(
     """
     # Past nn.Module.__getattr__, which takes microseconds. A weight that LoRA or another
     # parametrization computes is not among these.
-    settings, stored = experts.__dict__, experts._parameters
-    has_gate = settings["has_gate"]
+    settings = experts.__dict__
+    stored, has_gate = settings[private.PARAMETERS], settings["has_gate"]
     up, down = stored.get("gate_up_proj" if has_gate else "up_proj"), stored.get("down_proj")
     up_bias = down_bias = None
     if settings["has_bias"]:
@@ -66,23 +66,12 @@ def run_native(
     if has_gate:
         layout["fused"] = "concatenated" if settings["is_concatenated"] else "interleaved"
     projections = None, Projection(up, up_bias), Projection(down, down_bias)
-    return call(router, hidden_states, ids, weights, projections, activation, layout)
+    output: Tensor = run_experts(
+        router, hidden_states, ids, weights, projections, activation, layout
+    )
+    return output
 
 
 def function_of(experts: Any) -> Any:
-    return experts._modules.get("act_fn") or experts.__dict__.get("act_fn", NO_FUNCTION)
-
-
-def call(
-    router: Router,
-    hidden_states: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    projections: _projection.Projections,
-    activation: _projection.Activation,
-    layout: dict[str, Any],
-) -> Tensor:
-    """Router.experts, with options by which the binding makes the views of a fused weight."""
-    inputs, options = _projection.arguments(hidden_states, weights, ids, projections, activation)
-    output: Tensor = router._call("experts", inputs, options | layout, _OUTPUT)[0]
-    return output
+    own = experts.__dict__
+    return own[private.CHILDREN].get("act_fn") or own.get("act_fn", NO_FUNCTION)

@@ -18,12 +18,13 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moe_router import Projection, UnsupportedError
+from moe_router._projection import run_experts
 from moe_router._torch import private
 from moe_router.transformers import _formats
 from moe_router.transformers._activations import activation_of
 from moe_router.transformers._blocks import TakenBlock, is_block
 from moe_router.transformers._experts import NAME, default_router
-from moe_router.transformers._inference import call, function_of
+from moe_router.transformers._inference import function_of
 from moe_router.transformers._packed import PackedExperts, packed_llama4
 from moe_router.transformers._shadow import is_shadowed, shadows_of
 from moe_router.transformers._stacking import Layer, halves, sort_into_layers
@@ -120,7 +121,7 @@ def _read_experts(
             expanded += layer.all_weights()
         else:
             for name in ("gate_up_proj", "up_proj", "down_proj"):
-                private.members_of(layer.module)[0].pop(name, None)
+                vars(layer.module)[private.PARAMETERS].pop(name, None)
     checkpoint.update({weight.name: weight for weight in expanded})
     return packed
 
@@ -137,7 +138,7 @@ def _read_layer(layer: Layer) -> dict[str, Projection]:
     hidden = torch.zeros(1, read["down_proj"].weight.shape[1], dtype=torch.float32, device="cpu")
     projections = read.get("gate_proj"), read["up_proj"], read["down_proj"]
     try:
-        call(router, hidden, hidden[:, :1].int(), hidden[:, :1], projections, activation, {})
+        run_experts(router, hidden, hidden[:, :1].int(), hidden[:, :1], projections, activation, {})
     except (TypeError, ValueError) as refusal:
         raise UnsupportedError(refusal) from None
     return read
@@ -145,7 +146,7 @@ def _read_layer(layer: Layer) -> dict[str, Projection]:
 
 def _install(model: Any, path: str, projections: dict[str, Projection]) -> None:
     family = model.get_submodule(path)
-    parameters, _, _ = private.members_of(family)
+    parameters = vars(family)[private.PARAMETERS]
     biases = {name.removesuffix("_bias"): bias for name, bias in parameters.items()}
     if missing := [name for name, bias in biases.items() if bias.is_meta]:
         raise UnsupportedError(f"the checkpoint has no {missing[0]}_bias for {path}")

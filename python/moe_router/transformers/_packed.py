@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,15 +10,17 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 
 from moe_router import Projection, Router
+from moe_router._projection import run_experts
+from moe_router._torch import private
 from moe_router.transformers import _blocks
 from moe_router.transformers._activations import activate, activation_of
 from moe_router.transformers._experts import default_router
 from moe_router.transformers._formats import decode
-from moe_router.transformers._inference import call, function_of
+from moe_router.transformers._inference import function_of
 
 
-class PackedProjection(nn.Module):
-    """Frozen parameters, whose types `model.to(dtype)` leaves alone."""
+class PackedProjection(private.KeepsTypes):
+    """Its parameters are frozen."""
 
     def __init__(self, projection: Projection) -> None:
         super().__init__()
@@ -29,17 +30,10 @@ class PackedProjection(nn.Module):
             self.register_parameter(name, None if tensor is None else nn.Parameter(tensor, False))
 
     def read(self) -> Projection:
-        own = self._parameters
+        own = self.__dict__[private.PARAMETERS]
         return Projection(
             own["weight"], own["bias"], own["scales"], self.block, own["multiplier"], self.packed
         )
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def keeping_the_type(tensor: Tensor) -> Tensor:
-            sample = fn(tensor.new_empty(0))
-            return fn(tensor) if sample.dtype is tensor.dtype else tensor.to(sample.device)
-
-        return super()._apply(keeping_the_type, recurse)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         return f"{self.packed or 'fp8'}, block={self.block}"
@@ -64,8 +58,8 @@ class PackedExperts(nn.Module):
         trained = [each for each in self.parameters() if each.requires_grad]
         return _differentiably(self, top_k_index, hidden_states, top_k_weights, *trained)
 
-    def compute(self, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        family = self._modules["family"]
+    def compute(self, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Any:
+        family = self.__dict__[private.CHILDREN]["family"]
         activation = activation_of(family, function_of(family), self.router)
         if activation is None or not hidden_states.is_cpu or hidden_states.dtype is torch.float64:
             output = torch.zeros_like(hidden_states, dtype=torch.float32)
@@ -73,7 +67,9 @@ class PackedExperts(nn.Module):
                 output.index_add_(0, *self.one_expert(expert, hidden_states, ids, weights))
             return output.to(hidden_states.dtype)
         layout = {"weights_on_input": 1} if self.weights_on_input else {}
-        return call(self.router, hidden_states, ids, weights, self._read(), activation, layout)
+        return run_experts(
+            self.router, hidden_states, ids, weights, self._read(), activation, layout
+        )
 
     def experts_among(self, ids: Tensor) -> list[int]:
         return [expert for expert in ids.unique().tolist() if 0 <= expert < self.num_experts]
@@ -98,7 +94,7 @@ class PackedExperts(nn.Module):
         return tokens, (rows if self.weights_on_input else rows * weights).float()
 
     def _read(self) -> tuple[Projection | None, Projection, Projection]:
-        own: Any = self._modules
+        own: Any = self.__dict__[private.CHILDREN]
         gate = own["gate_proj"].read() if "gate_proj" in own else None
         return gate, own["up_proj"].read(), own["down_proj"].read()
 
@@ -124,7 +120,7 @@ class _Differentiated(torch.autograd.Function):
     """Keeps no decoded weight: the backward pass decodes one expert at a time."""
 
     @staticmethod
-    def forward(context: Any, experts: PackedExperts, ids: Tensor, *inputs: Tensor) -> Tensor:
+    def forward(context: Any, experts: PackedExperts, ids: Tensor, *inputs: Tensor) -> Any:
         context.experts, context.trained = experts, inputs[2:]
         context.save_for_backward(ids, *inputs[:2])
         return experts.compute(inputs[0], ids, inputs[1])

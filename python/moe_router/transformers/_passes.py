@@ -36,7 +36,11 @@ class Pass:
         """A multimodal model passes its text model only embeddings, so `outer` fills the gaps."""
         given = {**dict(zip(_parameters(model), args, strict=False)), **kwargs} if args else kwargs
         token_ids, embeddings = given.get("input_ids"), given.get("inputs_embeds")
-        if isinstance(token_ids, Tensor) and token_ids.ndim == 2 and _is_integer(token_ids):
+        if (
+            isinstance(token_ids, Tensor)
+            and token_ids.ndim == 2
+            and not token_ids.is_floating_point()
+        ):
             shape = tuple(token_ids.shape)
         elif isinstance(embeddings, Tensor) and embeddings.ndim == 3:
             shape, token_ids = tuple(embeddings.shape[:2]), None
@@ -104,10 +108,6 @@ def _parameters(model: nn.Module) -> list[str]:
     """Wrappers such as DDP take *args."""
     names = list(inspect.signature(type(model).forward).parameters)[1:]
     return names if "input_ids" in names else ["input_ids"]
-
-
-def _is_integer(tensor: Tensor) -> bool:
-    return not tensor.is_floating_point()
 
 
 def _after_a_soft_prompt(token_ids: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torch import nn
 from transformers import PreTrainedModel
 
+from moe_router._layer_log import LAYER_NUMBER
 from moe_router._torch import private
 
 # What torch.compile, checkpoint_wrapper, FSDP, DDP and PEFT put into a module's path.
@@ -16,7 +17,6 @@ _WRAPPER = re.compile(
     rf"\.({'|'.join(private.WRAPPED_MODULES)}|module"
     r"|base_model\.model|base_layer|original_module|modules_to_save\.[^.]+)(?![^.])"
 )
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Place:
 
     @property
     def layer(self) -> int | None:
-        numbers = _NUMBER.findall(self.name)
+        numbers = LAYER_NUMBER.findall(self.name)
         return int(numbers[-1]) if numbers else None
 
 
@@ -75,7 +75,7 @@ def unwrapped(path: str) -> str:
 
 def stack_of(name: str) -> str:
     """What the same module of every layer has in common, such as "model.layers.*.mlp.gate"."""
-    return _NUMBER.sub("*", name)
+    return LAYER_NUMBER.sub("*", name)
 
 
 def layer_order(name: str) -> list[int | str]:

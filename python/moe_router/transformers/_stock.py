@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from moe_router._torch import private
 
-_PLAIN = (Tensor, nn.Parameter, private.FakeTensor)
+PLAIN_CLASSES = (Tensor, nn.Parameter, private.FakeTensor)
 _HOOKS = "accelerate.hooks"
 _SETTING = (bool, int, float, str, type(None))
 
@@ -85,7 +85,7 @@ def is_elsewhere(weight: Tensor) -> bool:
 def is_plain(weight: Any) -> bool:
     """Whether it is an f32, bf16 or f16 tensor, and not a quantizer's stand-in for one."""
     return (
-        (type(weight) in _PLAIN or hasattr(weight, "device_mesh"))
+        (type(weight) in PLAIN_CLASSES or hasattr(weight, "device_mesh"))
         and weight.dtype.is_floating_point
         and weight.dtype.itemsize in (2, 4)
     )

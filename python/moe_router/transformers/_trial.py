@@ -92,18 +92,17 @@ def _twin(module: nn.Module, draw: Draws, children: set[str] | None = None) -> n
     vars(twin).pop("forward", None)
     nn.Module.__init__(twin)
     twin.training = False
-    parameters, buffers, modules = private.members_of(module)
-    _, twin_buffers, twin_modules = private.members_of(twin)
-    for name, tensor in (parameters | buffers).items():
-        twin_buffers[name] = None if tensor is None else _made_up(name, tensor, draw)
-    for name, child in modules.items():
+    own, twins = vars(module), vars(twin)
+    for name, tensor in (own[private.PARAMETERS] | own[private.BUFFERS]).items():
+        twins[private.BUFFERS][name] = None if tensor is None else _made_up(name, tensor, draw)
+    for name, child in own[private.CHILDREN].items():
         if child is None or (children is not None and name not in children):
             continue
         if hasattr(child, "in_features"):  # perhaps quantized or wrapped, which both sides call
             linear: Any = child
             has_bias = getattr(linear, "bias", None) is not None
             child = nn.Linear(linear.in_features, linear.out_features, has_bias, device="meta")
-        twin_modules[name] = _twin(child, draw)
+        twins[private.CHILDREN][name] = _twin(child, draw)
     return twin
 
 
