@@ -13,6 +13,13 @@ endif()
 include(cmake/Settings.cmake)
 include(cmake/Plugins.cmake)
 find_package(fmt REQUIRED) # header-only, so that there is no shared library to ship
+find_package(nlohmann_json REQUIRED)
+find_package(Threads REQUIRED)
+# Debian's static yaml-cpp is not position-independent, so a shared library can't take it in.
+find_package(yaml-cpp REQUIRED)
+if(NOT TARGET yaml-cpp::yaml-cpp) # before 0.8
+  add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
+endif()
 
 set(folders plugin_api host kernels/cpu kernels/gpu plugins)
 if(MOER_BUILD_COMMAND OR MOER_BUILD_TESTS OR MOER_BUILD_BENCHMARKS)

@@ -1,13 +1,3 @@
-# Declares MOER_<NAME>: AUTO builds the plugin if it can, ON fails if it can't, OFF leaves it out.
-function(moer_plugin_option name)
-  string(TOUPPER MOER_${name} option)
-  set(${option} AUTO CACHE STRING "Build the ${name} plugin: AUTO, ON or OFF")
-  set_property(CACHE ${option} PROPERTY STRINGS AUTO ON OFF)
-  if(NOT ${option} MATCHES "^(AUTO|ON|OFF)$")
-    message(FATAL_ERROR "${option} is ${${option}}, wanted AUTO, ON or OFF")
-  endif()
-endfunction()
-
 # Says why a plugin can't be built. The caller then returns.
 function(moer_plugin_missing name reason)
   string(TOUPPER MOER_${name} option)

@@ -1,6 +1,4 @@
 find_package(Boost 1.74 REQUIRED CONFIG)
-find_package(nlohmann_json REQUIRED)
-find_package(Threads REQUIRED)
 
 # The checks on a call's types and shapes. The Python binding runs them too, for a tracer.
 add_library(moer_checks INTERFACE)

@@ -9,8 +9,7 @@ namespace moe_router {
 namespace {
 
 std::string names_of(moer_uses uses) {
-  return uses == 0 ? "no optional tensor"
-                   : fmt::format("{}", fmt::join(kit::names_of_uses(uses), ", "));
+  return uses == 0 ? "no optional tensor" : joined(kit::names_of_uses(uses));
 }
 
 std::string not_served(moer_uses lacking, moer_uses serves) {

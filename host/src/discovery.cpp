@@ -55,21 +55,16 @@ fs::path file_of(const fs::path& folder, const std::string& name) {
 
 SearchPath::SearchPath(std::vector<fs::path> plugin_dirs) {
   const char* variable = secure_getenv("MOE_ROUTER_PLUGIN_PATH");
-  for (std::string_view rest = variable != nullptr ? variable : ""; !rest.empty();) {
-    const std::string_view entry = rest.substr(0, rest.find(':'));
+  for (const std::string_view entry : split(variable != nullptr ? variable : "", ':')) {
     // Unlike in PATH, an empty entry is not the working directory.
     if (!entry.empty()) plugin_dirs.push_back(fs::absolute(entry));
-    rest.remove_prefix(std::min(entry.size() + 1, rest.size()));
   }
   if (kThisLibrary[0] != '\0') {
     plugin_dirs.push_back(fs::path(kThisLibrary.data()).parent_path() / "moe_router");
   }
   std::set<fs::path> seen;
   for (const fs::path& folder : plugin_dirs) {
-    if (!seen.insert(folder / "").second) continue;
-    folders_.push_back(folder);
-    std::error_code unreadable;
-    if (fs::is_directory(folder, unreadable)) existing_.push_back(folder);
+    if (seen.insert(folder / "").second) folders_.push_back(folder);
   }
 }
 
@@ -87,11 +82,8 @@ std::string SearchPath::places(const std::string& name) const {
 }
 
 std::optional<fs::path> SearchPath::find(const std::string& name) const {
-  for (const fs::path& folder : existing_) {
-    fs::path path = file_of(folder, name);
-    std::error_code unreadable;
-    // A dangling link counts, so that loading reports it.
-    if (fs::exists(fs::symlink_status(path, unreadable))) return path;
+  for (const fs::path& folder : folders_) {
+    if (fs::path path = file_of(folder, name); is_there(path)) return path;
   }
   return std::nullopt;
 }
@@ -99,7 +91,7 @@ std::optional<fs::path> SearchPath::find(const std::string& name) const {
 std::vector<PluginFile> SearchPath::list() const {
   std::vector<PluginFile> files;
   std::set<std::string> seen;
-  for (const fs::path& folder : existing_) {
+  for (const fs::path& folder : folders_) {
     for (const std::string& name : plugin_names_in(folder)) {
       if (seen.insert(name).second) files.push_back({name, file_of(folder, name)});
     }

@@ -25,8 +25,7 @@ class SearchPath {
   [[nodiscard]] std::vector<PluginFile> list() const;
 
  private:
-  std::vector<std::filesystem::path> folders_;   // each once
-  std::vector<std::filesystem::path> existing_;  // those of them that are there
+  std::vector<std::filesystem::path> folders_;  // each once
 };
 
 }  // namespace moe_router

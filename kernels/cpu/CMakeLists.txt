@@ -42,8 +42,14 @@ target_compile_definitions(moer_simd_headers INTERFACE HWY_DISABLE_PCLMUL_AES)
 add_library(moer_simd STATIC highway_abort.cpp isa.cpp)
 target_link_libraries(moer_simd PUBLIC moer_simd_headers)
 
-add_subdirectory(select)
-add_subdirectory(gemm)
-add_subdirectory(gate)
-add_subdirectory(dispatch)
-add_subdirectory(experts)
+# All that the two CPU backends share.
+add_library(moer_cpu STATIC dispatch/dispatcher.cpp dispatch/plan.cpp experts/experts.cpp
+  experts/layout.cpp experts/wave.cpp gate/gate.cpp gate/router.cpp gate/schedule.cpp
+  gemm/choose.cpp gemm/packed_weight.cpp select/place.cpp select/plan.cpp select/selector.cpp)
+target_link_libraries(moer_cpu PUBLIC moer_simd)
+moer_add_per_isa_sources(moer_cpu dispatch/kernel.cpp experts/epilogue.cpp gemm/kernel.cpp
+                         select/kernel.cpp)
+# The kernel says itself what to unroll and vectorize; -O3's guesses are slower, and slow to build.
+# Its loops are short, and up to a tenth slower where one starts late in a fetch block.
+set_source_files_properties(select/kernel.cpp PROPERTIES
+                            COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2;-falign-loops=32>")

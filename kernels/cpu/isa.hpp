@@ -27,7 +27,6 @@ bool may_use_dot_products(const kit::Device& device);
 
 // MOER_DECLARE_PER_ISA(declaration) declares something in each instruction set's namespace, below
 // the current one. MOER_FOR_ISA(isa, name) is then the address of that set's `name`.
-#if defined(__x86_64__)
 #define MOER_DECLARE_PER_ISA(...) \
   namespace scalar {              \
   __VA_ARGS__;                    \
@@ -40,26 +39,19 @@ bool may_use_dot_products(const kit::Device& device);
   }                               \
   namespace avx512 {              \
   __VA_ARGS__;                    \
+  }                               \
+  namespace neon {                \
+  __VA_ARGS__;                    \
   }
+#if defined(__x86_64__)
 #define MOER_FOR_ISA(isa, name)                              \
   ((isa) == ::moe_router::simd::Isa::kAvx512 ? &avx512::name \
    : (isa) == ::moe_router::simd::Isa::kAvx2 ? &avx2::name   \
    : (isa) == ::moe_router::simd::Isa::kSse4 ? &sse4::name   \
                                              : &scalar::name)
 #elif defined(__aarch64__)
-#define MOER_DECLARE_PER_ISA(...) \
-  namespace scalar {              \
-  __VA_ARGS__;                    \
-  }                               \
-  namespace neon {                \
-  __VA_ARGS__;                    \
-  }
 #define MOER_FOR_ISA(isa, name) \
   ((isa) == ::moe_router::simd::Isa::kNeon ? &neon::name : &scalar::name)
 #else
-#define MOER_DECLARE_PER_ISA(...) \
-  namespace scalar {              \
-  __VA_ARGS__;                    \
-  }
 #define MOER_FOR_ISA(isa, name) (static_cast<void>(isa), &scalar::name)
 #endif

@@ -45,6 +45,30 @@ MOER_INLINE void with_element(moer_dtype dtype, const Body& body) {
   body(static_cast<const F16*>(nullptr));
 }
 
+#if HWY_TARGET == HWY_SCALAR
+MOER_INLINE Ints load_words(const void* from) {
+  int32_t word = 0;
+  std::memcpy(&word, from, sizeof(word));
+  return hn::Set(kInts, word);
+}
+
+MOER_INLINE void store_words(Ints words, std::byte* to) {
+  std::memcpy(to, &words.raw, sizeof(Ints));
+}
+#else
+// As bytes, since a word may lie at any address, and may be a float.
+constexpr hn::Repartition<uint8_t, decltype(kInts)> kBytes;
+using Bytes = hn::Vec<hn::ScalableTag<uint8_t>>;
+
+MOER_INLINE Ints load_words(const void* from) {
+  return hn::BitCast(kInts, hn::LoadU(kBytes, static_cast<const uint8_t*>(from)));
+}
+
+MOER_INLINE void store_words(Ints words, std::byte* to) {
+  hn::Store(hn::BitCast(kBytes, words), kBytes, reinterpret_cast<uint8_t*>(to));
+}
+#endif
+
 MOER_INLINE Ints load_16_bits(const uint16_t* from) {
   return hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<uint16_t, decltype(kInts)>(), from));
 }
@@ -106,16 +130,17 @@ MOER_INLINE void store_floats(Floats values, F16* to) {
 #endif
 }
 
-#if HWY_TARGET != HWY_SCALAR
 // Trades each lane i for lane i ^ kDistance.
 template <int kDistance, class Vector>
 MOER_INLINE Vector swap_lanes(Vector values) {
+#if HWY_TARGET != HWY_SCALAR
   if constexpr (kDistance == 1) return hn::Shuffle2301(values);
   if constexpr (kDistance == 2) return hn::Shuffle1032(values);
   if constexpr (kDistance == 4) return hn::SwapAdjacentBlocks(values);
-  return hn::ConcatLowerUpper(hn::DFromV<Vector>(), values, values);
-}
+  if constexpr (kDistance == 8) return hn::ConcatLowerUpper(hn::DFromV<Vector>(), values, values);
 #endif
+  return values;
+}
 
 // kit::ScalarLanes, a vector at a time.
 struct VectorLanes {

@@ -72,11 +72,15 @@ class Operations {
   }
 
   void permute(const moer_permute_args& args) const {
-    backend().on_queue(args.stream, "permuting", [&](const auto& on) { simt::permute(on, args); });
+    backend().on_queue(args.stream, "permuting", [&](const auto& on) {
+      launch_on_rows<Permute>(on, kit::batch_of(args), *args.hidden_states, *args.rows);
+    });
   }
 
   void combine(const moer_combine_args& args) const {
-    backend().on_queue(args.stream, "combining", [&](const auto& on) { simt::combine(on, args); });
+    backend().on_queue(args.stream, "combining", [&](const auto& on) {
+      launch_on_rows<Combine>(on, kit::batch_of(args), *args.expert_outputs, *args.output);
+    });
   }
 
   // `gate` is null for a weight that is read in place.

@@ -55,11 +55,9 @@ struct AnyKernel {
 // A stream or a SYCL queue. Kernels run in the order of their launches.
 template <class Queue>
 concept QueueLike = requires(const Queue queue, Grid grid) {
-  requires Queue::kWidth >
-  0;
-  requires Queue::kMaxBlocks >
-  0;                              // more work takes several launches, or blocks that loop
-  typename Queue::SelectKernels;  // a KernelList of the selection kernels that it has
+  requires(Queue::kWidth > 0);
+  requires(Queue::kMaxBlocks > 0);  // more work takes several launches, or blocks that loop
+  typename Queue::SelectKernels;    // a KernelList of the selection kernels that it has
   queue.template load<detail::AnyKernel>();  // does now what a first launch would wait for
   queue.template launch<detail::AnyKernel>(grid, 0);
 };

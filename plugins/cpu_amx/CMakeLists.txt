@@ -52,7 +52,7 @@ endif()
 
 moer_add_plugin(cpu_amx backend.cpp machine.cpp matmul.cpp onednn.cpp prepared_gate.cpp
                 panel_chunk.cpp tile_gate.cpp tiles.cpp)
-target_link_libraries(moe_router_cpu_amx PRIVATE moer_cpu_experts moer_cpu_gate ${CMAKE_DL_LIBS})
+target_link_libraries(moe_router_cpu_amx PRIVATE moer_cpu ${CMAKE_DL_LIBS})
 target_include_directories(moe_router_cpu_amx PRIVATE ..)
 target_include_directories(moe_router_cpu_amx SYSTEM PRIVATE ${onednn_prefix}/include)
 

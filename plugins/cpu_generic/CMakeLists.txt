@@ -1,2 +1,2 @@
 moer_add_plugin(cpu_generic backend.cpp)
-target_link_libraries(moe_router_cpu_generic PRIVATE moer_cpu_experts moer_cpu_gate)
+target_link_libraries(moe_router_cpu_generic PRIVATE moer_cpu)

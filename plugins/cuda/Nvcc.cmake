@@ -1,8 +1,7 @@
 # nvcc through custom commands: CMake's own CUDA language knows C++20 only from 3.25.2.
 
 # All of the plugin but its kernels. The tests also build these against a simulated device.
-set(MOER_CUDA_HOST_SOURCES
-    arithmetic.cpp blas.cpp context.cpp gate.cpp library.cpp plugin.cpp queue.cpp)
+set(MOER_CUDA_HOST_SOURCES blas.cpp context.cpp gate.cpp library.cpp plugin.cpp queue.cpp)
 list(TRANSFORM MOER_CUDA_HOST_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 
 # Sets `missing` to what keeps CUDA code from being built, or to nothing.

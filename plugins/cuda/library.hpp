@@ -12,14 +12,9 @@ class Library {
   // the life of the process. `what` names it in errors.
   Library(std::string what, const std::vector<std::string>& files);
 
-  template <class Function>
-  [[nodiscard]] Function* find(const char* name) const {
-    return reinterpret_cast<Function*>(address_of(name));
-  }
-
- private:
   [[nodiscard]] void* address_of(const char* name) const;
 
+ private:
   std::string what_;
   void* handle_ = nullptr;
 };
@@ -29,7 +24,8 @@ class Library {
 #define MOER_SYMBOL_NAME(function) #function
 // NOLINTBEGIN(bugprone-macro-parentheses): `name` is a declarator
 #define MOER_IMPORT(name, function) \
-  decltype(&(function)) name = library.find<decltype(function)>(MOER_SYMBOL_NAME(function))
+  decltype(&(function)) name =      \
+      reinterpret_cast<decltype(&(function))>(library.address_of(MOER_SYMBOL_NAME(function)))
 // NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace moe_router::cuda

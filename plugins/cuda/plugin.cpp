@@ -2,7 +2,6 @@
 #include <atomic>
 #include <mutex>
 
-#include "arithmetic.hpp"
 #include "gate.hpp"
 #include "gpu/operations.hpp"
 
@@ -14,6 +13,25 @@ constexpr std::string_view kSerialLaunch = "serial_launch";
 Gpu find_gpu(const kit::Device& device) {
   device.allow_only({kSerialLaunch});
   return Gpu(device);
+}
+
+// Throws unless the device of the current context computes the host's bits. It waits only for a
+// stream of its own.
+void require_exact_arithmetic(const Gpu& gpu) {
+  constexpr const char* kDoing = "checking the device's arithmetic";
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), kDoing);
+  const std::shared_ptr<CUstream_st> owner(stream, cudaStreamDestroy);
+  void* memory = nullptr;
+  check(cudaGetSymbolAddress(&memory, samples_symbol()), kDoing);
+
+  const Queue queue(stream, false);
+  queue.load<simt::SampleArithmetic>();
+  simt::require_exact_arithmetic(queue, gpu.name, memory, [&](simt::ArithmeticSamples& samples) {
+    check(cudaMemcpyAsync(samples.data(), memory, sizeof(samples), cudaMemcpyDeviceToHost, stream),
+          kDoing);
+    check(cudaStreamSynchronize(stream), kDoing);
+  });
 }
 
 class Backend : public simt::Operations<Backend> {

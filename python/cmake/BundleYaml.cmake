@@ -1,10 +1,5 @@
 # Puts a shared yaml-cpp beside the host library, so that the wheel needs none on the system.
-find_package(yaml-cpp REQUIRED)
 set(yaml yaml-cpp::yaml-cpp)
-if(NOT TARGET ${yaml}) # before 0.8
-  set(yaml yaml-cpp)
-endif()
-
 get_target_property(kind ${yaml} TYPE)
 if(kind STREQUAL "SHARED_LIBRARY")
   set_target_properties(moer_host PROPERTIES INSTALL_RPATH "$ORIGIN")

@@ -1,4 +1,2 @@
-find_package(nlohmann_json REQUIRED)
-
 moer_add_test(config SOURCES config_test.cpp saved_forms_test.cpp
               LIBRARIES moe_router::host nlohmann_json::nlohmann_json)

@@ -1,5 +1,4 @@
 # These tests drive plugins without the host, so that they also build with a cross compiler.
-find_package(Threads REQUIRED)
 add_library(moer_gate_checks STATIC checks.cpp)
 target_link_libraries(moer_gate_checks PUBLIC moer_test_main moer_harness Threads::Threads
                       ${CMAKE_DL_LIBS})

@@ -1,5 +1,3 @@
-find_package(nlohmann_json REQUIRED)
-
 # The readers' own objects, so that a fuzzer needs neither the rest of the host nor a plugin.
 set(readers moer_host_config moer_host_model moer_checkpoint nlohmann_json::nlohmann_json)
 moer_add_test(fuzz_inputs SOURCES replay_test.cpp targets.cpp LIBRARIES ${readers})

@@ -1,5 +1,3 @@
-find_package(Threads REQUIRED)
-
 # Real libraries, each with one quirk, in build/tests/host_plugins/.
 function(moer_add_fake name device quirk)
   moer_add_plugin_library(moer_fake_${name} ${name} ${PROJECT_BINARY_DIR}/tests/host_plugins

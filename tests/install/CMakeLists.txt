@@ -2,14 +2,7 @@ if(NOT MOER_INSTALL OR NOT TARGET moe_router_cpu_generic)
   return()
 endif()
 
-set(installed moer_cli)
-foreach(name cpu_generic cpu_amx cuda xpu)
-  if(TARGET moe_router_${name})
-    list(APPEND installed moe_router_${name})
-  endif()
-endforeach()
-
-moer_add_test(install SOURCES install_test.cpp DEPENDS ${installed})
+moer_add_test(install SOURCES install_test.cpp DEPENDS moer_cli moer_plugins)
 moer_add_test(subproject SOURCES subproject_test.cpp LABEL slow)
 foreach(test test_install test_subproject)
   target_compile_definitions(${test} PRIVATE MOER_CMAKE="${CMAKE_COMMAND}"

@@ -1,5 +1,4 @@
 find_package(CLI11 REQUIRED)
-find_package(nlohmann_json REQUIRED)
 
 add_executable(moer_cli
   bench_command.cpp
@@ -8,7 +7,6 @@ add_executable(moer_cli
   conformance_command.cpp
   describe.cpp
   dispatch.cpp
-  info_commands.cpp
   layer_input.cpp
   load_command.cpp
   main.cpp

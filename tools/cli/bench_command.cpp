@@ -65,7 +65,7 @@ class Bench final : public Command {
     }
   }
 
-  int run() override {
+  void run() override {
     if (tokens_.empty()) tokens_ = {1, 64, 4096};
     Config config = config_.load();
     Case pool = make_pool(config);
@@ -82,7 +82,6 @@ class Bench final : public Command {
       if (stage_width_ != 0) print_stage(points);
       if (has_experts()) print_layer(router.routing(), points);
     }
-    return kExitSuccess;
   }
 
   [[nodiscard]] bool has_experts() const { return experts_.intermediate_size != 0; }

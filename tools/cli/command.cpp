@@ -36,19 +36,14 @@ Option type_option(const std::string& name, std::string help, moer_dtype& target
   names.reserve(choices.size());
   for (const moer_dtype choice : choices) names.emplace_back(kit::dtype_row(choice).name);
   return {name, "TYPE", std::move(help), [=, &target](const std::string& value) {
-            check_choice(name, value, names);
-            target = choices[std::ranges::find(names, value) - names.begin()];
+            target = choices[index_of_choice(name, value, names)];
           }};
 }
 
 Option list(std::string name, std::string value_name, std::string help,
             std::function<void(const std::string&)> take_item) {
   auto take = [take_item = std::move(take_item)](std::string_view items) {
-    for (size_t begin = 0; begin <= items.size();) {
-      const size_t end = std::min(items.find(',', begin), items.size());
-      take_item(std::string(trimmed(items.substr(begin, end - begin))));
-      begin = end + 1;
-    }
+    for (const std::string_view item : split(items, ',')) take_item(std::string(trimmed(item)));
   };
   return {std::move(name), std::move(value_name), std::move(help), std::move(take), true};
 }
@@ -64,12 +59,12 @@ int64_t to_integer(const std::string& name, const std::string& value, int64_t le
   return number;
 }
 
-void check_choice(const std::string& name, const std::string& value,
-                  const std::vector<std::string>& choices) {
-  if (std::find(choices.begin(), choices.end(), value) == choices.end()) {
-    throw WrongCall(
-        fmt::format("{} is {}, wanted one of {}", name, in_quotes(value), joined(choices)));
-  }
+size_t index_of_choice(const std::string& name, const std::string& value,
+                       const std::vector<std::string>& choices) {
+  const auto found = std::ranges::find(choices, value);
+  if (found != choices.end()) return found - choices.begin();
+  throw WrongCall(
+      fmt::format("{} is {}, wanted one of {}", name, in_quotes(value), joined(choices)));
 }
 
 void note(std::string_view text) { fmt::print(stderr, "moe-router: note: {}\n", printable(text)); }

@@ -13,10 +13,6 @@
 
 namespace moe_router::cli {
 
-constexpr int kExitSuccess = 0;
-constexpr int kExitRefused = 1;
-constexpr int kExitWrongCall = 2;
-
 // The command line itself is wrong. Any other exception is a refusal.
 class WrongCall : public std::runtime_error {
   using std::runtime_error::runtime_error;
@@ -48,8 +44,8 @@ Option list(std::string name, std::string value_name, std::string help,
 
 // For an Option's `take`: these throw a WrongCall that names the option.
 int64_t to_integer(const std::string& name, const std::string& value, int64_t least, int64_t most);
-void check_choice(const std::string& name, const std::string& value,
-                  const std::vector<std::string>& choices);
+size_t index_of_choice(const std::string& name, const std::string& value,
+                       const std::vector<std::string>& choices);
 
 // Points `target` at the entry of `table` that has the given name.
 template <class Entry, size_t kSize>
@@ -58,10 +54,8 @@ Option choice(const std::string& name, std::string value_name, std::string help,
   return {name, std::move(value_name), std::move(help),
           [name, &table, &target](const std::string& value) {
             std::vector<std::string> names;
-            for (const Entry& entry : table) {
-              if (names.emplace_back(entry.name) == value) target = &entry;
-            }
-            check_choice(name, value, names);
+            for (const Entry& entry : table) names.emplace_back(entry.name);
+            target = &table[index_of_choice(name, value, names)];
           }};
 }
 
@@ -73,8 +67,7 @@ class Command {
   virtual ~Command() = default;
   // They write into this object.
   virtual Options options() = 0;
-  // Returns the exit code.
-  virtual int run() = 0;
+  virtual void run() = 0;
 };
 
 // main.cpp has the table that names them.

@@ -44,10 +44,10 @@ class Conformance final : public Command {
     };
   }
 
-  int run() override {
+  void run() override {
     const Report report = run_with_progress();
     json_ ? print_json(report) : print_report(report);
-    if (report.is_right()) return kExitSuccess;
+    if (report.is_right()) return;
     std::fflush(stdout);
     throw std::runtime_error(report.failures.empty() ? "no case ran"
                                                      : "the backend does not conform");

@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "config_options.hpp"
 #include "moe_router/kit/served.hpp"
 #include "text/text.hpp"
 
@@ -62,6 +63,50 @@ std::string routing_summary(const Router& router) {
   return text;
 }
 
+class Info final : public Command {
+  Options options() override {
+    return config_.options(true, {flag("--json", "Print JSON", json_)});
+  }
+  void run() override {
+    const Config config = config_.load();
+    Json info = Json::parse(Router(config).describe());
+    info["model"] = Json::parse(config.describe()).at("model");
+    json_ ? print_json(info) : print_tree(info, 0);
+  }
+
+  ConfigOptions config_;
+  bool json_ = false;
+};
+
+class Backends final : public Command {
+  Options options() override {
+    return config_.options(false, {flag("--probe", "Open each, and say if it can run here", probe_),
+                                   flag("--json", "Print JSON", json_)});
+  }
+  void run() override {
+    const Json backends = Json::parse(config_.load().list_backends(probe_));
+    if (json_) return print_json(backends);
+    if (backends.empty()) {
+      fmt::print(stderr,
+                 "No plugin is in plugin_dirs, MOE_ROUTER_PLUGIN_PATH or beside the library.\n");
+    }
+    size_t width = 0;
+    for (const Json& backend : backends) width = std::max(width, member(backend, "name").size());
+    for (const Json& backend : backends) {
+      fmt::print("{:{}}  {}\n", member(backend, "name"), width, member(backend, "path"));
+      if (!probe_) continue;
+      fmt::print("{:{}}  {}\n", "", width,
+                 backend.value("available", false)
+                     ? "can run here, on " + member(backend, "device")
+                     : "cannot run here: " + member(backend, "reason"));
+    }
+  }
+
+  ConfigOptions config_;
+  bool probe_ = false;
+  bool json_ = false;
+};
+
 }  // namespace
 
 BackendFacts backend_facts(const Router& router) {
@@ -89,29 +134,7 @@ void fit_to_call(Config& config, moer_uses uses) {
   config.set("uses", fmt::format("[{}]", joined(kit::names_of_uses(uses))));
 }
 
-void print_info(const Config& config, bool as_json) {
-  Json info = Json::parse(Router(config).describe());
-  info["model"] = Json::parse(config.describe()).at("model");
-  if (as_json) return print_json(info);
-  print_tree(info, 0);
-}
-
-void print_backends(const Config& config, bool probe, bool as_json) {
-  const Json backends = Json::parse(config.list_backends(probe));
-  if (as_json) return print_json(backends);
-  if (backends.empty()) {
-    fmt::print(stderr,
-               "No plugin is in plugin_dirs, MOE_ROUTER_PLUGIN_PATH or beside the library.\n");
-  }
-  size_t width = 0;
-  for (const Json& backend : backends) width = std::max(width, member(backend, "name").size());
-  for (const Json& backend : backends) {
-    fmt::print("{:{}}  {}\n", member(backend, "name"), width, member(backend, "path"));
-    if (!probe) continue;
-    fmt::print("{:{}}  {}\n", "", width,
-               backend.value("available", false) ? "can run here, on " + member(backend, "device")
-                                                 : "cannot run here: " + member(backend, "reason"));
-  }
-}
+std::unique_ptr<Command> info_command() { return std::make_unique<Info>(); }
+std::unique_ptr<Command> backends_command() { return std::make_unique<Backends>(); }
 
 }  // namespace moe_router::cli

@@ -1,4 +1,4 @@
-// What the host's JSON descriptions say, for people and for the other subcommands.
+// What the host's JSON descriptions say, for `info`, `backends` and the other subcommands.
 #pragma once
 
 #include <string>
@@ -22,8 +22,5 @@ void print_heading(const Router& router);
 // Sets `uses` unless the config does, so that `auto` and lists pick a backend that serves the call.
 // It clears `gate_scale`, which is in the call's gate by now.
 void fit_to_call(Config& config, moer_uses uses);
-
-void print_info(const Config& config, bool as_json);
-void print_backends(const Config& config, bool probe, bool as_json);
 
 }  // namespace moe_router::cli

@@ -19,7 +19,7 @@ Options plan_options(conformance::PlanSettings& settings) {
                   settings.num_experts, 1, MOER_MAX_PLAN_EXPERTS),
           {"--empty-slots", "MODE", "drop (the default), or first for a run of their own",
            [&settings](const std::string& value) {
-             check_choice("--empty-slots", value, {"drop", "first"});
+             index_of_choice("--empty-slots", value, {"drop", "first"});
              settings.empty_slots =
                  value == "first" ? MOER_EMPTY_SLOTS_FIRST : MOER_EMPTY_SLOTS_DROP;
            }}};

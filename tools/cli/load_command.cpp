@@ -47,11 +47,9 @@ std::optional<double> imbalance_of(const Counts& counts) {
 Json layer_of(const std::string& name) {
   constexpr size_t kMostDigits = 9;
   Json layer;
-  for (size_t begin = 0; begin < name.size();) {
-    const std::string part = name.substr(begin, name.find('.', begin) - begin);
+  for (const std::string_view part : split(name, '.')) {
     const bool is_number = !part.empty() && part.find_first_not_of("0123456789") == part.npos;
-    if (is_number && part.size() <= kMostDigits) layer = std::stoi(part);
-    begin += part.size() + 1;
+    if (is_number && part.size() <= kMostDigits) layer = std::stoi(std::string(part));
   }
   return layer;
 }
@@ -80,7 +78,7 @@ class Load final : public Command {
             flag("--json", "Print JSON, with every expert's count", json_)};
   }
 
-  int run() override {
+  void run() override {
     checkpoint::Load load;
     for (const std::string& path : paths_) load.add(path);
     if (load.routers.empty()) refuse_at(paths_.front(), "holds the routes of no router");
@@ -98,7 +96,6 @@ class Load final : public Command {
       note("files of version 1 don't mark padding, so any that `record` saw is counted");
     }
     json_ ? print_json(summaries) : print_text(summaries);
-    return kExitSuccess;
   }
 
   // For the routers whose files don't state their size.

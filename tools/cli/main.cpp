@@ -2,7 +2,6 @@
 #include <array>
 #include <csignal>
 #include <cstdio>
-#include <sstream>
 
 #include "command.hpp"
 #include "moe_router/router.h"
@@ -10,6 +9,9 @@
 
 namespace moe_router::cli {
 namespace {
+
+constexpr int kExitRefused = 1;
+constexpr int kExitWrongCall = 2;
 
 struct Subcommand {
   const char* name;
@@ -37,8 +39,8 @@ constexpr const char* kFooter = R"(Examples:
 Exit 0 is success, 1 a refusal, and 2 a wrong call.)";
 
 int complain(int exit_code, const std::string& message) {
-  std::istringstream lines("moe-router: " + message);
-  for (std::string line; std::getline(lines, line);) {
+  const std::string lines = "moe-router: " + message;
+  for (const std::string_view line : split(lines, '\n')) {
     std::fprintf(stderr, "%s\n", printable(line).c_str());
   }
   return exit_code;
@@ -86,7 +88,8 @@ int run(int argc, char** argv) {
     std::fputs(app.help().c_str(), stderr);
     return kExitWrongCall;
   }
-  return commands[app.get_subcommands().front()->get_name()]->run();
+  commands[app.get_subcommands().front()->get_name()]->run();
+  return 0;
 }
 
 }  // namespace

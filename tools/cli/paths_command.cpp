@@ -45,7 +45,7 @@ class Paths final : public Command {
             flag("--json", "Print JSON", json_)};
   }
 
-  int run() override {
+  void run() override {
     Json found = Json::object();
     for (const Folder& folder : kFolders) {
       if (only_ == nullptr || only_ == &folder) found[folder.name] = locate(folder);
@@ -58,7 +58,6 @@ class Paths final : public Command {
       for (const Folder& folder : kFolders)
         fmt::print("{:9}  {}\n", folder.name, printable(locate(folder)));
     }
-    return kExitSuccess;
   }
 
   const Folder* only_ = nullptr;

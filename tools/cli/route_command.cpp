@@ -28,7 +28,7 @@ class Route final : public Command {
                      output_),
                 list("--emit", "NAME,...", "Extra outputs: " + joined(extra_output_names()),
                      [this](const std::string& name) {
-                       check_choice("--emit", name, extra_output_names());
+                       index_of_choice("--emit", name, extra_output_names());
                        request_.extras.push_back(name);
                      }),
                 type_option("--ids-dtype", "The type of ids: i32 (the default) or i64",
@@ -61,7 +61,7 @@ class Route final : public Command {
     return case_of(routing, inputs);
   }
 
-  int run() override {
+  void run() override {
     if (input_.empty() != is_random()) throw WrongCall("route takes either INPUT or --random T");
     const Output output(output_);
     for (const std::string& path : {input_, config_.path}) output.protect(path);
@@ -88,7 +88,6 @@ class Route final : public Command {
       tensors.merge(for_file(std::move(plan)));
       output.write(tensors);
     }
-    return kExitSuccess;
   }
 
   [[nodiscard]] conformance::Plan plan_of(const Router& router, const conformance::Target& target,

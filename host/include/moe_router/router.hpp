@@ -1,7 +1,6 @@
 // The C API with RAII and exceptions. router.h documents each call; failures throw Error.
 #pragma once
 
-#include <array>
 #include <filesystem>
 #include <memory>
 #include <string>
@@ -42,25 +41,9 @@ inline moer_routing default_routing() {
   return routing;
 }
 
-// The C function of the operation that takes Args.
-template <class Args>
-inline constexpr auto kFunction = nullptr;
-#define MOER_FUNCTION(name) \
-  template <>               \
-  inline constexpr auto kFunction<moer_##name##_args> = moer_##name;
-MOER_FOR_EACH_OPERATION(MOER_FUNCTION)
-#undef MOER_FUNCTION
-
 namespace detail {
 
-template <class Function, class... Arguments>
-void call(Function function, Arguments... arguments) {
-  std::array<char, 8192> message;  // room for every path that a search tried
-  message[0] = '\0';
-  moer_error error{sizeof(moer_error), message.data(), message.size()};
-  const moer_status status = function(arguments..., &error);
-  if (status != MOER_OK) throw Error(status, message.data());
-}
+using kit::call;
 
 template <auto Destroy>
 struct Deleter {

@@ -1,9 +1,3 @@
-# Debian's static yaml-cpp is not position-independent, so a shared library can't take it in.
-find_package(yaml-cpp REQUIRED)
-if(NOT TARGET yaml-cpp::yaml-cpp) # before 0.8
-  add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)
-endif()
-
 file(GLOB shipped CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/configs/*/*.yaml)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${shipped})
 set(rows "")

@@ -121,7 +121,6 @@ moer_status change(moer_config* config, moer_error* error, const Change& make_ch
 
 ResolvedConfig resolve(const moer_config& config, bool need_routing) {
   ResolvedConfig resolved = config.plain;
-  resolved.backend_options.assign(config.backend_options.begin(), config.backend_options.end());
   resolved.plugin_dirs.insert(resolved.plugin_dirs.end(), config.added_plugin_dirs.begin(),
                               config.added_plugin_dirs.end());
   if (!need_routing) return resolved;

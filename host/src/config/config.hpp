@@ -2,9 +2,9 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "moe_router/kit/served.hpp"
@@ -21,7 +21,7 @@ struct ResolvedConfig {
   std::vector<std::string> backends;               // names or absolute paths; none means `auto`
   std::vector<std::filesystem::path> plugin_dirs;  // absolute
   std::optional<int> threads;
-  std::vector<std::pair<std::string, std::string>> backend_options;  // booleans as true or false
+  std::map<std::string, std::string> backend_options;  // booleans as true or false
   std::optional<moer_uses> uses;
   bool exact_gate = false;
   std::optional<float> gate_scale;  // multiplies the gate's output; none is 1

@@ -6,6 +6,7 @@
 
 #include "config/config.hpp"
 #include "config/scalars.hpp"
+#include "config/unknown_key.hpp"
 #include "moe_router/kit/float_mode.hpp"
 #include "moe_router/kit/settings.hpp"
 #include "moe_router/kit/structs.hpp"
@@ -140,7 +141,7 @@ std::vector<std::string_view> routing_keys() {
 void state(StatedRouting& stated, const YamlNode& entry, const std::string& where) {
   const auto* setting = std::find_if(kSettings.begin(), kSettings.end(),
                                      [&](const Setting& row) { return row.key == entry.key; });
-  if (setting == kSettings.end()) refuse_at(where, "unknown routing key " + in_quotes(entry.key));
+  if (setting == kSettings.end()) refuse_unknown_key(entry, routing_keys(), where);
   if (entry.kind == YamlNode::Kind::kNull) {
     stated.erase(setting->key);
     return;

@@ -134,17 +134,17 @@ void read_threads(moer_config& config, const Entry& entry) {
 }
 
 void read_backend_options(moer_config& config, const Entry& entry) {
-  if (entry.is_null()) config.backend_options.clear();
+  if (entry.is_null()) config.plain.backend_options.clear();
   for (const Entry& option : entry.members()) {
     const YamlNode& node = option.node;
     if (option.is_null()) {
-      config.backend_options.erase(node.key);
+      config.plain.backend_options.erase(node.key);
       continue;
     }
     if (!is_name(node.key)) refuse_at(option.where(), in_quotes(node.key) + " is no option's name");
     if (node.kind != Kind::kScalar) option.wanted("one word, number or boolean");
     const std::optional<bool> flag = node.quoted ? std::nullopt : parse_boolean(node.text);
-    config.backend_options[node.key] = flag ? fmt::format("{}", *flag) : node.text;
+    config.plain.backend_options[node.key] = flag ? fmt::format("{}", *flag) : node.text;
   }
 }
 
@@ -184,13 +184,7 @@ void read_layer(moer_config& config, const Entry& entry) {
 
 void read_routing(moer_config& config, const Entry& entry) {
   if (entry.is_null()) config.routing.clear();
-  const std::vector<std::string_view> keys = routing_keys();
-  for (const Entry& member : entry.members()) {
-    if (std::find(keys.begin(), keys.end(), member.name) == keys.end()) {
-      refuse_unknown_key(member.node, keys, member.where());
-    }
-    state(config.routing, member.node, member.where());
-  }
+  for (const Entry& member : entry.members()) state(config.routing, member.node, member.where());
 }
 
 Json write_device(const ResolvedConfig& config) {
@@ -203,15 +197,14 @@ Json write_backend(const ResolvedConfig& config) {
   return config.backends.empty() ? Json("auto") : Json(config.backends);
 }
 
-Json write_plugin_dirs(const ResolvedConfig& config) { return config.plugin_dirs; }
+template <auto kMember>
+Json write(const ResolvedConfig& config) {
+  return config.*kMember;
+}
 
 template <auto kMember>
 Json write_if_set(const ResolvedConfig& config) {
   return config.*kMember ? Json(*(config.*kMember)) : Json();
-}
-
-Json write_backend_options(const ResolvedConfig& config) {
-  return Json::object_t(config.backend_options.begin(), config.backend_options.end());
 }
 
 Json write_uses(const ResolvedConfig& config) {
@@ -237,9 +230,9 @@ struct Key {
 constexpr std::array kKeys{
     Key{"device", read_device, write_device},
     Key{"backend", read_backend, write_backend},
-    Key{"plugin_dirs", read_plugin_dirs, write_plugin_dirs},
+    Key{"plugin_dirs", read_plugin_dirs, write<&ResolvedConfig::plugin_dirs>},
     Key{"threads", read_threads, write_if_set<&ResolvedConfig::threads>},
-    Key{"backend_options", read_backend_options, write_backend_options},
+    Key{"backend_options", read_backend_options, write<&ResolvedConfig::backend_options>},
     Key{"uses", read_uses, write_uses},
     Key{"exact_gate", read_flag<&ResolvedConfig::exact_gate>, write_exact_gate},
     Key{"always_route", read_flag<&ResolvedConfig::always_route>,

@@ -1,8 +1,6 @@
 // What a moer_config holds, and the top-level keys that change it.
 #pragma once
 
-#include <map>
-
 #include "config/config.hpp"
 #include "config/routing_table.hpp"
 #include "config/yaml.hpp"
@@ -19,8 +17,7 @@ struct ModelSource {
 }  // namespace moe_router::config
 
 struct moer_config {
-  moe_router::ResolvedConfig plain;  // all but `routing` and `backend_options`
-  std::map<std::string, std::string> backend_options;
+  moe_router::ResolvedConfig plain;  // all but `routing`
   std::vector<std::filesystem::path> added_plugin_dirs;
   moe_router::config::StatedRouting routing;
   std::optional<moe_router::config::ModelSource> model;

@@ -36,7 +36,7 @@ std::string spans(const std::vector<int64_t>& layers) {
     parts.push_back(first == last ? fmt::format("{}", layers[first])
                                   : fmt::format("{}-{}", layers[first], layers[last]));
   }
-  return fmt::format("{}", fmt::join(parts, ", "));
+  return joined(parts);
 }
 
 class Reader {
@@ -56,7 +56,7 @@ class Reader {
     }
   }
 
-  [[nodiscard]] Model read(std::optional<int64_t> layer, const std::string& folder) const {
+  [[nodiscard]] Model read(std::optional<int64_t> layer) const {
     const Routing routing = layer ? own_routing(*layer) : common_routing();
     const auto gate_scale = static_cast<float>(keys_.number(family_.tensors.gate_scale));
     if (std::isinf(gate_scale)) keys_.reject(family_.tensors.gate_scale.keys, "wanted an f32");
@@ -65,7 +65,7 @@ class Reader {
     return {.routing = routing.as_text(),
             .gate_scale = gate_scale,
             .description = {{"family", family_.model_type},
-                            {"folder", folder.empty() ? Json() : Json(folder)},
+                            {"folder", nullptr},
                             {"hidden_size", hidden_size},
                             {"num_layers", num_layers_},
                             {"moe_layers", layers_in(kinds_, 0, num_layers_)},
@@ -201,7 +201,7 @@ class Reader {
     const Tensors& tensors = family_.tensors;
     Json names = Json::object();
     const auto add = [&](const char* role, std::string_view endings) {
-      for (const auto ending : split_names(endings)) {
+      for (const auto ending : split(endings)) {
         names[role].push_back(fmt::format("{}.{}", stack_of(layer), ending));
       }
     };
@@ -228,8 +228,8 @@ class Reader {
 
 }  // namespace
 
-Model describe(const Identified& model, std::optional<int64_t> layer, const std::string& folder) {
-  return Reader(model).read(layer, folder);
+Model describe(const Identified& model, std::optional<int64_t> layer) {
+  return Reader(model).read(layer);
 }
 
 }  // namespace moe_router::model

@@ -7,6 +7,6 @@
 namespace moe_router::model {
 
 // It leaves `origin` empty.
-Model describe(const Identified& model, std::optional<int64_t> layer, const std::string& folder);
+Model describe(const Identified& model, std::optional<int64_t> layer);
 
 }  // namespace moe_router::model

@@ -73,7 +73,7 @@ constexpr Drafts kDrafts[] = {
 
 const Drafts& drafts_of(std::string_view model_type) {
   for (const Drafts& drafts : kDrafts) {
-    if (std::ranges::count(split_names(drafts.model_types), model_type) != 0) return drafts;
+    if (std::ranges::count(split(drafts.model_types), model_type) != 0) return drafts;
   }
   return kNone;
 }

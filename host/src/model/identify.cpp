@@ -16,7 +16,7 @@ constexpr std::string_view kArchitectures = "architectures";
 constexpr std::string_view kTextConfigs = "text_config thinker_config llm_config language_config";
 
 std::optional<Keys> text_config(const Keys& keys) {
-  for (const auto key : split_names(kTextConfigs)) {
+  for (const auto key : split(kTextConfigs)) {
     if (auto child = keys.child(key)) return child;
   }
   return {};

@@ -105,14 +105,6 @@ std::optional<std::string_view> as_word(const json& value) {
 
 }  // namespace
 
-std::vector<std::string_view> split_names(std::string_view names) {
-  std::vector<std::string_view> split;
-  for (size_t at = 0; at < names.size(); at += split.back().size() + 1) {
-    split.push_back(names.substr(at, names.find(' ', at) - at));
-  }
-  return split;
-}
-
 Keys Keys::parse(std::string_view text, const std::string& origin) {
   std::shared_ptr<const json> root;
   try {
@@ -172,7 +164,7 @@ const json& Keys::for_layer(const json& value) const {
 
 Keys::Found Keys::find_in(const json* object, std::string_view keys) const {
   Found found{without_item(keys.substr(0, keys.find(' '))), nullptr};
-  for (const std::string_view path : split_names(keys)) {
+  for (const std::string_view path : split(keys)) {
     const json* value = member(object, path);
     if (value == nullptr) continue;
     const std::string_view key = without_item(path);
@@ -192,7 +184,7 @@ Keys::Found Keys::find_in(const json* object, std::string_view keys) const {
 }
 
 Keys::Found Keys::find(std::string_view keys) const {
-  for (const std::string_view key : split_names(keys)) record_->asked.emplace(without_item(key));
+  for (const std::string_view key : split(keys)) record_->asked.emplace(without_item(key));
   if (layer_ && per_layer_->contains(*layer_)) {
     const Found own = find_in(per_layer_->at(*layer_), keys);
     if (own.value != nullptr) return own;

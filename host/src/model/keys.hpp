@@ -12,14 +12,12 @@
 #include <vector>
 
 #include "moe_router/types.h"
+#include "text/text.hpp"
 
 namespace moe_router::model {
 
-// The table lists alternatives in one string, with spaces between them.
-std::vector<std::string_view> split_names(std::string_view names);
-
-// The first of `keys` that a config gives a value decides. A dot in a key steps into an object, and
-// ".0" takes the first item of what may be a list.
+// The first of `keys`, which have spaces between them, that a config gives a value decides. A dot
+// in a key steps into an object, and ".0" takes the first item of what may be a list.
 template <class Value>
 struct Setting {
   std::string_view keys{};

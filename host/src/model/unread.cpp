@@ -12,7 +12,7 @@ namespace {
 constexpr size_t kMostNotes = 32;
 
 bool holds_any(std::string_view key, std::string_view parts) {
-  return std::ranges::any_of(split_names(parts), [&](std::string_view part) {
+  return std::ranges::any_of(split(parts), [&](std::string_view part) {
     return key.find(part) != std::string_view::npos;
   });
 }
@@ -79,17 +79,16 @@ std::vector<Switch> switches_of(const Routing& routing) {
 // transformers ignores these keys, but the code that some publishers ship with a model obeys them.
 // A config that disagrees with its family was written for such code, so neither answer is safe.
 void refuse_another_rule(const Keys& keys, const Routing& routing) {
-  for (const auto key :
-       split_names("scoring_func score_func score_function moe_router_activation_func "
-                   "moe_router_activation")) {
+  for (const auto key : split("scoring_func score_func score_function moe_router_activation_func "
+                              "moe_router_activation")) {
     if (routing.scoring_func != "none" && keys.has(key) &&
         keys.word({key}) != routing.scoring_func) {
       keys.reject(key, fmt::format("but this family's router uses {}", routing.scoring_func),
                   MOER_UNSUPPORTED);
     }
   }
-  for (const auto key : split_names("use_routing_bias moe_router_enable_expert_bias "
-                                    "use_moe_router_bias")) {
+  for (const auto key : split("use_routing_bias moe_router_enable_expert_bias "
+                              "use_moe_router_bias")) {
     if (keys.has(key) && keys.flag({key}) != routing.use_correction_bias) {
       keys.reject(key,
                   fmt::format("but this family's router has {} correction bias",
@@ -116,12 +115,12 @@ std::vector<std::string> unread_keys(const Keys& keys, const Routing& routing) {
                                 setting, value));
   };
   for (const auto& [setting, names, on] : switches_of(routing)) {
-    for (const auto key : split_names(names)) {
+    for (const auto key : split(names)) {
       if (take(key) && keys.is_off(key) == on) note(key, setting, on);
     }
   }
   for (const auto& [setting, names, value] : synonyms_in(keys, routing)) {
-    for (const auto key : split_names(names)) {
+    for (const auto key : split(names)) {
       if (take(key) && keys.if_number(key) != value) note(key, setting, value);
     }
   }

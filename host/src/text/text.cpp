@@ -1,15 +1,11 @@
 #include "text/text.hpp"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdio>
 #include <memory>
 #include <numeric>
-#include <vector>
 
 #include "moe_router/kit/error.hpp"
 #include "moe_router/kit/float_mode.hpp"
@@ -104,6 +100,14 @@ std::string_view nearest(std::string_view name, std::span<const std::string_view
   return *std::min_element(known.begin(), known.end(), [&](auto left, auto right) {
     return edit_distance(wanted, left) < edit_distance(wanted, right);
   });
+}
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  for (size_t at = 0; !text.empty() && at <= text.size(); at += parts.back().size() + 1) {
+    parts.push_back(text.substr(at, text.find(separator, at) - at));
+  }
+  return parts;
 }
 
 std::string lower_case(std::string_view text) {

@@ -1,11 +1,15 @@
 // Text from files and for messages. The host, the checkpoint reader and the command share it.
 #pragma once
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <cstddef>
 #include <filesystem>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace moe_router {
 
@@ -38,15 +42,12 @@ std::string lower_case(std::string_view text);
 // Without spaces, tabs and line ends at either end.
 std::string_view trimmed(std::string_view text);
 
-template <class Texts>
-std::string joined(const Texts& texts, std::string_view separator = ", ") {
-  std::string all;
-  std::string_view before;
-  for (const auto& text : texts) {
-    all.append(before).append(text);
-    before = separator;
-  }
-  return all;
+// Empty text has no parts.
+std::vector<std::string_view> split(std::string_view text, char separator = ' ');
+
+template <class Items>
+std::string joined(const Items& items, std::string_view separator = ", ") {
+  return fmt::format("{}", fmt::join(items, separator));
 }
 
 }  // namespace moe_router

@@ -30,17 +30,10 @@ const char* bytes_of_row(const kit::View& matrix, int64_t row) {
 void stream_row(char* to, const char* from, const char* next, int64_t bytes) {
   int64_t done = std::min<int64_t>(bytes, -reinterpret_cast<uintptr_t>(to) % kCacheLine);
   std::memcpy(to, from, done);
-  const hn::ScalableTag<uint8_t> byte_lanes;
   for (; done + kCacheLine <= bytes; done += kCacheLine) {
     __builtin_prefetch(next + done, 0, 2);
     for (int64_t at = done; at < done + kCacheLine; at += kLanes * sizeof(int32_t)) {
-#if HWY_TARGET == HWY_SCALAR
-      static_cast<void>(byte_lanes);
-      std::memcpy(to + at, from + at, sizeof(int32_t));
-#else
-      const auto loaded = hn::LoadU(byte_lanes, reinterpret_cast<const uint8_t*>(from + at));
-      hn::Stream(loaded, byte_lanes, reinterpret_cast<uint8_t*>(to + at));
-#endif
+      hn::Stream(load_words(from + at), kInts, reinterpret_cast<int32_t*>(to + at));
     }
   }
   std::memcpy(to + done, from + done, bytes - done);

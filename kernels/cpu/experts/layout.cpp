@@ -15,21 +15,21 @@ int64_t padded(int64_t outputs, int64_t element_size) {
 }  // namespace
 
 Layout::Layout(const kit::ExpertsBatch& batch)
-    : pass_tokens(std::min(batch.tokens, kPassTokens)),
-      wave_rows(std::min(pass_tokens * batch.width, kWaveRows)),
-      group_rows(std::min(wave_rows, kGroupRows)),
-      // f16 could overflow where the output does not.
-      activation_dtype(batch.hidden_states.dtype == MOER_BF16 ? MOER_BF16 : MOER_F32),
+    // f16 could overflow where the output does not.
+    : activation_dtype(batch.hidden_states.dtype == MOER_BF16 ? MOER_BF16 : MOER_F32),
       activation_stride(padded(batch.intermediate_size, kit::size_of(activation_dtype))),
       hidden_stride(padded(batch.hidden_size, sizeof(float))) {
+  const int64_t pass_tokens = std::min(batch.tokens, kPassTokens);
+  const int64_t wave_rows = std::min(pass_tokens * batch.width, kWaveRows);
+  const int64_t group_rows = std::min(wave_rows, kGroupRows);
   const auto take = [this](int64_t count, int64_t each) {
     return std::exchange(size, size + kit::round_up(count * each, gemm::kCacheLine));
   };
   moer_plan_size_args plan{};
   plan.num_slots = pass_tokens * batch.width;
   plan.num_experts = batch.num_experts;
-  plan_workspace_size = static_cast<int64_t>(cpu_dispatch::Dispatcher::plan_workspace(plan).size);
-  plan_workspace = take(plan_workspace_size, 1);
+  plan_workspace =
+      take(static_cast<int64_t>(cpu_dispatch::Dispatcher::plan_workspace(plan).size), 1);
   offsets = take(batch.num_experts + 1, sizeof(int32_t));
   sorted_slots = take(plan.num_slots, sizeof(int32_t));
   groups = take(wave_rows, sizeof(Group));

@@ -35,11 +35,10 @@ struct Group {
 struct Layout {
   explicit Layout(const kit::ExpertsBatch& batch);
 
-  int64_t pass_tokens, wave_rows, group_rows;
   moer_dtype activation_dtype;
   int64_t activation_stride, hidden_stride;  // in elements
 
-  int64_t plan_workspace, plan_workspace_size;
+  int64_t plan_workspace;
   int64_t offsets, sorted_slots;                 // of a pass
   int64_t totals;                                // f32 [token][H]
   int64_t groups, row_tokens, row_weights;       // of a wave

@@ -45,30 +45,6 @@ MOER_INLINE void with_weight_element(moer_dtype dtype, const Body& body) {
   with_element(dtype, body);
 }
 
-#if HWY_TARGET == HWY_SCALAR
-MOER_INLINE Ints load_words(const void* from) {
-  int32_t word = 0;
-  std::memcpy(&word, from, sizeof(word));
-  return hn::Set(kInts, word);
-}
-
-MOER_INLINE void store_words(Ints words, std::byte* to) {
-  std::memcpy(to, &words.raw, sizeof(Ints));
-}
-#else
-// As bytes, since a word may lie at any address, and may be a float.
-constexpr hn::Repartition<uint8_t, decltype(kInts)> kBytes;
-using Bytes = hn::Vec<hn::ScalableTag<uint8_t> >;
-
-MOER_INLINE Ints load_words(const void* from) {
-  return hn::BitCast(kInts, hn::LoadU(kBytes, static_cast<const uint8_t*>(from)));
-}
-
-MOER_INLINE void store_words(Ints words, std::byte* to) {
-  hn::Store(hn::BitCast(kBytes, words), kBytes, reinterpret_cast<uint8_t*>(to));
-}
-#endif
-
 MOER_INLINE Ints shift_right(Ints words, int bits) {
   const hn::RebindToUnsigned<decltype(kInts)> logical;
   return hn::BitCast(kInts, hn::ShiftRightSame(hn::BitCast(logical, words), bits));

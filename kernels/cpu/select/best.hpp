@@ -62,7 +62,6 @@ HWY_NOINLINE void fill_lane_lists(const Tile& tile) {
   }
 }
 
-#if HWY_TARGET != HWY_SCALAR
 // Pairs up `count` lists of kRows rows each. `to` may be `from`.
 template <int kRows, int kDepth, bool kDeepens>
 HWY_NOINLINE void merge_round(const Ints* from, int count, Ints* to) {
@@ -90,39 +89,36 @@ HWY_NOINLINE void merge_round(const Ints* from, int count, Ints* to) {
     }
   }
 }
-#endif
-
-using Log2OfDepths = std::make_index_sequence<std::bit_width(unsigned{MOER_MAX_TOP_K})>;
-
-MOER_INLINE int log2_of(int power) { return std::countr_zero(static_cast<unsigned>(power)); }
-
-template <int kRows, size_t... kLog2>
-MOER_INLINE const Ints* merge_rounds(const Ints* from, [[maybe_unused]] int count,
-                                     [[maybe_unused]] const int* depths, [[maybe_unused]] Ints* to,
-                                     [[maybe_unused]] std::index_sequence<kLog2...> log2s) {
-#if HWY_TARGET != HWY_SCALAR
-  if constexpr (kRows < kLanes) {
-    static constexpr void (*kRounds[][2])(const Ints*, int, Ints*) = {
-        {merge_round<kRows, 1 << kLog2, false>,
-         merge_round<kRows, 1 << kLog2, (1 << kLog2) < MOER_MAX_TOP_K>}...};
-    kRounds[log2_of(depths[0])][depths[1] > depths[0] ? 1 : 0](from, count, to);
-    return merge_rounds<2 * kRows>(to, (count + 1) / 2, depths + 1, to, log2s);
-  }
-#endif
-  return from;
+template <class Kernels, size_t... kLog2>
+constexpr auto by_log2(Kernels kernels, std::index_sequence<kLog2...> /*log2s*/) {
+  return std::array{kernels.template operator()<1 << kLog2>()...};
 }
 
-template <size_t... kLog2>
-MOER_INLINE void fill_lane_lists(const Tile& tile, int depth, std::index_sequence<kLog2...>) {
-  static constexpr void (*kFills[])(const Tile&) = {fill_lane_lists<1 << kLog2>...};
-  kFills[log2_of(depth)](tile);
+// What `kernels` gives for `size`, a power of two, as its template argument.
+template <class Kernels>
+MOER_INLINE auto for_size(int size, Kernels /*kernels*/) {
+  static constexpr auto kTable =
+      by_log2(Kernels(), std::make_index_sequence<std::bit_width(unsigned{MOER_MAX_TOP_K})>());
+  return kTable[std::countr_zero(static_cast<unsigned>(size))];
+}
+
+template <int kRows>
+MOER_INLINE const Ints* merge_rounds(const Ints* from, int count, const int* depths, Ints* to) {
+  if constexpr (kRows < kLanes) {
+    const auto keeping = []<int K> { return &merge_round<kRows, K, false>; };
+    const auto deepening = []<int K> { return &merge_round<kRows, K, (K < MOER_MAX_TOP_K)>; };
+    (depths[1] > depths[0] ? for_size(depths[0], deepening) : for_size(depths[0], keeping))(
+        from, count, to);
+    return merge_rounds<2 * kRows>(to, (count + 1) / 2, depths + 1, to);
+  }
+  return from;
 }
 
 // The tagged keys that survive `depths`, best first, with row r's in lane r.
 inline HWY_NOINLINE const Ints* best_of_rows(const Tile& tile, const Depths& depths) {
-  fill_lane_lists(tile, depths[0], Log2OfDepths());
+  for_size(depths[0], []<int K> { return &fill_lane_lists<K>; })(tile);
   return merge_rounds<1>(tile.at<Ints>(tile.plan.lane_lists), tile.count, depths.data(),
-                         tile.at<Ints>(tile.plan.row_lists), Log2OfDepths());
+                         tile.at<Ints>(tile.plan.row_lists));
 }
 
 // Reads whole vectors.
@@ -157,8 +153,8 @@ MOER_INLINE int count_above(const int32_t* keys, int size, int32_t threshold) {
 }
 
 template <int kDepth>
-HWY_NOINLINE RowBits rows_with_more_above(const Tile& tile, RowBits rows, const RowInts& thresholds,
-                                          const RowInts& known) {
+HWY_NOINLINE RowBits count_rows_with_more_above(const Tile& tile, RowBits rows,
+                                                const RowInts& thresholds, const RowInts& known) {
   const auto* lists = tile.at<Lists<kDepth>>(tile.plan.lane_lists);
   const bool lists_hold_all = kDepth * kLanes >= tile.plan.candidates;
   RowBits more = 0;
@@ -188,13 +184,10 @@ HWY_NOINLINE RowBits rows_with_more_above(const Tile& tile, RowBits rows, const 
 
 // Of `rows`, those with more than `known` candidates above their threshold, after best_of_rows.
 // The thresholds come from below_tags.
-template <size_t... kLog2>
 MOER_INLINE RowBits rows_with_more_above(const Tile& tile, const Depths& depths, RowBits rows,
-                                         Ints thresholds, Ints known,
-                                         std::index_sequence<kLog2...>) {
-  static constexpr RowBits (*kCounts[])(const Tile&, RowBits, const RowInts&,
-                                        const RowInts&) = {rows_with_more_above<1 << kLog2>...};
-  return kCounts[log2_of(depths[0])](tile, rows, RowInts(thresholds), RowInts(known));
+                                         Ints thresholds, Ints known) {
+  const auto count = for_size(depths[0], []<int K> { return &count_rows_with_more_above<K>; });
+  return count(tile, rows, RowInts(thresholds), RowInts(known));
 }
 
 // A threshold that `key` is above with any tag or none.

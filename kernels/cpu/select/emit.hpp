@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <atomic>
 
-#include "cpu/select/place.hpp"
 #include "cpu/select/served.hpp"
 #include "cpu/select/tile.hpp"
 

@@ -6,36 +6,28 @@
 HWY_BEFORE_NAMESPACE();
 namespace moe_router::simd::MOER_ISA {
 
-struct Sum {
-  static MOER_INLINE Floats join(Floats a, Floats b) { return hn::Add(a, b); }
-};
-
-struct Highest {
-  static MOER_INLINE Floats join(Floats a, Floats b) { return hn::Max(a, b); }
-};
+MOER_INLINE Floats higher(Floats a, Floats b) { return hn::Max(a, b); }
 
 // Folds each run of kRun lanes by halves, and leaves the result in all of them.
-template <class Fold, int kRun>
+template <auto Join, int kRun>
 MOER_INLINE Floats fold_lanes(Floats values) {
-#if HWY_TARGET != HWY_SCALAR
   if constexpr (kRun > 1) {
-    return fold_lanes<Fold, kRun / 2>(Fold::join(values, swap_lanes<kRun / 2>(values)));
+    return fold_lanes<Join, kRun / 2>(Join(values, swap_lanes<kRun / 2>(values)));
   }
-#endif
   return values;
 }
 
 // The same for runs that may span several vectors.
-template <class Fold, int kRun>
+template <auto Join, int kRun>
 MOER_INLINE Floats fold(const Floats* values) {
   if constexpr (kRun <= kLanes) {
-    return fold_lanes<Fold, kRun>(values[0]);
+    return fold_lanes<Join, kRun>(values[0]);
   } else {
     constexpr int kHalf = kRun / kLanes / 2;
     Floats joined[kHalf];
     HWY_UNROLL(4)
-    for (int i = 0; i < kHalf; ++i) joined[i] = Fold::join(values[i], values[i + kHalf]);
-    return fold<Fold, kRun / 2>(joined);
+    for (int i = 0; i < kHalf; ++i) joined[i] = Join(values[i], values[i + kHalf]);
+    return fold<Join, kRun / 2>(joined);
   }
 }
 

@@ -79,11 +79,6 @@ HWY_NOINLINE void route_tile(Tile& tile, RowBits open, const LoadCounter& load) 
   emit(tile, picks, load);
 }
 
-template <size_t... kLog2>
-constexpr auto tile_routers(std::index_sequence<kLog2...>) {
-  return std::array{route_tile<1 << kLog2>...};
-}
-
 // Sorts a run of rows into a tile for each method, and routes each tile as it fills.
 class Rows {
  public:
@@ -146,8 +141,8 @@ class Rows {
   }
 
   MOER_INLINE void route_tile(Tile& tile, RowBits open) {
-    static constexpr auto kByListSize = tile_routers(Log2OfDepths());
-    kByListSize[log2_of(tile.plan.list_size)](tile, open, load_);
+    for_size(tile.plan.list_size, []<int K> { return &MOER_ISA::route_tile<K>; })(tile, open,
+                                                                                  load_);
   }
 
   MOER_INLINE void flush(Tile& tile) {

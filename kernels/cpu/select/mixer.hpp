@@ -21,7 +21,7 @@ MOER_INLINE float sum_mixer_terms(const moer_routing& routing, const float* valu
                                                          routing.jitter_epsilon));
     }
   }
-  return hn::GetLane(fold<Sum, kit::kPartialSums>(partial));
+  return hn::GetLane(fold<VectorLanes::add, kit::kPartialSums>(partial));
 }
 
 // With an aligned store, which the next load can take whole.

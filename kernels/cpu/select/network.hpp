@@ -103,25 +103,25 @@ MOER_INLINE void pair_rows(Ints a, Ints b, Ints& first, Ints& second) {
     second = hn::SwapAdjacentBlocks(hn::OddEvenBlocks(a, b));
   }
 }
+#else
+template <int kRows>
+void pair_rows(Ints a, Ints b, Ints& first, Ints& second);  // one lane never calls it
 #endif
 
 // Merges half of the lanes of each row in `a` and `b` into the other half, and packs the rows.
 template <int kRows, int K>
-MOER_INLINE Lists<K> merge_rows(const Lists<K>& a, [[maybe_unused]] const Lists<K>& b) {
+MOER_INLINE Lists<K> merge_rows(const Lists<K>& a, const Lists<K>& b) {
   Lists<K> first = a;
-#if HWY_TARGET != HWY_SCALAR
   Lists<K> second;
   HWY_UNROLL(8)
   for (int i = 0; i < K; ++i) pair_rows<kRows>(a.at[i], b.at[i], first.at[i], second.at[i]);
   keep_best(first, second);
-#endif
   return first;
 }
 
 // Merges the lanes of each of the kRows rows in `best`, and leaves a row's best K in all its lanes.
 template <int kRows, int K>
-MOER_INLINE void merge_own_lanes([[maybe_unused]] Lists<K>& best) {
-#if HWY_TARGET != HWY_SCALAR
+MOER_INLINE void merge_own_lanes(Lists<K>& best) {
   if constexpr (kRows < kLanes) {
     Lists<K> other;
     HWY_UNROLL(8)
@@ -129,7 +129,6 @@ MOER_INLINE void merge_own_lanes([[maybe_unused]] Lists<K>& best) {
     keep_best(best, other);
     merge_own_lanes<2 * kRows>(best);
   }
-#endif
 }
 
 }  // namespace moe_router::simd::MOER_ISA

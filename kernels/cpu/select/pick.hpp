@@ -165,11 +165,10 @@ MOER_INLINE Values pick(const Tile& tile, Picks<K>& picks) {
     return fits ? pick_in_registers<kRows>(tile, picks) : pick<K, 2 * kRows>(tile, picks);
   } else {
     const Depths& depths = tile.plan.exact_depths;
-    return take_picks<K, false>(tile, best_of_rows(tile, depths), picks,
-                                [&](RowBits rows, Ints thresholds) MOER_LAMBDA {
-                                  return rows_with_more_above(tile, depths, rows, thresholds,
-                                                              hn::Set(kInts, K), Log2OfDepths());
-                                });
+    return take_picks<K, false>(
+        tile, best_of_rows(tile, depths), picks, [&](RowBits rows, Ints thresholds) MOER_LAMBDA {
+          return rows_with_more_above(tile, depths, rows, thresholds, hn::Set(kInts, K));
+        });
   }
 }
 

@@ -1,4 +1,5 @@
-#include "cpu/select/place.hpp"
+// Placement (EPLB) for a tile's picks.
+#include "cpu/select/plan.hpp"
 
 #include <algorithm>
 #include <array>

@@ -77,4 +77,7 @@ struct Kernel {
   SelectRows* select_rows;
 };
 
+// Replaces the logical ids of `count` rows, `stride` apart, with physical ones.
+void place(const kit::Batch& batch, const int64_t* tokens, int count, int32_t* ids, int stride);
+
 }  // namespace moe_router::simd

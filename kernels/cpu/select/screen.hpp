@@ -218,8 +218,7 @@ class Screen {
     for (int slot = 0; slot < plan.shortlist; ++slot) {
       count = hn::Sub(count, hn::VecFromMask(kInts, hn::Gt(best[slot], threshold)));
     }
-    return rows_with_more_above(tile, plan.screen_depths, tile.all_rows(), threshold, count,
-                                Log2OfDepths());
+    return rows_with_more_above(tile, plan.screen_depths, tile.all_rows(), threshold, count);
   }
 
   float lowest_bias_;

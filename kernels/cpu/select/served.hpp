@@ -6,15 +6,6 @@
 
 namespace moe_router::simd {
 
-// The host refuses what is not named here.
-constexpr kit::Served kServes{
-    MOER_USE_EXPERT_SCALE | MOER_USE_FORCED_IDS | MOER_USE_TOKEN_TABLE | MOER_USE_PLACEMENT |
-        MOER_USE_NUM_VALID_TOKENS | MOER_USE_PADDING_MASK | MOER_USE_LOGICAL_IDS | MOER_USE_PACKED |
-        MOER_USE_EXPERT_LOAD | MOER_USE_I64_IDS | MOER_USE_REPLICA_OFFSET | MOER_USE_BIAS_INDEX |
-        MOER_USE_IMAGE_BIAS | MOER_USE_FORCED_MASK | MOER_USE_EXPERT_MAP | MOER_USE_DROPPED_WEIGHT,
-    MOER_SETTINGS_1_0 | MOER_SETTING_BIAS_ON_LOGITS | MOER_SETTING_SHARED_SIGMOID |
-        MOER_SETTING_SHARED_JOINT | MOER_SETTING_ZERO_EPSILON | MOER_SETTING_SPARSEMIXER};
-
 // With these alone, ids and weights are copied out whole. Any other goes slot by slot.
 constexpr moer_uses kCopiedUses =
     MOER_USE_EXPERT_SCALE | MOER_USE_FORCED_IDS | MOER_USE_TOKEN_TABLE | MOER_USE_PLACEMENT |
@@ -27,6 +18,10 @@ constexpr kit::Served kScreened{
     kCopiedUses | MOER_USE_PACKED | MOER_USE_EXPERT_MAP | MOER_USE_DROPPED_WEIGHT,
     MOER_SETTINGS_1_0 | MOER_SETTING_SHARED_SIGMOID | MOER_SETTING_SHARED_JOINT |
         MOER_SETTING_ZERO_EPSILON};
+
+// The host refuses what is not named here.
+constexpr kit::Served kServes =
+    kScreened | kit::Served{0, MOER_SETTING_BIAS_ON_LOGITS | MOER_SETTING_SPARSEMIXER};
 
 // Whether the call passes nothing but kUses. It looks only at the tensors that kUses leaves out.
 template <moer_uses kUses>

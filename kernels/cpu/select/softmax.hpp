@@ -24,7 +24,7 @@ MOER_INLINE Floats highest_of(const float* values, int experts) {
   Floats highest = hn::Load(kFloats, values);
   for (int i = kLanes; i < experts; i += kLanes)
     highest = hn::Max(highest, hn::Load(kFloats, values + i));
-  return fold_lanes<Highest, kLanes>(highest);
+  return fold_lanes<higher, kLanes>(highest);
 }
 
 // Leaves the row's capped logits in scratch, padded to `size`, and returns the highest.
@@ -45,7 +45,7 @@ MOER_INLINE Floats load_softmax_row(const Tile& tile, int row, int size) {
                     });
   });
   pad_logits(values, experts, size);
-  return fold_lanes<Highest, kLanes>(highest);
+  return fold_lanes<higher, kLanes>(highest);
 }
 
 // Notes the row's softmax in the tile, and returns its terms.
@@ -73,7 +73,7 @@ inline HWY_NOINLINE const float* sum_softmax(Tile& tile, int row) {
       }
     }
   }
-  const Floats factor = Exact::softmax_factor(fold<Sum, kit::kPartialSums>(partial));
+  const Floats factor = Exact::softmax_factor(fold<VectorLanes::add, kit::kPartialSums>(partial));
   tile.softmax[row] = {hn::GetLane(highest), hn::GetLane(factor)};
   return values;
 }

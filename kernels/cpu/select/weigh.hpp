@@ -76,13 +76,13 @@ MOER_INLINE Floats values_or(const Picks<K>& picks, int offset, float empty) {
 }
 
 // Replaces each value by step(value, the fold of its row's values).
-template <class Fold, int K, class Step>
+template <auto Join, int K, class Step>
 MOER_INLINE void transform_rows(Picks<K>& picks, int size, float empty, const Step& step) {
   constexpr int kVectors = std::max(K / kLanes, 1);
   for (int start = 0; start < size; start += kVectors * kLanes) {
     Floats values[kVectors];
     for (int i = 0; i < kVectors; ++i) values[i] = values_or(picks, start + i * kLanes, empty);
-    const Floats folded = fold<Fold, K>(values);
+    const Floats folded = fold<Join, K>(values);
     for (int i = 0; i < kVectors; ++i) {
       hn::Store(step(values[i], folded), kFloats, picks.values + start + i * kLanes);
     }
@@ -93,7 +93,7 @@ MOER_INLINE void transform_rows(Picks<K>& picks, int size, float empty, const St
 // of dependent operations short enough for the CPU to overlap the rows.
 template <int K>
 MOER_INLINE void softmax_terms(Picks<K>& picks, int size) {
-  transform_rows<Highest>(picks, size, kit::kLowest, [](Floats z, Floats highest) MOER_LAMBDA {
+  transform_rows<higher>(picks, size, kit::kLowest, [](Floats z, Floats highest) MOER_LAMBDA {
     return Exact::softmax_term(z, highest);
   });
 }
@@ -101,7 +101,7 @@ MOER_INLINE void softmax_terms(Picks<K>& picks, int size) {
 // From scores to weights.
 template <int K>
 MOER_INLINE void normalize(const moer_routing& routing, Picks<K>& picks, int size) {
-  transform_rows<Sum>(picks, size, 0.0F, [&](Floats score, Floats sum) MOER_LAMBDA {
+  transform_rows<VectorLanes::add>(picks, size, 0.0F, [&](Floats score, Floats sum) MOER_LAMBDA {
     return Exact::weight(routing, score, sum);
   });
 }

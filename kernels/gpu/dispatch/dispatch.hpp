@@ -91,9 +91,11 @@ void plan(const Queue& queue, const moer_plan_args& args) {
                                    job);
 }
 
-// Launches Permute or Combine, which makes the rows of `to` from those of `from`.
+// Launches Permute or Combine, which makes the rows of `output` from those of `input`.
 template <class Kernel, QueueLike Queue, class Batch>
-void launch_on_rows(const Queue& queue, const Batch& batch, const Matrix& from, const Matrix& to) {
+void launch_on_rows(const Queue& queue, const Batch& batch, const moer_tensor& input,
+                    const moer_tensor& output) {
+  const Matrix from = matrix_of(input), to = matrix_of(output);
   constexpr int kWarps = 4;
   const bool vectorized = from.has_vector_rows() && to.has_vector_rows();
   const int64_t units =
@@ -103,18 +105,6 @@ void launch_on_rows(const Queue& queue, const Batch& batch, const Matrix& from, 
   if (pieces.count == 0) return;
   const int64_t blocks = std::min(kit::divide_up(pieces.count, kWarps), Queue::kMaxBlocks);
   queue.template launch<Kernel>({blocks, kWarps * Queue::kWidth, 0}, {batch, pieces});
-}
-
-template <QueueLike Queue>
-void permute(const Queue& queue, const moer_permute_args& args) {
-  launch_on_rows<Permute>(queue, kit::batch_of(args), matrix_of(*args.hidden_states),
-                          matrix_of(*args.rows));
-}
-
-template <QueueLike Queue>
-void combine(const Queue& queue, const moer_combine_args& args) {
-  launch_on_rows<Combine>(queue, kit::batch_of(args), matrix_of(*args.expert_outputs),
-                          matrix_of(*args.output));
 }
 
 }  // namespace moe_router::simt

@@ -9,6 +9,6 @@ foreach(folder plugin_api kernels/cpu tools/conformance)
 endforeach()
 
 add_executable(check_neon check.cpp ${root}/plugins/cpu_generic/backend.cpp)
-target_link_libraries(check_neon PRIVATE moer_cpu_experts moer_cpu_gate moer_harness)
+target_link_libraries(check_neon PRIVATE moer_cpu moer_harness)
 moer_add_per_isa_sources(check_neon ../select/cheap_score_error.cpp)
 target_link_options(check_neon PRIVATE -static)

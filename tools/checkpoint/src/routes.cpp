@@ -134,7 +134,7 @@ class RoutesFile {
         for (const Id id : ids) highest = std::max(highest, static_cast<uint64_t>(id));
         if (highest >= experts) {
           if (std::is_signed_v<Id> && std::ranges::count(ids, Id(-1)) == k) continue;
-          refuse_ids(name, token, fmt::format("{}", fmt::join(ids, ", ")), experts);
+          refuse_ids(name, token, joined(ids), experts);
         }
         // No router picks an expert twice, so these zeros were never filled in.
         if (highest == 0 && k > 1) continue;

@@ -3,16 +3,13 @@
 #include <algorithm>
 
 #include "moe_router/kit/contract.hpp"
+#include "moe_router/kit/error.hpp"
 #include "moe_router/kit/sizes.hpp"
 
 namespace moe_router::conformance {
 namespace {
 
-std::string list_text(std::span<const int64_t> numbers) {
-  std::string text;
-  for (const int64_t number : numbers) text += (text.empty() ? "" : ", ") + std::to_string(number);
-  return "[" + text + "]";
-}
+using kit::list_text;
 
 template <class Set>
 void for_each_element(const Stack& stack, int64_t expert, Set set) {

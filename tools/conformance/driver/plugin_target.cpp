@@ -7,15 +7,6 @@ namespace {
 
 using Backend = std::shared_ptr<moer_backend>;
 
-template <class Slot, class... Arguments>
-void call_slot(Slot slot, Arguments... arguments) {
-  std::string message(1024, '\0');
-  moer_error error{sizeof(error), message.data(), message.size()};
-  if (const moer_status status = slot(arguments..., &error); status != MOER_OK) {
-    throw Error(status, message.substr(0, message.find('\0')));
-  }
-}
-
 template <class Use>
 auto with_device_args(const DeviceChoice& device, Use use) {
   std::vector<const char*> keys;
@@ -36,12 +27,12 @@ DeviceMemory memory_of(const moer_plugin& plugin, const Backend& backend,
   if ((info.flags & MOER_INFO_HOST_MEMORY) != 0) return {};
   return {[=](uint64_t size) {
             void* memory = nullptr;
-            call_slot(plugin.allocate, backend.get(), size, &memory);
+            kit::call(plugin.allocate, backend.get(), size, &memory);
             return std::shared_ptr<void>(memory,
                                          [=](void* old) { plugin.deallocate(backend.get(), old); });
           },
           [=](void* to, const void* from, uint64_t size, moer_copy_direction direction) {
-            call_slot(plugin.copy, backend.get(), to, from, size, direction, stream);
+            kit::call(plugin.copy, backend.get(), to, from, size, direction, stream);
           }};
 }
 
@@ -51,7 +42,7 @@ kit::Served probe_backend(const moer_plugin& plugin, const DeviceChoice& device)
   return with_device_args(device, [&](const moer_device_args& device_args) {
     auto args = kit::sized<moer_probe_args>();
     args.device = &device_args;
-    call_slot(plugin.probe, &args);
+    kit::call(plugin.probe, &args);
     const moer_uses understood = args.serves_settings != 0 ? ~moer_uses{0} : kit::kAllUses;
     return kit::Served{args.serves & understood, args.serves_settings};
   });
@@ -61,7 +52,7 @@ Backend create_backend(const moer_plugin& plugin, const DeviceChoice& device,
                        const moer_routing& routing, moer_uses uses) {
   return with_device_args(device, [&](const moer_device_args& device_args) {
     moer_create_args args{sizeof(args), &device_args, &routing, uses, nullptr};
-    call_slot(plugin.create, &args);
+    kit::call(plugin.create, &args);
     return Backend(args.backend, plugin.destroy);
   });
 }
@@ -75,29 +66,29 @@ Target backend_target(const moer_plugin& plugin, const Backend& backend,
       const auto* row = main_output<Args>();
       const moer_tensor* output = row != nullptr ? args.*row->member : nullptr;
       if (output != nullptr && (output->shape[0] == 0 || output->shape[1] == 0)) return;
-      call_slot(plugin.*kit::Operation<Args>::kSlot, backend.get(), &args);
+      kit::call(plugin.*kit::Operation<Args>::kSlot, backend.get(), &args);
     };
   });
   target.call_workspace = [=](moer_call_workspace_args& args) {
-    call_slot(plugin.call_workspace, backend.get(), &args);
+    kit::call(plugin.call_workspace, backend.get(), &args);
   };
   target.plan_workspace = [=](moer_plan_size_args& args) {
-    call_slot(plugin.plan_workspace, backend.get(), &args);
+    kit::call(plugin.plan_workspace, backend.get(), &args);
   };
   target.workspace = [=](moer_workspace_args& args) {
-    call_slot(plugin.workspace, backend.get(), &args);
+    kit::call(plugin.workspace, backend.get(), &args);
   };
   target.prepare_gate = [=](const moer_gate_args& args) {
     moer_gate* gate = nullptr;
-    call_slot(plugin.prepare_gate, backend.get(), &args, &gate);
+    kit::call(plugin.prepare_gate, backend.get(), &args, &gate);
     return std::shared_ptr<moer_gate>(
         gate, [=](moer_gate* old) { plugin.destroy_gate(backend.get(), old); });
   };
   target.refresh_gate = [=](moer_gate* gate, const moer_gate_args& args) {
-    call_slot(plugin.refresh_gate, backend.get(), gate, &args);
+    kit::call(plugin.refresh_gate, backend.get(), gate, &args);
   };
   if (plugin.synchronize != nullptr) {
-    target.synchronize = [=] { call_slot(plugin.synchronize, backend.get(), stream); };
+    target.synchronize = [=] { kit::call(plugin.synchronize, backend.get(), stream); };
   }
   return target;
 }

@@ -3,9 +3,7 @@
 #include <cmath>
 #include <functional>
 
-#include "judge/difference.hpp"
 #include "judge/tolerant.hpp"
-#include "moe_router/kit/float_mode.hpp"
 #include "reference/dispatch.hpp"
 #include "reference/route.hpp"
 
@@ -63,9 +61,7 @@ Verdict compare_routes(const Case& test, const Tensor& logits, const Outputs& go
 
 }  // namespace
 
-Verdict compare(const Case& test, const Outputs& got) {
-  const kit::StandardFloatMode mode;
-  if (const std::string gap = written_gap(got); !gap.empty()) return {Level::kWrong, gap};
+Verdict compare_values(const Case& test, const Outputs& got) {
   if (test.in["logits"]) return compare_routes(test, test.in["logits"], got);
   const Tensor& logits = got["logits_out"];
   if (!logits) return compare_routes(test, exact_logits(test.in), got);
@@ -74,30 +70,25 @@ Verdict compare(const Case& test, const Outputs& got) {
   return fault.empty() ? compare_routes(test, logits, got) : Verdict{Level::kWrong, fault};
 }
 
-Verdict compare(const LogitsCase& test, const Tensors<moer_logits_args>& got) {
-  const kit::StandardFloatMode mode;
-  const std::string gap = written_gap(got);
-  return identical_unless(
-      gap.empty() ? logits_fault(test, got["logits_out"], [](int64_t) { return true; }) : gap);
+Verdict compare_values(const LogitsCase& test, const Tensors<moer_logits_args>& got) {
+  return identical_unless(logits_fault(test, got["logits_out"], [](int64_t) { return true; }));
 }
 
-Verdict compare(const PlanCase& test, const Plan& got) {
-  const std::string gap = written_gap(got);
-  return identical_unless(gap.empty() ? difference(got, reference(test)) : gap);
+Verdict compare_values(const PlanCase& test, const Plan& got) {
+  return identical_unless(difference(got, reference(test)));
 }
 
-Verdict compare(const PermuteCase& test, const Tensors<moer_permute_args>& got) {
+Verdict compare_values(const PermuteCase& test, const Tensors<moer_permute_args>& got) {
   const Tensors<moer_permute_args> want = reference(test);
-  std::string fault = written_gap(got);
+  std::string fault;
   for (int64_t row = 0; row < specified_rows(test) && fault.empty(); ++row) {
     fault = row_difference("rows", got["rows"], want["rows"], row);
   }
   return identical_unless(fault);
 }
 
-Verdict compare(const CombineCase& test, const Tensors<moer_combine_args>& got) {
-  const std::string gap = written_gap(got);
-  return identical_unless(gap.empty() ? difference(got, reference(test)) : gap);
+Verdict compare_values(const CombineCase& test, const Tensors<moer_combine_args>& got) {
+  return identical_unless(difference(got, reference(test)));
 }
 
 }  // namespace moe_router::conformance

@@ -227,9 +227,7 @@ std::vector<Row> reference(const ExpertsCase& test) {
   return rows;
 }
 
-Verdict compare(const ExpertsCase& test, const Tensors<moer_experts_args>& got) {
-  const kit::StandardFloatMode mode;
-  if (const std::string gap = written_gap(got); !gap.empty()) return {Level::kWrong, gap};
+Verdict compare_values(const ExpertsCase& test, const Tensors<moer_experts_args>& got) {
   const Tensor& output = got["output"];
   const std::vector<Row> rows = reference(test);
   double errors = 0;

@@ -1,6 +1,4 @@
 # `moe-router conformance`: the harness's cases, through the host library, in child processes.
-find_package(nlohmann_json REQUIRED)
-find_package(Threads REQUIRED)
 
 add_library(moer_conformance STATIC child.cpp host_target.cpp properties.cpp refusals.cpp
             suite.cpp trial.cpp)

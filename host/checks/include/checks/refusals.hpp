@@ -62,12 +62,6 @@ MOER_REFUSAL refuse_dtype(const char* name, moer_dtype found, Dtypes wanted) {
   refuse_tensor(name, "type is " + type + ", wanted " + names);
 }
 
-inline std::string list_text(std::span<const int64_t> numbers) {
-  std::string text;
-  for (const int64_t number : numbers) text += (text.empty() ? "" : ", ") + std::to_string(number);
-  return "[" + text + "]";
-}
-
 // `shape` has room for the highest rank that its struct allows.
 MOER_REFUSAL refuse_shape(const char* name, int32_t rank, std::span<const int64_t> shape,
                           std::initializer_list<Extent> wanted) {

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <new>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -49,6 +51,22 @@ template <class Body>
   } catch (...) {
     return report(error, MOER_INTERNAL, "an exception of unknown type");
   }
+}
+
+// The other way round: calls a C function whose last parameter is a moer_error, and throws.
+template <class Function, class... Arguments>
+void call(Function function, Arguments... arguments) {
+  std::array<char, 8192> message;  // room for every path that a search tried
+  message.front() = message.back() = '\0';
+  moer_error error{sizeof(moer_error), message.data(), message.size() - 1};
+  const moer_status status = function(arguments..., &error);
+  if (status != MOER_OK) throw Error(status, message.data());
+}
+
+inline std::string list_text(std::span<const int64_t> numbers) {
+  std::string text;
+  for (const int64_t number : numbers) text += (text.empty() ? "" : ", ") + std::to_string(number);
+  return "[" + text + "]";
 }
 
 }  // namespace kit
