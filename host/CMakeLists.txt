@@ -8,7 +8,7 @@ target_include_directories(moer_checks INTERFACE checks/include)
 add_library(moer_text STATIC src/text/text.cpp)
 target_include_directories(moer_text PUBLIC src)
 target_link_libraries(moer_text PUBLIC moe_router::plugin_api fmt::fmt-header-only
-                      nlohmann_json::nlohmann_json)
+                      nlohmann_json::nlohmann_json PRIVATE Boost::headers)
 
 add_subdirectory(src/config)
 add_subdirectory(src/model)

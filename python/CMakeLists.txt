@@ -5,6 +5,7 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   include(cmake/FromBuildTree.cmake)
 endif()
 
+find_package(Boost 1.74 REQUIRED CONFIG)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_DIR
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
@@ -28,7 +29,7 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
 target_include_directories(_native SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_include_directories(_native PRIVATE ../host/checks/include)
 target_compile_options(_native PRIVATE ${our_options})
-target_link_libraries(_native PRIVATE moe_router::host ${CMAKE_DL_LIBS})
+target_link_libraries(_native PRIVATE moe_router::host Boost::headers ${CMAKE_DL_LIBS})
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS _native LIBRARY DESTINATION . COMPONENT python)
 

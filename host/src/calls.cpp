@@ -16,6 +16,11 @@ struct Need {
   uint64_t size;
   uint64_t alignment;
   const char* asked_by;  // the function that tells a caller the size
+
+  moer_status answer(uint64_t& callers_size, uint64_t& callers_alignment) const {
+    if (status == MOER_OK) std::tie(callers_size, callers_alignment) = std::tie(size, alignment);
+    return status;
+  }
 };
 
 constexpr Need kNoNeed{MOER_OK, 0, 1, nullptr};
@@ -278,10 +283,7 @@ moer_status moer_call_workspace(const moer_router* router, moer_call_workspace_a
       return true;
     });
     if (!known) throw Error(MOER_UNSUPPORTED, "this release has no operation " + in_quotes(name));
-    if (need.status != MOER_OK) return need.status;
-    args->size = need.size;
-    args->alignment = need.alignment;
-    return MOER_OK;
+    return need.answer(args->size, args->alignment);
   });
 }
 
@@ -308,10 +310,7 @@ moer_status moer_router_workspace(const moer_router* router, moer_workspace_args
     const Need need = asked.max_tokens == 0 ? kNoNeed
                                             : ask_workspace(backend, asked.max_tokens, asked.gate,
                                                             asked.gate_weight, asked.pool, error);
-    if (need.status != MOER_OK) return need.status;
-    args->size = need.size;
-    args->alignment = need.alignment;
-    return MOER_OK;
+    return need.answer(args->size, args->alignment);
   });
 }
 
@@ -330,10 +329,7 @@ moer_status moer_plan_sizes(const moer_router* router, moer_plan_size_args* args
     adopt_into(pool, asked.pool, "pool");
     asked.pool = pool_for(*router, asked.pool);
     const Need need = ask_plan_workspace(backend, asked.num_slots, asked, error);
-    if (need.status != MOER_OK) return need.status;
-    args->num_rows = rows.usual;
-    args->workspace_size = need.size;
-    args->workspace_alignment = need.alignment;
-    return MOER_OK;
+    if (need.status == MOER_OK) args->num_rows = rows.usual;
+    return need.answer(args->workspace_size, args->workspace_alignment);
   });
 }

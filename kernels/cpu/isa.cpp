@@ -41,17 +41,7 @@ Isa best_isa() { return Isa::kScalar; }
 }  // namespace
 
 const char* name_of(Isa isa) {
-  const auto* found = std::find_if(kCeilings.begin(), kCeilings.end(),
-                                   [isa](const Ceiling& ceiling) { return ceiling.isa == isa; });
-  return found == kCeilings.end() ? "unknown" : found->name.data();
-}
-
-std::vector<Isa> usable_isas() {
-  std::vector<Isa> isas;
-  for (const Ceiling& ceiling : kCeilings) {
-    if (isas.empty() || isas.back() < best_isa()) isas.push_back(ceiling.isa);
-  }
-  return isas;
+  return std::ranges::find(kCeilings, isa, &Ceiling::isa)->name.data();
 }
 
 Isa choose_isa(const kit::Device& device) {

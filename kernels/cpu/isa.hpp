@@ -1,8 +1,6 @@
 // The instruction sets that CPU kernels are compiled for, and the choice among them.
 #pragma once
 
-#include <vector>
-
 #include "moe_router/kit/backend.hpp"
 
 namespace moe_router::simd {
@@ -10,9 +8,6 @@ namespace moe_router::simd {
 enum class Isa { kScalar, kSse4, kAvx2, kAvx512, kNeon };
 
 const char* name_of(Isa isa);
-
-// Those that this CPU has, the best last.
-std::vector<Isa> usable_isas();
 
 // The best one that this CPU has, held to `backend_options.max_isa`.
 Isa choose_isa(const kit::Device& device);

@@ -7,11 +7,6 @@
 
 namespace moe_router::simd {
 
-inline kit::View from_row(kit::View view, int64_t row) {
-  view.data = static_cast<std::byte*>(view.data) + row * view.stride * kit::size_of(view.dtype);
-  return view;
-}
-
 inline int64_t workers_of(const moer_thread_pool* pool) {
   return pool == nullptr ? 1 : pool->num_workers;
 }

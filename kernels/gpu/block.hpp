@@ -79,6 +79,11 @@ MOER_DEVICE void unrolled(Step step) {
   for (int j = 0; j < kCount; ++j) step(j);
 }
 
+template <int kRows, int kColumns, class Step>
+MOER_DEVICE void unrolled(Step step) {
+  unrolled<kRows>([&](int i) { unrolled<kColumns>([&](int j) { step(i, j); }); });
+}
+
 // nvcc keeps std::max and std::min from device code.
 template <class Number>
 MOER_INLINE Number larger(Number a, Number b) {

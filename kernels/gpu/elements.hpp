@@ -119,8 +119,7 @@ struct Matrix {
   }
 
   [[nodiscard]] Matrix some_rows(int64_t first, int64_t count) const {
-    char* start = static_cast<char*>(view.data) + first * view.stride * kit::size_of(view.dtype);
-    return {{start, view.stride, view.dtype}, count, columns};
+    return {view.from_row(first), count, columns};
   }
 };
 

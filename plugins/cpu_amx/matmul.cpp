@@ -117,8 +117,7 @@ Matmuls::Matmuls(const MatrixUnit& unit, const MatmulShape& shape, int64_t min_r
 }
 
 const Matmul* Matmuls::holding(int64_t rows) const {
-  const auto found = std::find_if(by_rows_.begin(), by_rows_.end(),
-                                  [rows](const Matmul& matmul) { return matmul.rows() >= rows; });
+  const auto found = std::ranges::lower_bound(by_rows_, rows, {}, &Matmul::rows);
   return found == by_rows_.end() ? nullptr : &*found;
 }
 

@@ -58,9 +58,8 @@ void* find_workspace(const Arrays& arrays, const moer_call_workspace_args& wante
   size_t capacity = wanted.size + wanted.alignment;
   void* memory = nullptr;
   if (on_device) {
-    Extents words;
-    words.push_back(static_cast<int64_t>((capacity + sizeof(int32_t) - 1) / sizeof(int32_t)));
-    memory = owner.make(arrays, MOER_I32, words, std::nullopt)->data;
+    const auto words = static_cast<int64_t>((capacity + sizeof(int32_t) - 1) / sizeof(int32_t));
+    memory = owner.make(arrays, MOER_I32, {words}, std::nullopt)->data;
   } else {
     thread_local std::vector<std::byte> buffer;
     if (buffer.size() < capacity) buffer = std::vector<std::byte>(capacity);

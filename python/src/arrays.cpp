@@ -7,16 +7,16 @@ namespace moe_router::python {
 Extents Extents::contiguous_strides() const {
   Extents strides = *this;
   int64_t stride = 1;
-  for (size_t axis = rank_; axis-- > 0;) {
-    strides.values_[axis] = stride;
-    stride *= std::max<int64_t>(values_[axis], 1);
+  for (size_t axis = size(); axis-- > 0;) {
+    strides[axis] = stride;
+    stride *= std::max<int64_t>((*this)[axis], 1);
   }
   return strides;
 }
 
 nb::tuple Extents::tuple() const {
-  nb::tuple_builder sizes(rank_);
-  for (const int64_t size : *this) sizes.put(nb::int_(size));
+  nb::tuple_builder sizes(size());
+  for (const int64_t extent : *this) sizes.put(nb::int_(extent));
   return sizes.commit();
 }
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/container/static_vector.hpp>
 #include <functional>
 #include <memory>
 #include <numeric>
@@ -26,15 +27,9 @@ inline constexpr size_t kMaxRank = 8;
 // glibc maps a block this large afresh each time.
 inline constexpr int64_t kAlwaysMapped = int64_t{32} << 20;
 
-// Sizes or strides, without an allocation.
-class Extents {
- public:
-  void push_back(int64_t value) { values_.at(rank_++) = value; }
-  [[nodiscard]] size_t size() const { return rank_; }
-  [[nodiscard]] const int64_t* begin() const { return values_.data(); }
-  [[nodiscard]] const int64_t* end() const { return values_.data() + rank_; }
-  int64_t operator[](size_t axis) const { return values_[axis]; }
-  bool operator==(const Extents& other) const { return std::ranges::equal(*this, other); }
+// Sizes or strides, without an allocation. An output may have one more than its input.
+struct Extents : boost::container::static_vector<int64_t, kMaxRank + 1> {
+  using static_vector::static_vector;
 
   [[nodiscard]] int64_t product() const {
     return std::accumulate(begin(), end(), int64_t{1}, std::multiplies{});
@@ -42,10 +37,6 @@ class Extents {
   [[nodiscard]] Extents contiguous_strides() const;
   [[nodiscard]] nb::tuple tuple() const;
   [[nodiscard]] std::string text() const;
-
- private:
-  std::array<int64_t, kMaxRank + 1> values_{};  // an output may have one more than its input
-  size_t rank_ = 0;
 };
 
 // Types that the ABI lacks, but that may hold one of its own.

@@ -45,7 +45,7 @@ size_t count_row_axes(const Layout& layout, const Wanted& wanted) {
 }  // namespace
 
 void TokenShape::meet(const char* name, const Extents& shape, bool holds_values) {
-  if (chosen_.size() == 0 || (holds_values && !from_values_)) {
+  if (chosen_.empty() || (holds_values && !from_values_)) {
     chosen_ = shape;
     from_values_ = holds_values;
   }
@@ -70,8 +70,8 @@ const moer_tensor* Borrowed::take(const Arrays& arrays, nb::handle array, const 
   }
   const size_t row_axes = count_row_axes(layout, wanted);
   if (wanted.per_token && tokens != nullptr) {
-    Extents rows;
-    for (size_t axis = 0; axis < row_axes; ++axis) rows.push_back(layout.shape[axis]);
+    Extents rows = layout.shape;
+    rows.resize(row_axes);
     tokens->meet(name, rows,
                  wanted.role == kit::Role::kInput && kit::holds(kit::kFloat, layout.dtype));
   }
@@ -118,9 +118,7 @@ const moer_tensor* Borrowed::make(const Arrays& arrays, moer_dtype dtype, const 
 }
 
 const moer_tensor* Borrowed::make_counts(const Arrays& arrays, const Extents& shape) {
-  Extents length;
-  length.push_back(shape.product());
-  make(arrays, MOER_I32, length, std::nullopt);
+  make(arrays, MOER_I32, {shape.product()}, std::nullopt);
   if (!owned_.is_none()) arrays.perform([&] { owned_[nb::ellipsis()] = 0; });
   return &tensor_;
 }

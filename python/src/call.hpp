@@ -138,7 +138,7 @@ class Call {
     Extents rows;
     if (row.rows == kit::Dim::kTokens) rows = tokens_.of_outputs();
     // A size is open only if an input is missing or of the wrong rank, which the checks refuse.
-    if (rows.size() == 0) rows.push_back(std::max<int64_t>(sizes_[row.rows], 0));
+    if (rows.empty()) rows.push_back(std::max<int64_t>(sizes_[row.rows], 0));
     if (row.role == kit::Role::kCounts) {
       args_.*row.member = borrowed_[at].make_counts(arrays, rows);
       return;

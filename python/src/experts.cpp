@@ -39,7 +39,7 @@ moer_stack borrow(const Arrays& arrays, nb::handle array, const char* name) {
   if (layout.dtype == 0) {
     refuse(name, "has type " + str_of(array.attr("dtype")) + ", which no weight format uses");
   }
-  if (layout.shape.size() == 0 || layout.shape.size() > 3) {
+  if (layout.shape.empty() || layout.shape.size() > 3) {
     refuse(name, "has shape " + layout.shape.text() +
                      ", wanted [L, N, K] for a weight or its scales, [L, N] for a bias, and [L] "
                      "for a multiplier");

@@ -190,13 +190,10 @@ class TorchArrays final : public Arrays {
     // DLPack numbers Intel's GPUs otherwise than torch does.
     if (!on_cpu() || view.device.device_type != kDLCPU) check_device(tensor, name);
     check_rank(name, view.ndim);
-    Layout layout{.data = static_cast<char*>(view.data) + view.byte_offset,
-                  .dtype = dtype_of(view.dtype)};
-    for (int axis = 0; axis < view.ndim; ++axis) {
-      layout.shape.push_back(view.shape[axis]);
-      layout.strides.push_back(view.strides[axis]);
-    }
-    return layout;
+    return {.data = static_cast<char*>(view.data) + view.byte_offset,
+            .dtype = dtype_of(view.dtype),
+            .shape = Extents(view.shape, view.shape + view.ndim),
+            .strides = Extents(view.strides, view.strides + view.ndim)};
   }
 
   [[nodiscard]] Layout queried(nb::handle tensor, const char* name) const {

@@ -101,7 +101,7 @@ TEST_CASE("a broken file is refused with its name and the cause") {
       {file_of(entry("a", "[2]", "[0,4]"), 4), "not the size of F32 [2]"},
       {file_of(entry("a", "[4611686018427387905]", "[0,4]"), 4), "not the size"},
       {file_of(entry("a", "[-1]", "[0,4]"), 4), "has -1 in shape"},
-      {file_of(entry("a", "[1.0]", "[0,4]"), 4), "has '1.0' in shape"},
+      {file_of(entry("a", "[1.0]", "[0,4]"), 4), "has 1.0 in shape"},
       {file_of(entry("a", std::string(100'000, '['), "[0,4]"), 4), "has a list in shape"},
       {file_of(entry("a", "[1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1]", "[0,4]"), 4), "the limit is 16"},
       {file_of(entry("a", "[1]", "[4,0]"), 4), "wanted [begin, end]"},

@@ -139,8 +139,7 @@ std::vector<std::string_view> routing_keys() {
 }
 
 void state(StatedRouting& stated, const YamlNode& entry, const std::string& where) {
-  const auto* setting = std::find_if(kSettings.begin(), kSettings.end(),
-                                     [&](const Setting& row) { return row.key == entry.key; });
+  const auto* setting = std::ranges::find(kSettings, entry.key, &Setting::key);
   if (setting == kSettings.end()) refuse_unknown_key(entry, routing_keys(), where);
   if (entry.kind == YamlNode::Kind::kNull) {
     stated.erase(setting->key);

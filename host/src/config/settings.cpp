@@ -264,8 +264,7 @@ std::vector<std::string_view> top_level_keys() {
 
 void apply(moer_config& config, const YamlNode& document, const Source& source) {
   for (const Entry& entry : Entry{document, source, "the config"}.members()) {
-    const auto* key = std::find_if(kKeys.begin(), kKeys.end(),
-                                   [&](const Key& row) { return row.name == entry.name; });
+    const auto* key = std::ranges::find(kKeys, entry.name, &Key::name);
     if (key != kKeys.end()) {
       key->read(config, entry);
     } else if (!entry.name.starts_with("x-")) {

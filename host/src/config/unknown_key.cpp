@@ -53,15 +53,12 @@ constexpr std::array kOtherNames{
                ", which counts the experts and their replicas"},
 };
 
-bool holds(std::span<const std::string_view> keys, std::string_view key) {
-  return std::find(keys.begin(), keys.end(), key) != keys.end();
-}
-
 std::string cure(const YamlNode& entry, std::span<const std::string_view> known) {
   const std::string& key = entry.key;
-  if (holds(routing_keys(), key))
+  if (std::ranges::count(routing_keys(), key) != 0)
     return fmt::format("it belongs under routing, as routing.{}", key);
-  if (holds(top_level_keys(), key)) return "it belongs at the top level, not indented";
+  if (std::ranges::count(top_level_keys(), key) != 0)
+    return "it belongs at the top level, not indented";
   if (key == "model_type" || key == "architectures") {
     return "a Hugging Face config goes in a .json file of its own, which `model:` can name";
   }
@@ -70,7 +67,7 @@ std::string cure(const YamlNode& entry, std::span<const std::string_view> known)
       return fmt::format("here that setting is routing.{}{}", other.key, other.caution);
     }
   }
-  if (entry.anchored && holds(known, "routing")) {
+  if (entry.anchored && std::ranges::count(known, "routing") != 0) {
     return "a key that only holds an anchor must start with x-";
   }
   const bool invisible = printable(key) != key;

@@ -76,12 +76,6 @@ std::string_view without_item(std::string_view key) {
   return key.ends_with(".0") ? key.substr(0, key.size() - 2) : key;
 }
 
-std::string show(const json& value) {
-  if (value.is_array()) return fmt::format("a list of {}", value.size());
-  if (value.is_object()) return "an object";
-  return value.is_string() ? in_quotes(value.get_ref<const std::string&>()) : value.dump();
-}
-
 std::optional<double> as_number(const json& value) {
   return value.is_number() ? std::optional(value.get<double>()) : std::nullopt;
 }
@@ -112,7 +106,8 @@ Keys Keys::parse(std::string_view text, const std::string& origin) {
   } catch (const json::exception& error) {
     refuse_at(origin, json_complaint(error));
   }
-  if (!root->is_object()) refuse_at(origin, "holds " + show(*root) + ", wanted a JSON object");
+  if (!root->is_object())
+    refuse_at(origin, "holds " + json_value_text(*root) + ", wanted a JSON object");
   return {root, origin, ""};
 }
 
@@ -178,7 +173,7 @@ Keys::Found Keys::find_in(const json* object, std::string_view keys) const {
       continue;
     record_->disagreements.insert(
         fmt::format("{} is {}, but {} is {}; the latter is this family's own key, and counts", key,
-                    show(loser), found.key, show(winner)));
+                    json_value_text(loser), found.key, json_value_text(winner)));
   }
   return found;
 }
@@ -281,7 +276,8 @@ std::vector<Value> Keys::read_list(std::string_view keys, std::string_view wante
   std::vector<Value> list;
   for (const json& item : *find(keys).value) {
     const std::optional<Value> value = convert(item);
-    if (!value) reject(keys, fmt::format("with {} in it; wanted {}", show(item), wanted));
+    if (!value)
+      reject(keys, fmt::format("with {} in it; wanted {}", json_value_text(item), wanted));
     list.push_back(*value);
   }
   return list;
@@ -316,8 +312,8 @@ std::vector<std::string_view> Keys::words(std::string_view keys) const {
 
 void Keys::reject(std::string_view keys, std::string_view complaint, moer_status status) const {
   const auto [key, value] = find(keys);
-  fail(fmt::format("{}{} is {}, {}", path_, key, value != nullptr ? show(*value) : "missing",
-                   complaint),
+  fail(fmt::format("{}{} is {}, {}", path_, key,
+                   value != nullptr ? json_value_text(*value) : "missing", complaint),
        status);
 }
 

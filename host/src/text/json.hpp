@@ -17,6 +17,9 @@ std::string json_text(const Json& json);
 // The same in UTF-8, since yaml-cpp can't read the surrogate pairs in JSON's escapes.
 std::string json_for_yaml(const Json& json);
 
+// For a message: the value, or its kind if it holds others.
+std::string json_value_text(const nlohmann::json& value);
+
 // The parser's message, without its exception id, and cut short where it echoes much input.
 std::string json_complaint(const Json::exception& failure);
 

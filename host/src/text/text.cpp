@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/algorithm/string.hpp>
 #include <cerrno>
 #include <cstdio>
 #include <memory>
@@ -39,6 +40,12 @@ std::string dump(const Json& json, bool ascii) {
 
 std::string json_text(const Json& json) { return dump(json, true); }
 std::string json_for_yaml(const Json& json) { return dump(json, false); }
+
+std::string json_value_text(const nlohmann::json& value) {
+  if (value.is_array()) return value.empty() ? "a list" : fmt::format("a list of {}", value.size());
+  if (value.is_object()) return "an object";
+  return value.is_string() ? in_quotes(value.get_ref<const std::string&>()) : value.dump();
+}
 
 std::string json_complaint(const Json::exception& failure) {
   const std::string_view what = failure.what();
@@ -104,24 +111,16 @@ std::string_view nearest(std::string_view name, std::span<const std::string_view
 
 std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> parts;
-  for (size_t at = 0; !text.empty() && at <= text.size(); at += parts.back().size() + 1) {
-    parts.push_back(text.substr(at, text.find(separator, at) - at));
-  }
-  return parts;
+  return text.empty() ? parts
+                      : boost::split(parts, text, boost::is_from_range(separator, separator));
 }
 
 std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& letter : lower) {
-    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';  // std::tolower follows the locale
-  }
-  return lower;
+  return boost::to_lower_copy(std::string(text), std::locale::classic());
 }
 
 std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kBlanks = " \t\r\n";
-  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
-  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
+  return boost::trim_copy_if(text, boost::is_any_of(" \t\r\n"));
 }
 
 }  // namespace moe_router

@@ -3,7 +3,7 @@
 
 #include "cpu/dispatch/dispatcher.hpp"
 #include "cpu/experts/wave.hpp"
-#include "cpu/threads.hpp"
+#include "moe_router/kit/batch.hpp"
 
 namespace moe_router::cpu_experts {
 
@@ -68,11 +68,11 @@ void Experts::experts(const moer_experts_args& args) const {
   Pass pass{whole, Layout(whole), static_cast<std::byte*>(args.workspace), args.pool, kernels_};
   for (int64_t first = 0; first < whole.tokens; first += kPassTokens) {
     pass.batch.tokens = std::min(kPassTokens, whole.tokens - first);
-    pass.batch.hidden_states = simd::from_row(whole.hidden_states, first);
-    pass.batch.output = simd::from_row(whole.output, first);
+    pass.batch.hidden_states = whole.hidden_states.from_row(first);
+    pass.batch.output = whole.output.from_row(first);
     if (whole.width > 0) {
-      pass.batch.ids = simd::from_row(whole.ids, first);
-      pass.batch.weights = simd::from_row(whole.weights, first);
+      pass.batch.ids = whole.ids.from_row(first);
+      pass.batch.weights = whole.weights.from_row(first);
     }
     sort_slots(pass, args.expert_map);
     run_waves(pass);

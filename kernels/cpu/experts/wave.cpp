@@ -230,7 +230,7 @@ void Wave::activate(const Job& job, float* sums, int64_t half) const {
     const float factor = weighs ? row_weights_[row] : 1.0F;
     if (has_gate) gate_affine.apply(gate, factor);
     up_affine.apply(up, factor);
-    epilogue.activate(batch_.activation, gate, up, job.end - job.first, simd::from_row(to, row));
+    epilogue.activate(batch_.activation, gate, up, job.end - job.first, to.from_row(row));
     sums += sums_stride(half);
   }
 }
@@ -242,7 +242,7 @@ void Wave::run_down(const Job& job, const Job* next, std::byte* memory) const {
   const Group& group = *job.group;
   const gemm::Weight weight = weight_for(job),
                      following = weight_for(next != nullptr ? *next : job);
-  const gemm::Block block{simd::from_row(activations_, group.first_row),
+  const gemm::Block block{activations_.from_row(group.first_row),
                           group.rows,
                           weight.k,
                           0,
@@ -275,8 +275,7 @@ void Wave::sum_tokens(int64_t first, int64_t end, bool is_last) const {
                         batch_.hidden_size, batch_.weights_on_input ? 1.0F : row_weights_[row]);
   }
   for (int64_t token = first; is_last && token < end; ++token) {
-    epilogue.store(totals + token * stride, batch_.hidden_size,
-                   simd::from_row(batch_.output, token));
+    epilogue.store(totals + token * stride, batch_.hidden_size, batch_.output.from_row(token));
   }
 }
 

@@ -37,7 +37,7 @@ class Schedule {
     simd::parallel_for(pool_, divide_up(tokens_, rows) * parts, [&](int64_t task, int32_t worker) {
       const int64_t first = task / parts * rows;
       const Block block{
-          .a = simd::from_row(hidden, first),
+          .a = hidden.from_row(first),
           .m = std::min(rows, tokens_ - first),
           .k = gate_.hidden_size(),
           .first_n = boundary(task % parts),

@@ -3,7 +3,6 @@
 
 #include "cpu/gemm/stage.hpp"
 #include "cpu/gemm/tile.hpp"
-#include "cpu/threads.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace moe_router::gemm::MOER_ISA {
@@ -67,7 +66,7 @@ void multiply_panel(const float* a, int64_t depth, const std::byte* panel, int64
 
 template <class B>
 void multiply_packed_row(const Panels& weight, Block block, int64_t row) {
-  block.a = simd::from_row(block.a, row);
+  block.a = block.a.from_row(row);
   block.m = 1;
   auto* staged = reinterpret_cast<float*>(block.scratch);
   const int64_t depth = stage(block, 0, block.k, staged);

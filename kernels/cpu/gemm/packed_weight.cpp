@@ -1,7 +1,6 @@
 #include "cpu/gemm/packed_weight.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "moe_router/kit/view.hpp"
 
@@ -47,10 +46,8 @@ PackedWeight::PackedWeight(const moer_tensor& weight, int64_t lanes, bool for_do
   panels_.count = divide_up(panels_.n, panels_.width);
   panels_.bytes_each = panels_.depth * panels_.width * kit::size_of(weight.dtype);
 
-  const size_t size = panels_.count * panels_.bytes_each;
-  memory_.reset(static_cast<std::byte*>(operator new (size, std::align_val_t{kCacheLine})));
-  panels_.data = memory_.get();
-  std::memset(panels_.data, 0, size);
+  memory_.resize(divide_up(panels_.count * panels_.bytes_each, kCacheLine));
+  panels_.data = reinterpret_cast<std::byte*>(memory_.data());
   fill(weight);
 }
 

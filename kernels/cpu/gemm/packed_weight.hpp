@@ -3,8 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
-#include <new>
+#include <vector>
 
 #include "moe_router/kit/sizes.hpp"
 #include "moe_router/types.h"
@@ -67,14 +66,12 @@ class PackedWeight {
   [[nodiscard]] const Panels& panels() const { return panels_; }
 
  private:
-  struct Free {
-    void operator()(std::byte* memory) const {
-      operator delete (memory, std::align_val_t{kCacheLine});
-    }
+  struct alignas(kCacheLine) Line {
+    std::byte bytes[kCacheLine];
   };
 
   Panels panels_{};
-  std::unique_ptr<std::byte, Free> memory_;
+  std::vector<Line> memory_;
 };
 
 }  // namespace moe_router::gemm

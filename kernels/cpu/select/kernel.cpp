@@ -84,7 +84,8 @@ class Rows {
  public:
   MOER_INLINE Rows(const Plan& plan, const kit::Batch& batch, const kit::View& logits,
                    int64_t first, int64_t count, std::byte* scratch)
-      : plain_(plan, batch, scratch, logits, batch.all_forced() ? Method::kGiven : Method::kExact),
+      : plain_({plan, batch, scratch, logits.dtype, logits.stride * kit::size_of(logits.dtype)},
+               batch.all_forced() ? Method::kGiven : Method::kExact),
         forced_(plain_, Method::kGiven),
         load_(plain_, count),
         logits_(static_cast<const std::byte*>(logits.data)),

@@ -53,7 +53,7 @@ void Selector::route(const kit::Batch& batch, const moer_thread_pool* pool, void
   const int64_t rows = kit::round_up(kit::divide_up(batch.tokens, tasks), kRowUnit);
   parallel_for(pool, kit::divide_up(batch.tokens, rows), [&](int64_t task, int32_t worker) {
     const int64_t first = task * rows;
-    select(batch, from_row(batch.logits, first), first, std::min(rows, batch.tokens - first),
+    select(batch, batch.logits.from_row(first), first, std::min(rows, batch.tokens - first),
            scratch + worker * scratch_size());
   });
 }

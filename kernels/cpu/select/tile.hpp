@@ -72,33 +72,20 @@ struct Picks {
   HWY_ALIGN float values[kLanes * K];  // logits, then scores, then weights
 };
 
-struct Tile {
-  // The arrays are left unset, since clearing them shows at T = 1.
-  MOER_INLINE Tile(const Plan& its_plan, const kit::Batch& its_batch, std::byte* its_scratch,
-                   const kit::View& its_logits, Method its_method)
-      : plan(its_plan),
-        batch(its_batch),
-        scratch(its_scratch),
-        dtype(its_logits.dtype),
-        row_bytes(its_logits.stride * kit::size_of(dtype)),
-        method(its_method) {}
-
-  // An empty tile of the same call.
-  MOER_INLINE Tile(const Tile& other, Method its_method)
-      : plan(other.plan),
-        batch(other.batch),
-        scratch(other.scratch),
-        dtype(other.dtype),
-        row_bytes(other.row_bytes),
-        method(its_method) {}
-
+// What all the tiles of one call share.
+struct Call {
   const Plan& plan;
   const kit::Batch& batch;
   std::byte* scratch;
   moer_dtype dtype;   // of the logits
   int64_t row_bytes;  // from one row of them to the next
-  Method method;
+};
 
+struct Tile : Call {
+  // The arrays are left unset, since clearing them shows at T = 1.
+  MOER_INLINE Tile(const Call& call, Method its_method) : Call(call), method(its_method) {}
+
+  Method method;
   int count = 0;
   bool is_dense = false;       // whether it holds kLanes neighbouring rows, in order
   int64_t other_bias_row = 0;  // the row of correction_bias at plan.other_bias, if not 0

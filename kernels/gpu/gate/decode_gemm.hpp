@@ -38,7 +38,7 @@ struct DecodeGemm {
     if (token >= kTokens || tile.first_token + token >= job.hidden.matrix.rows) return;
     float chains[kOwn][kOwn] = {};
     multiply(hidden + token * kHiddenPitch, weight + expert * kWeightPitch, chains);
-    each_own([&](int i, int j) {
+    unrolled<kOwn, kOwn>([&](int i, int j) {
       // The parts are summed from +0, and a lone part must be too.
       job.store(tile, token + i * kOwn, expert + j * kExpertStep, 0.0F + chains[i][j]);
     });
@@ -48,11 +48,6 @@ struct DecodeGemm {
   static constexpr int kExpertStep = kExperts / kOwn;
   static constexpr int kVectorsPerChain = kChainLength / kLoadColumns;
   static constexpr int kRowsPerLoad = kMaxThreads / kVectorsPerChain;
-
-  template <class Step>
-  static MOER_DEVICE void each_own(Step step) {
-    unrolled<kOwn>([&](int i) { unrolled<kOwn>([&](int j) { step(i, j); }); });
-  }
 
   // Every kRowsPerLoad-th row from `row` on. What the matrix lacks stays 0.
   template <int kCount>
@@ -104,7 +99,7 @@ struct DecodeGemm {
           });
         });
         unrolled<kLoadColumns>([&](int c) {
-          each_own([&](int i, int j) {
+          unrolled<kOwn, kOwn>([&](int i, int j) {
             chains[i][j] = ::fmaf(element_of<MOER_F32>(states[i][c / 4], c % 4),
                                   element_of<MOER_BF16>(weights[j], c), chains[i][j]);
           });

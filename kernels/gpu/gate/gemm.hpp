@@ -216,7 +216,7 @@ struct Gemm {
       }
       if (multiplies) multiply_slice(hidden, own_token, weight, own_expert, chains);
       if (next % kChainLength == 0 || next >= end) {
-        each_own([&](int i, int j) {
+        unrolled<kOwnTokens, kOwnExperts>([&](int i, int j) {
           totals[i][j] += chains[i][j];
           chains[i][j] = 0.0F;
         });
@@ -225,7 +225,7 @@ struct Gemm {
     }
 
     if (!multiplies) return;
-    each_own([&](int i, int j) {
+    unrolled<kOwnTokens, kOwnExperts>([&](int i, int j) {
       job.store(tile, own_token + i, own_expert + j * kExpertStep, totals[i][j]);
     });
   }
@@ -236,11 +236,6 @@ struct Gemm {
   static_assert(kTokens / kOwnTokens * kExpertStep <= kMaxThreads &&
                 kSharedWords <= kMaxSharedWords);
   static_assert(kChainLength % kSlice == 0);
-
-  template <class Step>
-  static MOER_DEVICE void each_own(Step step) {
-    unrolled<kOwnTokens>([&](int i) { unrolled<kOwnExperts>([&](int j) { step(i, j); }); });
-  }
 
   static MOER_DEVICE void multiply_slice(const Hidden& hidden, int own_token, const Weight& weight,
                                          int own_expert, Sums& chains) {
@@ -256,7 +251,7 @@ struct Gemm {
         unrolled<kOwnExperts>(
             [&](int j) { weights[j] = weight.at(own_expert + j * kExpertStep, first + 4 * step); });
         unrolled<4>([&](int c) {
-          each_own([&](int i, int j) {
+          unrolled<kOwnTokens, kOwnExperts>([&](int i, int j) {
             chains[i][j] = ::fmaf(element_of<MOER_F32>(states[i], c),
                                   element_of<MOER_F32>(weights[j], c), chains[i][j]);
           });

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "cheap_score_error.hpp"
+#include "cpu/select/usable_isas.hpp"
 #include "moe_router/kit/floats.hpp"
 #include "support/skip.hpp"
 

@@ -8,6 +8,7 @@
 #include "cases/typical.hpp"
 #include "cpu/isa.hpp"
 #include "cpu/select/served.hpp"
+#include "cpu/select/usable_isas.hpp"
 #include "suite/host_target.hpp"
 #include "support/skip.hpp"
 

@@ -3,28 +3,34 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <limits>
-#include <nlohmann/json.hpp>
 #include <set>
 
-#include "moe_router/kit/floats.hpp"
+#include "moe_router/kit/dtypes.hpp"
+#include "text/json.hpp"
 #include "text/text.hpp"
 
 namespace moe_router::checkpoint {
 namespace {
 
+using nlohmann::json;
+
 // Reads events, not a tree, so that memory follows the tensors and repeated names show.
-class HeaderReader final : public nlohmann::json::json_sax_t {
+class HeaderReader final : public json::json_sax_t {
  public:
   explicit HeaderReader(const std::string& origin) : origin_(origin) {}
 
   Header take_header() { return std::move(header_); }
 
-  bool start_object(size_t /*size*/) override {
-    if (depth_ > kHeader && !skipping_) return unexpected("an object");
-    ++depth_;
-    return true;
-  }
+  bool start_object(size_t /*size*/) override { return open(json::object()); }
+  bool start_array(size_t /*size*/) override { return open(json::array()); }
+  bool string(std::string& text) override { return take(text); }
+  bool number_unsigned(uint64_t number) override { return take(number); }
+  bool number_integer(int64_t number) override { return take(number); }
+  bool number_float(double number, const std::string& /*text*/) override { return take(number); }
+  bool boolean(bool value) override { return take(value); }
+  bool null() override { return take(nullptr); }
+  bool binary(json::binary_t& value) override { return take(value); }
+
   bool key(std::string& key) override {
     if (depth_ > kEntry) return true;
     skipping_ = false;
@@ -32,10 +38,7 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
       name_ = key;
       field_.clear();
       if (header_.entries.contains(key)) fail("is listed twice");
-    } else if (in_metadata()) {
-      metadata_key_ = key;
-    } else {
-      field_ = key;
+    } else if (field_ = key; !in_metadata()) {
       skipping_ = key != "dtype" && key != "shape" && key != "data_offsets";
       if (!skipping_ && !fields_.insert(key).second) fail(fmt::format("has {} twice", key));
     }
@@ -45,45 +48,12 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
     if (depth_-- == kEntry && !in_metadata()) finish_entry();
     return true;
   }
-  bool start_array(size_t /*size*/) override {
-    const bool wanted = depth_ == kEntry && !field_.empty() && field_ != "dtype";
-    if (!wanted && !skipping_) return unexpected("a list");
-    ++depth_;
-    return true;
-  }
   bool end_array() override {
     --depth_;
     return true;
   }
-  bool string(std::string& text) override {
-    if (skipping_) return true;
-    if (depth_ != kEntry || !(in_metadata() || field_ == "dtype")) {
-      return unexpected(in_quotes(text));
-    }
-    (in_metadata() ? header_.metadata[metadata_key_] : entry_.dtype) = text;
-    return true;
-  }
-  bool number_unsigned(uint64_t number) override {
-    if (skipping_) return true;
-    if (depth_ != kList || number > std::numeric_limits<int64_t>::max()) {
-      return unexpected(std::to_string(number));
-    }
-    Shape& numbers = field_ == "shape" ? entry_.shape : offsets_;
-    if (numbers.size() == kMaxRank) {
-      fail(fmt::format("has too many numbers in {}: the limit is {}", field_, kMaxRank));
-    }
-    numbers.push_back(static_cast<int64_t>(number));
-    return true;
-  }
-  bool null() override { return (depth_ == kHeader && in_metadata()) || unexpected("null"); }
-  bool number_integer(int64_t number) override { return unexpected(std::to_string(number)); }
-  bool number_float(double /*number*/, const std::string& text) override {
-    return unexpected(in_quotes(text));
-  }
-  bool boolean(bool /*value*/) override { return unexpected("a boolean"); }
-  bool binary(nlohmann::json::binary_t& /*value*/) override { return unexpected("binary data"); }
   bool parse_error(size_t position, const std::string& /*token*/,
-                   const nlohmann::json::exception& /*failure*/) override {
+                   const json::exception& /*failure*/) override {
     refuse_at(origin_, fmt::format("the header is not valid JSON at its byte {}", position));
   }
 
@@ -96,8 +66,31 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
     refuse_at(origin_, fmt::format("tensor {} {}", in_quotes(name_), reason));
   }
 
-  [[nodiscard]] bool unexpected(std::string_view found) const {
-    if (skipping_) return true;
+  bool open(const json& empty) {
+    take(empty);
+    ++depth_;
+    return true;
+  }
+
+  bool take(const json& value) {
+    const bool is_text = in_metadata() || field_ == "dtype";
+    if (skipping_ || (depth_ == kHeader && in_metadata() && value.is_null())) return true;
+    if (depth_ == kEntry && is_text && value.is_string()) {
+      value.get_to(in_metadata() ? header_.metadata[field_] : entry_.dtype);
+    } else if (depth_ == kList && value.is_number_unsigned() && value.get<int64_t>() >= 0) {
+      Shape& numbers = field_ == "shape" ? entry_.shape : offsets_;
+      if (numbers.size() == kMaxRank) {
+        fail(fmt::format("has too many numbers in {}: the limit is {}", field_, kMaxRank));
+      }
+      numbers.push_back(value);
+    } else if (depth_ < kEntry ? !value.is_object()
+                               : depth_ > kEntry || is_text || !value.is_array()) {
+      unexpected(json_value_text(value));
+    }
+    return true;
+  }
+
+  [[noreturn]] void unexpected(std::string_view found) const {
     if (depth_ == kOutside) {
       refuse_at(origin_, fmt::format("the header is {}, wanted a JSON object", found));
     }
@@ -132,7 +125,6 @@ class HeaderReader final : public nlohmann::json::json_sax_t {
   int depth_ = kOutside;
   std::string name_;
   std::string field_;
-  std::string metadata_key_;
   bool skipping_ = false;  // in a field that we don't know, as the format's own reader allows
   std::set<std::string> fields_;
   TensorEntry entry_;
@@ -166,7 +158,7 @@ void check_layout(const TensorEntries& entries, uint64_t data_size, const std::s
 
 Header parse_header(std::string_view json, uint64_t data_size, const std::string& origin) {
   HeaderReader reader(origin);
-  nlohmann::json::sax_parse(json.begin(), json.end(), &reader);
+  json::sax_parse(json.begin(), json.end(), &reader);
   Header header = reader.take_header();
   check_layout(header.entries, data_size, origin);
   return header;

@@ -11,17 +11,6 @@ namespace moe_router::conformance {
 
 static_assert(std::endian::native == std::endian::little, "elements are the low bytes of a word");
 
-namespace {
-
-template <class Word>
-uint64_t load(const Tensor& tensor, int64_t index) {
-  Word word = 0;
-  std::memcpy(&word, &tensor.bytes[index * sizeof(Word)], sizeof(Word));
-  return word;
-}
-
-}  // namespace
-
 Tensor Tensor::matrix(moer_dtype dtype, int64_t rows, int64_t columns, int64_t gap) {
   const int64_t elements = rows == 0 ? 0 : rows * (columns + gap) - gap;
   return {dtype,
@@ -40,13 +29,11 @@ Tensor Tensor::vector(moer_dtype dtype, int64_t size, int64_t gap) {
 }
 
 uint64_t Tensor::bits(int64_t row, int64_t column) const {
-  const int64_t index = row * stride + column;
-  switch (kit::size_of(dtype)) {
-    case 1: return load<uint8_t>(*this, index);
-    case 2: return load<uint16_t>(*this, index);
-    case 4: return load<uint32_t>(*this, index);
-    default: return load<uint64_t>(*this, index);
-  }
+  const int size = kit::size_of(dtype);
+  const unsigned char* first = &bytes[(row * stride + column) * size];
+  uint64_t word = 0;
+  for (int i = size; i-- > 0;) word = word << 8 | first[i];
+  return word;
 }
 
 float Tensor::number(int64_t row, int64_t column) const {

@@ -18,23 +18,15 @@ struct Header {
   uint32_t size;
 };
 
-void send(int pipe, const void* data, size_t size) {
-  for (const char* rest = static_cast<const char*>(data); size > 0;) {
-    const ssize_t sent = TEMP_FAILURE_RETRY(write(pipe, rest, size));
-    if (sent < 0) _exit(1);
-    rest += sent;
-    size -= sent;
-  }
-}
-
 [[noreturn]] void serve(int pipe, const std::function<void(const Tell&)>& work) noexcept {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   dup2(STDERR_FILENO, STDOUT_FILENO);  // what a backend prints stays out of the report
-  work([pipe](News news, const std::string& text) {
-    std::fflush(stdout);
+  work([out = fdopen(pipe, "w")](News news, const std::string& text) {
     const Header header{news, static_cast<uint32_t>(text.size())};
-    send(pipe, &header, sizeof(header));
-    send(pipe, text.data(), text.size());
+    std::fwrite(&header, sizeof(header), 1, out);
+    std::fwrite(text.data(), 1, text.size(), out);
+    std::fflush(stdout);
+    if (std::fflush(out) != 0) _exit(1);
   });
   _exit(0);
 }

@@ -51,65 +51,62 @@ inline constexpr std::array<Named<moer_projection, moer_stack>, 4> kProjectionPa
 }};
 
 // A tensor has one name: in the argument struct, in the flat value, and in messages.
-#define MOER_VIEWED(name, ...) \
-  Row { #name, &Args::name, &Flat::name, __VA_ARGS__ }
-#define MOER_UNVIEWED(name, ...) \
-  Row { #name, &Args::name, nullptr, __VA_ARGS__ }
-
 // clang-format off
+#define MOER_ROW(id, flat, is, types, down, across, ...)                                 \
+  Row{.name = #id, .member = &Args::id, .view = flat, .role = Role::is, .dtypes = types, \
+      .rows = Dim::down, .columns = Dim::across, __VA_ARGS__}
+#define MOER_VIEWED(name, ...) MOER_ROW(name, &Flat::name, __VA_ARGS__)
+#define MOER_UNVIEWED(name, ...) MOER_ROW(name, nullptr, __VA_ARGS__)
+
 template <>
 struct Operation<moer_route_args> {
   MOER_OPERATION(route, Batch, 0, "", kRoute)
   static constexpr std::array kTensors{
-    MOER_VIEWED(logits, Role::kInput, kFloat, Dim::kTokens, Dim::kLogits)
-        .excluding("hidden_states"),
-    MOER_UNVIEWED(gate_weight, Role::kInput, kFloat, Dim::kLogits, Dim::kHidden)
-        .under(MOER_USE_GATE_IN_PLACE).needing("hidden_states"),
-    MOER_UNVIEWED(gate_bias, Role::kInput, kFloat, Dim::kLogits)
-        .under(MOER_USE_GATE_IN_PLACE).needing("gate_weight"),
-    MOER_UNVIEWED(hidden_states, Role::kInput, kFloat, Dim::kTokens, Dim::kHidden)
-        .under(MOER_USE_HIDDEN_STATES),
-    MOER_VIEWED(correction_bias, Role::kInput, kFloat, Dim::kExperts).stacked("bias_index"),
-    MOER_VIEWED(bias_index, Role::kInput, kIndex, Dim::kTokens)
-        .under(MOER_USE_BIAS_INDEX).needing("correction_bias"),
-    MOER_VIEWED(image_bias, Role::kInput, kFloat, Dim::kExperts)
-        .under(MOER_USE_IMAGE_BIAS).needing("image_range"),
-    MOER_VIEWED(image_range, Role::kInput, kIndex, Dim::kTwo)
-        .under(MOER_USE_IMAGE_BIAS).needing("bias_index"),
-    MOER_VIEWED(expert_scale, Role::kInput, kFloat, Dim::kExperts).under(MOER_USE_EXPERT_SCALE),
-    MOER_VIEWED(forced_ids, Role::kInput, kIndex, Dim::kTokens, Dim::kPicks)
-        .under(MOER_USE_FORCED_IDS)
-        .excluding("token_ids", "token_to_experts", "a token table (token_ids, token_to_experts)"),
-    MOER_VIEWED(token_ids, Role::kInput, kIndex, Dim::kTokens)
-        .under(MOER_USE_TOKEN_TABLE).needing("token_to_experts"),
-    MOER_VIEWED(token_to_experts, Role::kInput, kIndex, Dim::kVocabulary, Dim::kPicks)
-        .under(MOER_USE_TOKEN_TABLE).needing("token_ids"),
-    MOER_VIEWED(forced_mask, Role::kInput, only(MOER_BOOL), Dim::kTokens)
-        .under(MOER_USE_FORCED_MASK).needing("forced_ids", "token_ids"),
-    MOER_VIEWED(logical_to_physical, Role::kInput, kIndex, Dim::kExperts, Dim::kReplicas)
-        .under(MOER_USE_PLACEMENT).needing("replica_count"),
-    MOER_VIEWED(replica_count, Role::kInput, kIndex, Dim::kExperts)
-        .under(MOER_USE_PLACEMENT).needing("logical_to_physical"),
-    MOER_VIEWED(replica_offset, Role::kInput, kIndex, Dim::kOne)
-        .under(MOER_USE_REPLICA_OFFSET).needing("logical_to_physical"),
-    MOER_VIEWED(num_valid_tokens, Role::kInput, kIndex, Dim::kOne)
-        .under(MOER_USE_NUM_VALID_TOKENS).excluding("padding_mask"),
-    MOER_VIEWED(padding_mask, Role::kInput, only(MOER_BOOL), Dim::kTokens)
-        .under(MOER_USE_PADDING_MASK),
-    MOER_VIEWED(expert_map, Role::kInput, kIndex, Dim::kIds).under(MOER_USE_EXPERT_MAP),
+    MOER_VIEWED(logits, kInput, kFloat, kTokens, kLogits, .excludes = {"hidden_states", ""}),
+    MOER_UNVIEWED(gate_weight, kInput, kFloat, kLogits, kHidden,
+        .use = MOER_USE_GATE_IN_PLACE, .needs = {"hidden_states", ""}),
+    MOER_UNVIEWED(gate_bias, kInput, kFloat, kLogits, kNone,
+        .use = MOER_USE_GATE_IN_PLACE, .needs = {"gate_weight", ""}),
+    MOER_UNVIEWED(hidden_states, kInput, kFloat, kTokens, kHidden, .use = MOER_USE_HIDDEN_STATES),
+    MOER_VIEWED(correction_bias, kInput, kFloat, kExperts, kNone, .stacked_by = "bias_index"),
+    MOER_VIEWED(bias_index, kInput, kIndex, kTokens, kNone,
+        .use = MOER_USE_BIAS_INDEX, .needs = {"correction_bias", ""}),
+    MOER_VIEWED(image_bias, kInput, kFloat, kExperts, kNone,
+        .use = MOER_USE_IMAGE_BIAS, .needs = {"image_range", ""}),
+    MOER_VIEWED(image_range, kInput, kIndex, kTwo, kNone,
+        .use = MOER_USE_IMAGE_BIAS, .needs = {"bias_index", ""}),
+    MOER_VIEWED(expert_scale, kInput, kFloat, kExperts, kNone, .use = MOER_USE_EXPERT_SCALE),
+    MOER_VIEWED(forced_ids, kInput, kIndex, kTokens, kPicks,
+        .use = MOER_USE_FORCED_IDS, .excludes = {"token_ids", "token_to_experts"},
+        .excluded_as = "a token table (token_ids, token_to_experts)"),
+    MOER_VIEWED(token_ids, kInput, kIndex, kTokens, kNone,
+        .use = MOER_USE_TOKEN_TABLE, .needs = {"token_to_experts", ""}),
+    MOER_VIEWED(token_to_experts, kInput, kIndex, kVocabulary, kPicks,
+        .use = MOER_USE_TOKEN_TABLE, .needs = {"token_ids", ""}),
+    MOER_VIEWED(forced_mask, kInput, only(MOER_BOOL), kTokens, kNone,
+        .use = MOER_USE_FORCED_MASK, .needs = {"forced_ids", "token_ids"}),
+    MOER_VIEWED(logical_to_physical, kInput, kIndex, kExperts, kReplicas,
+        .use = MOER_USE_PLACEMENT, .needs = {"replica_count", ""}),
+    MOER_VIEWED(replica_count, kInput, kIndex, kExperts, kNone,
+        .use = MOER_USE_PLACEMENT, .needs = {"logical_to_physical", ""}),
+    MOER_VIEWED(replica_offset, kInput, kIndex, kOne, kNone,
+        .use = MOER_USE_REPLICA_OFFSET, .needs = {"logical_to_physical", ""}),
+    MOER_VIEWED(num_valid_tokens, kInput, kIndex, kOne, kNone,
+        .use = MOER_USE_NUM_VALID_TOKENS, .excludes = {"padding_mask", ""}),
+    MOER_VIEWED(padding_mask, kInput, only(MOER_BOOL), kTokens, kNone,
+        .use = MOER_USE_PADDING_MASK),
+    MOER_VIEWED(expert_map, kInput, kIndex, kIds, kNone, .use = MOER_USE_EXPERT_MAP),
 
-    MOER_VIEWED(weights, Role::kOutput, only(MOER_F32), Dim::kTokens, Dim::kSlots).always(),
-    MOER_VIEWED(ids, Role::kOutput, kIndex, Dim::kTokens, Dim::kSlots).always(),
-    MOER_VIEWED(logical_ids, Role::kOutput, only(MOER_I32), Dim::kTokens, Dim::kPicks)
-        .under(MOER_USE_LOGICAL_IDS),
-    MOER_VIEWED(packed, Role::kOutput, only(MOER_I32), Dim::kTokens, Dim::kSlots)
-        .under(MOER_USE_PACKED),
-    MOER_VIEWED(expert_load, Role::kCounts, only(MOER_I32), Dim::kPhysical)
-        .under(MOER_USE_EXPERT_LOAD),
-    MOER_UNVIEWED(logits_out, Role::kOutput, only(MOER_F32), Dim::kTokens, Dim::kLogits)
-        .under(MOER_USE_LOGITS_OUT).needing("hidden_states"),
-    MOER_VIEWED(dropped_weight, Role::kOutput, only(MOER_F32), Dim::kTokens)
-        .under(MOER_USE_DROPPED_WEIGHT).needing("expert_map"),
+    MOER_VIEWED(weights, kOutput, only(MOER_F32), kTokens, kSlots, .required = true),
+    MOER_VIEWED(ids, kOutput, kIndex, kTokens, kSlots, .required = true),
+    MOER_VIEWED(logical_ids, kOutput, only(MOER_I32), kTokens, kPicks, .use = MOER_USE_LOGICAL_IDS),
+    MOER_VIEWED(packed, kOutput, only(MOER_I32), kTokens, kSlots, .use = MOER_USE_PACKED),
+    MOER_VIEWED(expert_load, kCounts, only(MOER_I32), kPhysical, kNone,
+        .use = MOER_USE_EXPERT_LOAD),
+    MOER_UNVIEWED(logits_out, kOutput, only(MOER_F32), kTokens, kLogits,
+        .use = MOER_USE_LOGITS_OUT, .needs = {"hidden_states", ""}),
+    MOER_VIEWED(dropped_weight, kOutput, only(MOER_F32), kTokens, kNone,
+        .use = MOER_USE_DROPPED_WEIGHT, .needs = {"expert_map", ""}),
   };
 };
 
@@ -118,13 +115,13 @@ struct Operation<moer_logits_args> {
   MOER_OPERATION(logits, NoViews, MOER_USE_HIDDEN_STATES | MOER_USE_GATE_LOGITS, "gate_logits",
                  kRoute)
   static constexpr std::array kTensors{
-    MOER_UNVIEWED(gate_weight, Role::kInput, kFloat, Dim::kLogits, Dim::kHidden)
-        .under(MOER_USE_GATE_IN_PLACE).needing("hidden_states"),
-    MOER_UNVIEWED(gate_bias, Role::kInput, kFloat, Dim::kLogits)
-        .under(MOER_USE_GATE_IN_PLACE).needing("gate_weight"),
-    MOER_UNVIEWED(hidden_states, Role::kInput, kFloat, Dim::kTokens, Dim::kHidden).always(),
+    MOER_UNVIEWED(gate_weight, kInput, kFloat, kLogits, kHidden,
+        .use = MOER_USE_GATE_IN_PLACE, .needs = {"hidden_states", ""}),
+    MOER_UNVIEWED(gate_bias, kInput, kFloat, kLogits, kNone,
+        .use = MOER_USE_GATE_IN_PLACE, .needs = {"gate_weight", ""}),
+    MOER_UNVIEWED(hidden_states, kInput, kFloat, kTokens, kHidden, .required = true),
 
-    MOER_UNVIEWED(logits_out, Role::kOutput, only(MOER_F32), Dim::kTokens, Dim::kLogits).always(),
+    MOER_UNVIEWED(logits_out, kOutput, only(MOER_F32), kTokens, kLogits, .required = true),
   };
 };
 
@@ -132,17 +129,17 @@ template <>
 struct Operation<moer_plan_args> {
   MOER_OPERATION(plan, PlanBatch, MOER_USE_PLAN, "plan", kPlan)
   static constexpr std::array kTensors{
-    MOER_VIEWED(ids, Role::kInput, kIndex, Dim::kTokens, Dim::kWidth).always(),
-    MOER_VIEWED(expert_map, Role::kInput, kIndex, Dim::kMapSize),
+    MOER_VIEWED(ids, kInput, kIndex, kTokens, kWidth, .required = true),
+    MOER_VIEWED(expert_map, kInput, kIndex, kMapSize, kNone),
 
-    MOER_VIEWED(counts, Role::kOutput, only(MOER_I32), Dim::kPlanExperts),
-    MOER_VIEWED(offsets, Role::kOutput, only(MOER_I32), Dim::kRunEdges),
-    MOER_VIEWED(sorted_slots, Role::kOutput, only(MOER_I32), Dim::kRows),
-    MOER_VIEWED(slot_rows, Role::kOutput, only(MOER_I32), Dim::kTokens, Dim::kWidth),
-    MOER_VIEWED(block_experts, Role::kOutput, only(MOER_I32), Dim::kBlocks),
-    MOER_VIEWED(num_padded, Role::kOutput, only(MOER_I32), Dim::kOne),
-    MOER_VIEWED(num_empty_blocks, Role::kOutput, only(MOER_I32), Dim::kOne)
-        .under(MOER_USE_NUM_EMPTY_BLOCKS),
+    MOER_VIEWED(counts, kOutput, only(MOER_I32), kPlanExperts, kNone),
+    MOER_VIEWED(offsets, kOutput, only(MOER_I32), kRunEdges, kNone),
+    MOER_VIEWED(sorted_slots, kOutput, only(MOER_I32), kRows, kNone),
+    MOER_VIEWED(slot_rows, kOutput, only(MOER_I32), kTokens, kWidth),
+    MOER_VIEWED(block_experts, kOutput, only(MOER_I32), kBlocks, kNone),
+    MOER_VIEWED(num_padded, kOutput, only(MOER_I32), kOne, kNone),
+    MOER_VIEWED(num_empty_blocks, kOutput, only(MOER_I32), kOne, kNone,
+        .use = MOER_USE_NUM_EMPTY_BLOCKS),
   };
 };
 
@@ -150,11 +147,11 @@ template <>
 struct Operation<moer_permute_args> {
   MOER_OPERATION(permute, PermuteBatch, MOER_USE_PERMUTE, "permute", kNone)
   static constexpr std::array kTensors{
-    MOER_VIEWED(hidden_states, Role::kInput, kFloat, Dim::kTokens, Dim::kColumns).always(),
-    MOER_VIEWED(sorted_slots, Role::kInput, only(MOER_I32), Dim::kRows).always(),
-    MOER_VIEWED(num_padded, Role::kInput, only(MOER_I32), Dim::kOne),
+    MOER_VIEWED(hidden_states, kInput, kFloat, kTokens, kColumns, .required = true),
+    MOER_VIEWED(sorted_slots, kInput, only(MOER_I32), kRows, kNone, .required = true),
+    MOER_VIEWED(num_padded, kInput, only(MOER_I32), kOne, kNone),
 
-    MOER_VIEWED(rows, Role::kOutput, kFloat, Dim::kRows, Dim::kColumns).always(),
+    MOER_VIEWED(rows, kOutput, kFloat, kRows, kColumns, .required = true),
   };
 };
 
@@ -162,12 +159,12 @@ template <>
 struct Operation<moer_combine_args> {
   MOER_OPERATION(combine, CombineBatch, MOER_USE_COMBINE, "combine", kNone)
   static constexpr std::array kTensors{
-    MOER_VIEWED(expert_outputs, Role::kInput, kFloat, Dim::kRows, Dim::kColumns).always(),
-    MOER_VIEWED(slot_rows, Role::kInput, only(MOER_I32), Dim::kTokens, Dim::kWidth).always(),
-    MOER_VIEWED(weights, Role::kInput, kFloat, Dim::kTokens, Dim::kWidth).always(),
-    MOER_VIEWED(offsets, Role::kInput, only(MOER_I32), Dim::kRunEdges).always(),
+    MOER_VIEWED(expert_outputs, kInput, kFloat, kRows, kColumns, .required = true),
+    MOER_VIEWED(slot_rows, kInput, only(MOER_I32), kTokens, kWidth, .required = true),
+    MOER_VIEWED(weights, kInput, kFloat, kTokens, kWidth, .required = true),
+    MOER_VIEWED(offsets, kInput, only(MOER_I32), kRunEdges, kNone, .required = true),
 
-    MOER_VIEWED(output, Role::kOutput, kFloat, Dim::kTokens, Dim::kColumns).always(),
+    MOER_VIEWED(output, kOutput, kFloat, kTokens, kColumns, .required = true),
   };
 };
 
@@ -175,12 +172,12 @@ template <>
 struct Operation<moer_experts_args> {
   MOER_OPERATION(experts, ExpertsBatch, MOER_USE_EXPERTS, "experts", kCall)
   static constexpr std::array kTensors{
-    MOER_VIEWED(hidden_states, Role::kInput, kFloat, Dim::kTokens, Dim::kColumns).always(),
-    MOER_VIEWED(ids, Role::kInput, kIndex, Dim::kTokens, Dim::kWidth).always(),
-    MOER_VIEWED(weights, Role::kInput, kFloat, Dim::kTokens, Dim::kWidth).always(),
-    MOER_VIEWED(expert_map, Role::kInput, kIndex, Dim::kMapSize),
+    MOER_VIEWED(hidden_states, kInput, kFloat, kTokens, kColumns, .required = true),
+    MOER_VIEWED(ids, kInput, kIndex, kTokens, kWidth, .required = true),
+    MOER_VIEWED(weights, kInput, kFloat, kTokens, kWidth, .required = true),
+    MOER_VIEWED(expert_map, kInput, kIndex, kMapSize, kNone),
 
-    MOER_VIEWED(output, Role::kOutput, kFloat, Dim::kTokens, Dim::kColumns).always(),
+    MOER_VIEWED(output, kOutput, kFloat, kTokens, kColumns, .required = true),
   };
   static constexpr std::array<Named<Args, const moer_projection*>, 3> kProjections{{
     {"gate_proj", &Args::gate_proj}, {"up_proj", &Args::up_proj}, {"down_proj", &Args::down_proj},
@@ -189,6 +186,7 @@ struct Operation<moer_experts_args> {
 // clang-format on
 
 #undef MOER_OPERATION
+#undef MOER_ROW
 #undef MOER_VIEWED
 #undef MOER_UNVIEWED
 

@@ -102,35 +102,6 @@ struct TensorRow {
 
   [[nodiscard]] constexpr bool is_matrix() const { return columns != Dim::kNone; }
   [[nodiscard]] constexpr bool is_written() const { return role != Role::kInput; }
-
-  [[nodiscard]] constexpr TensorRow always() const {
-    TensorRow copy = *this;
-    copy.required = true;
-    return copy;
-  }
-  [[nodiscard]] constexpr TensorRow under(moer_uses bit) const {
-    TensorRow copy = *this;
-    copy.use = bit;
-    return copy;
-  }
-  [[nodiscard]] constexpr TensorRow needing(std::string_view one,
-                                            std::string_view other = "") const {
-    TensorRow copy = *this;
-    copy.needs = {one, other};
-    return copy;
-  }
-  [[nodiscard]] constexpr TensorRow stacked(std::string_view index) const {
-    TensorRow copy = *this;
-    copy.stacked_by = index;
-    return copy;
-  }
-  [[nodiscard]] constexpr TensorRow excluding(std::string_view one, std::string_view other = "",
-                                              std::string_view as = "") const {
-    TensorRow copy = *this;
-    copy.excludes = {one, other};
-    copy.excluded_as = as;
-    return copy;
-  }
 };
 
 // NULL if the operation has no such tensor.

@@ -53,27 +53,23 @@ struct Setting {
     return {key, Type::kChoice, field, nullptr, first, first + names.size() - 1, names};
   }
 
-  [[nodiscard]] constexpr Setting by_default(double value) const {
-    Setting copy = *this;
-    copy.rule = Default::kFixed;
-    copy.fallback = value;
-    return copy;
+  constexpr Setting by_default(double value) && {
+    rule = Default::kFixed;
+    fallback = value;
+    return *this;
   }
-  [[nodiscard]] constexpr Setting derived() const {
-    Setting copy = *this;
-    copy.rule = Default::kDerived;
-    return copy;
+  constexpr Setting derived() && {
+    rule = Default::kDerived;
+    return *this;
   }
-  [[nodiscard]] constexpr Setting adding(double value, moer_settings bit) const {
-    Setting copy = *this;
-    copy.additions.at(additions[0].bit == 0 ? 0 : additions[1].bit == 0 ? 1 : 2) = {value, bit};
-    return copy;
+  constexpr Setting adding(double value, moer_settings bit) && {
+    additions.at(additions[0].bit == 0 ? 0 : additions[1].bit == 0 ? 1 : 2) = {value, bit};
+    return *this;
   }
 
-  [[nodiscard]] constexpr Setting only_with(moer_settings bit) const {
-    Setting copy = *this;
-    copy.part_of = bit;
-    return copy;
+  constexpr Setting only_with(moer_settings bit) && {
+    part_of = bit;
+    return *this;
   }
 
   // A double holds any field exactly.

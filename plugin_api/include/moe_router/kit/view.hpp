@@ -25,9 +25,13 @@ struct View {
     return static_cast<Element*>(data) + index * stride;
   }
 
+  [[nodiscard]] MOER_INLINE View from_row(int64_t index) const {
+    return {static_cast<char*>(data) + index * stride * size_of(dtype), stride, dtype};
+  }
+
   // A row of a matrix, as a vector.
   [[nodiscard]] MOER_INLINE View vector_at(int64_t index) const {
-    return {static_cast<char*>(data) + index * stride * size_of(dtype), 1, dtype};
+    return {from_row(index).data, 1, dtype};
   }
 
   // NaN unless the type is one of kFloat.
