@@ -21,8 +21,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-# Kernels are compiled once per instruction set. These two between them read every branch.
-OTHER_ISAS = ("-DMOER_ISA=sse4", "-DMOER_ISA=avx512")
+# Kernels are compiled once per instruction set. The others between them read every branch.
+SKIPPED_ISA = "-DMOER_ISA=sse4"
 # Sources that only other builds compile, each with one whose flags it can take.
 BORROWERS = {
     "tests/fuzz/fuzzer.cpp": "tests/fuzz/targets.cpp",
@@ -96,7 +96,7 @@ def passes(entry: Entry, cache: Path) -> bool:
 
 def entries_of(build: Path) -> list[Entry]:
     """One entry for each of the project's sources and each instruction set that is checked."""
-    found: dict[tuple[str, bool], Entry] = {}
+    found: dict[tuple[str, ...], Entry] = {}
     for database in [
         build / "compile_commands.json",
         *build.glob("binding/*/compile_commands.json"),
@@ -104,8 +104,9 @@ def entries_of(build: Path) -> list[Entry]:
         for entry in json.loads(database.read_text()):
             source, words = Path(entry["file"]), entry["command"].split()
             ours = source.is_relative_to(ROOT) and not source.is_relative_to(ROOT / ".venv")
-            if ours and not any(isa in words for isa in OTHER_ISAS):
-                found.setdefault((entry["file"], "-DMOER_ISA=scalar" in words), entry)
+            if ours and SKIPPED_ISA not in words:
+                isa = [word for word in words if word.startswith("-DMOER_ISA=")]
+                found.setdefault((entry["file"], *isa), entry)
     return list(found.values())
 
 

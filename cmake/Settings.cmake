@@ -51,9 +51,9 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${moer_flags}>")
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME runtime)
 
 # Where the scripts keep toolchains, outside the checkout. scripts/lib.sh has the same rule.
-if(DEFINED ENV{MOE_ROUTER_CACHE})
+if(NOT "$ENV{MOE_ROUTER_CACHE}" STREQUAL "")
   set(MOER_CACHE_DIR $ENV{MOE_ROUTER_CACHE})
-elseif(DEFINED ENV{XDG_CACHE_HOME})
+elseif(NOT "$ENV{XDG_CACHE_HOME}" STREQUAL "")
   set(MOER_CACHE_DIR $ENV{XDG_CACHE_HOME}/moe-router)
 else()
   set(MOER_CACHE_DIR $ENV{HOME}/.cache/moe-router)

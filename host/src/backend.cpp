@@ -61,7 +61,7 @@ Backend::Backend(const moer_plugin& table, const ResolvedConfig& config, const m
   moer_stream stream_copy;
   const DeviceArgs device(table_, config, adopt_stream(stream, stream_copy));
   const kit::Served served = probe_plugin(table_, device, automatic);
-  const moer_settings exact_gate = config.exact_gate ? MOER_SETTING_EXACT_GATE : 0;
+  const moer_settings exact_gate = config.exact_gate.value_or(false) ? MOER_SETTING_EXACT_GATE : 0;
   kit::require_served(served, {0, kit::settings_of(routing_) | exact_gate});
   serves_ = served.uses;
   allowed_ = uses_ = choose_uses(config, serves_);

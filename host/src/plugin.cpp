@@ -143,8 +143,8 @@ DeviceArgs::DeviceArgs(const moer_plugin& table, const ResolvedConfig& config,
   args_ = {sizeof(args_), config.device_index, stream, std::ssize(keys_),
            keys_.data(),  values_.data(),      0,      0};
   if (table.abi_minor == 0) return;  // it would refuse the fields below
-  args_.flags =
-      (config.uses ? MOER_DEVICE_USES_NAMED : 0) | (config.exact_gate ? MOER_DEVICE_EXACT_GATE : 0);
+  args_.flags = (config.uses ? MOER_DEVICE_USES_NAMED : 0) |
+                (config.exact_gate.value_or(false) ? MOER_DEVICE_EXACT_GATE : 0);
   args_.named_uses = config.uses.value_or(0);
 }
 

@@ -21,7 +21,7 @@ std::string describe(const ResolvedConfig& config, const ChosenBackend& chosen, 
   tree.root["device"] = device;
   tree.root["threads"] = threads;
   tree.root["uses"] = kit::names_of_uses(backend.uses());
-  tree.root["exact_gate"] = config.exact_gate;
+  tree.root["exact_gate"] = config.exact_gate.value_or(false);
   Json& about = tree.root["backend"] = Json::object();
   about["name"] = backend.table().name;
   about["path"] = chosen.path.string();

@@ -93,6 +93,9 @@ TEST_CASE("--backend takes a list, or a path that YAML would misread") {
   fs::copy_file(build_dir() / "lib/moe_router/libmoe_router_cpu_generic.so", plugin);
   check_holds(answer({"info", mixtral(), "--backend", plugin}), plugin);
   check_holds(answer({"info", mixtral(), "--backend", "absent,cpu_generic"}), "name: cpu_generic");
+  const fs::path listed = folder.path() / "#b: c.so";
+  fs::copy_file(plugin, listed);
+  check_holds(answer({"info", mixtral(), "--backend", "absent, " + listed.string()}), listed);
 }
 
 TEST_CASE("backends lists plugins, and with --probe says which can run") {

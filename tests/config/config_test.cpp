@@ -231,14 +231,15 @@ TEST_CASE("a shipped config is found by its name, unless a file has that name") 
   fs::current_path(before);
 }
 
-TEST_CASE("exact_gate is a boolean that a description holds only when it is true") {
+TEST_CASE("exact_gate is a boolean that a description holds only when it is stated") {
   Config config;
   CHECK(config.describe().find("exact_gate") == std::string::npos);
   check_holds(config.parse("exact_gate: yes").describe(), R"("exact_gate":true)");
-  for (const char* off : {"false", "0", "null"}) {
+  for (const char* off : {"false", "0"}) {
     config.set("exact_gate", "true").set("exact_gate", off);
-    CHECK(config.describe().find("exact_gate") == std::string::npos);
+    check_holds(config.describe(), R"("exact_gate":false)");
   }
+  CHECK(config.set("exact_gate", "null").describe().find("exact_gate") == std::string::npos);
   check_refused({{"exact_gate: maybe", "exact_gate is 'maybe', wanted true or false"},
                  {"exact_gate:", "exact_gate is empty"},
                  {"routing: {exact_gate: true}", "it belongs at the top level"}});

@@ -153,6 +153,12 @@ TEST_CASE("a config's routing settings hold for every case") {
   CHECK(says(finished, "20 ran, 0 refused"));
 }
 
+TEST_CASE("so does exact_gate, whether it is on or off") {
+  const std::string backend = variant("inexact_gate");
+  check_caught(conformance(backend, {"--set", "exact_gate=true"}), "logits_out[0, 0]");
+  CHECK(conformance(backend, {"--set", "exact_gate=false", "--cases", "100"}).exit_code == 0);
+}
+
 TEST_CASE("a backend that cannot be used is refused with the reason, and a wrong call exits 2") {
   const auto refused = [](const Finished& finished, const std::string& words) {
     return says(finished, words) && finished.exit_code == 1 && finished.out.empty();

@@ -15,20 +15,21 @@ namespace fs = std::filesystem;
 class Parent {
  public:
   Parent() {
-    for (const char* part :
-         {"CMakeLists.txt", "cmake", "configs", "host", "kernels", "plugin_api", "plugins"}) {
+    for (const char* part : {"CMakeLists.txt", "cmake", "configs", "host", "kernels", "plugin_api",
+                             "plugins", "tools"}) {
       fs::copy(source_dir() / part, folder_.path() / part, fs::copy_options::recursive);
     }
   }
 
   [[nodiscard]] fs::path build() const { return folder_.path() / "build"; }
 
-  void configure(const std::string& way, const std::string& build_type) const {
+  void configure(const std::string& way, const std::string& build_type,
+                 const std::string& option = "-DMOER_XPU=OFF") const {
     succeed({MOER_CMAKE, "-S", source_dir() / "tests/install/parent", "-B", build(), "-DWAY=" + way,
              "-DSOURCE=" + folder_.path().string(), "-DCMAKE_BUILD_TYPE=" + build_type,
              std::string("-DCMAKE_CXX_COMPILER_LAUNCHER=") + MOER_LAUNCHER,
              std::string("-DMOER_WERROR=") + MOER_WERROR, "-DMOER_CPU_AMX=OFF", "-DMOER_CUDA=OFF",
-             "-DMOER_XPU=OFF"});
+             "-DMOER_XPU=OFF", option});
   }
 
   void make(const std::string& target) const {
@@ -48,6 +49,12 @@ TEST_CASE("a parent keeps its build type and its settings") {
   CHECK(has(cache, "CMAKE_BUILD_TYPE:STRING=\n"));
   CHECK_FALSE(has(cache, "CMAKE_INSTALL_LIBDIR"));
   CHECK_FALSE(fs::exists(parent.build() / "compile_commands.json"));
+}
+
+TEST_CASE("a parent can ask for the command without the install rules") {
+  const Parent parent;
+  parent.configure("add_subdirectory", "Release", "-DMOER_BUILD_COMMAND=ON");
+  CHECK(has(succeed({MOER_CMAKE, "--build", parent.build(), "--target", "help"}), "moer_cli"));
 }
 
 TEST_CASE("a parent's program runs, and nothing else is built or installed") {

@@ -140,7 +140,18 @@ def test_classes_without_implementations_take_ours_by_name_too(model_type, tmp_p
     assert_same(plain, model, natively=True)
     assert_same(plain, pickle.loads(pickle.dumps(model)), natively=True)
     assert_same(plain, load(tmp_path), natively=False)
+    with patch(model, experts=False):
+        assert_same(plain, model, natively=True)
+    patch(model).undo()
+    assert_same(plain, model, natively=True)
     unpatch(model)
+    assert_same(plain, model, natively=False)
+
+
+def test_experts_that_do_not_say_how_gate_and_up_lie_take_the_grouped_product():
+    plain, model = pair("gpt_oss")
+    for module in model.modules():
+        vars(module).pop("is_concatenated", None)
     assert_same(plain, model, natively=False)
 
 

@@ -1,4 +1,5 @@
 find_package(CLI11 REQUIRED)
+include(GNUInstallDirs)
 
 add_executable(moer_cli
   bench_command.cpp

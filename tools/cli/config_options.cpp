@@ -1,6 +1,11 @@
 #include "config_options.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <filesystem>
 #include <limits>
+#include <ranges>
 
 #include "text/json.hpp"
 #include "text/text.hpp"
@@ -11,8 +16,15 @@ namespace {
 // A path may hold characters that mean something in YAML, and names may come as a list.
 std::string backend_as_yaml(const std::string& backend) {
   if (backend.starts_with('[')) return backend;
-  if (backend.find('/') != std::string::npos) return json_for_yaml(backend);
-  return backend.find(',') == std::string::npos ? backend : "[" + backend + "]";
+  std::error_code unreadable;
+  if (backend.find('/') != std::string::npos && std::filesystem::exists(backend, unreadable)) {
+    return json_for_yaml(backend);
+  }
+  std::vector<std::string> items;
+  for (const auto item : std::views::split(backend, ',')) {
+    items.push_back(json_for_yaml(std::string(trimmed({item.begin(), item.end()}))));
+  }
+  return fmt::format("[{}]", fmt::join(items, ", "));
 }
 
 }  // namespace
@@ -29,7 +41,7 @@ Options ConfigOptions::options(bool needs_routing, const Options& own) {
   }
   all.push_back(text("--device", "DEVICE", "cpu (the default), cuda, cuda:1, xpu, ...", device));
   all.push_back(
-      text("--backend", "NAME", "auto, a path, or names in order of preference", backend));
+      text("--backend", "NAME", "auto, or names and paths in order of preference", backend));
   all.push_back({"--with", "PATH", "A config to apply after CONFIG, such as a device's",
                  [this](const std::string& more) { more_paths.push_back(more); }, true});
   all.push_back({"--set", "KEY=VALUE", "One setting, such as threads=1 or routing.top_k=4",

@@ -23,7 +23,7 @@ struct ResolvedConfig {
   std::optional<int> threads;
   std::map<std::string, std::string> backend_options;  // booleans as true or false
   std::optional<moer_uses> uses;
-  bool exact_gate = false;
+  std::optional<bool> exact_gate;
   std::optional<float> gate_scale;  // multiplies the gate's output; none is 1
   // Only the engines' adapters read these.
   std::optional<bool> always_route;

@@ -211,10 +211,6 @@ Json write_uses(const ResolvedConfig& config) {
   return config.uses ? Json(kit::names_of_uses(*config.uses)) : Json();
 }
 
-Json write_exact_gate(const ResolvedConfig& config) {
-  return config.exact_gate ? Json(true) : Json();
-}
-
 Json write_routing(const ResolvedConfig& config) {
   return config.routing.num_experts == 0 ? Json() : routing_json(config.routing);
 }
@@ -234,7 +230,8 @@ constexpr std::array kKeys{
     Key{"threads", read_threads, write_if_set<&ResolvedConfig::threads>},
     Key{"backend_options", read_backend_options, write<&ResolvedConfig::backend_options>},
     Key{"uses", read_uses, write_uses},
-    Key{"exact_gate", read_flag<&ResolvedConfig::exact_gate>, write_exact_gate},
+    Key{"exact_gate", read_flag<&ResolvedConfig::exact_gate>,
+        write_if_set<&ResolvedConfig::exact_gate>},
     Key{"always_route", read_flag<&ResolvedConfig::always_route>,
         write_if_set<&ResolvedConfig::always_route>},
     Key{"replace_experts", read_flag<&ResolvedConfig::replace_experts>,

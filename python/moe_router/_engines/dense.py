@@ -36,16 +36,22 @@ def must_expand(routers: Routers, config: Any, *, has_fp8_kernel: bool) -> bool:
         schemes = [scheme["weights"] for scheme in config.target_scheme_map.values()]
         if getattr(config, "transform_config", None) or any(s.type != "float" for s in schemes):
             return False
-        return not has_fp8_kernel or any(scheme.num_bits == 4 for scheme in schemes)
+        sizes = [n for s in schemes for n in (s.group_size or 1, *(s.block_structure or ()))]
+        lacks_kernel = not has_fp8_kernel or any(scheme.num_bits == 4 for scheme in schemes)
+        return lacks_kernel and _are_powers_of_two(n for n in sizes if n > 0)
     if config.get_name() == "modelopt_fp4":
         return formats.of_nvfp4_config(config) is not None
     serialized = getattr(config, "is_checkpoint_fp8_serialized", False) or getattr(
         config, "is_checkpoint_mxfp8_serialized", False
     )
     known = config.get_name() in ("fp8", "mxfp8", "modelopt", "modelopt_fp8", "modelopt_mxfp8")
-    # _block knows a block's size by the shapes alone, which is safe for these.
-    powers_of_two = all(n & (n - 1) == 0 for n in getattr(config, "weight_block_size", None) or ())
-    return bool(serialized) and known and powers_of_two and not has_fp8_kernel
+    sizes = getattr(config, "weight_block_size", None) or ()
+    return bool(serialized) and known and _are_powers_of_two(sizes) and not has_fp8_kernel
+
+
+def _are_powers_of_two(block_sizes: Iterable[int]) -> bool:
+    """`_block` knows a block's size by the shapes alone, which is safe for these."""
+    return all(n & (n - 1) == 0 for n in block_sizes)
 
 
 def expand_on_load(routers: Routers, model: Any, expert_layers: Iterable[Any]) -> None:

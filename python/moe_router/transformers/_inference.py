@@ -49,6 +49,8 @@ def run_native(
     # Past nn.Module.__getattr__, which takes microseconds. A weight that LoRA or another
     # parametrization computes is not among these.
     settings = experts.__dict__
+    if "is_concatenated" not in settings:  # transformers 5.5 does not say how gate and up lie
+        return None
     stored, has_gate = settings[private.PARAMETERS], settings["has_gate"]
     up, down = stored.get("gate_up_proj" if has_gate else "up_proj"), stored.get("down_proj")
     up_bias = down_bias = None

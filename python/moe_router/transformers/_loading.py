@@ -53,8 +53,13 @@ def _wraps(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 @_wraps(PreTrainedModel, "post_init")
-def _take_blocks(post_init: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+def _post_init(post_init: Any, model: Any, *args: Any, **kwargs: Any) -> None:
     post_init(model, *args, **kwargs)
+    take_blocks(model)
+
+
+def take_blocks(model: Any) -> None:
+    """Does for the classes without experts implementations what naming ours does for the rest."""
     if _names_us(model.config):
         for module in filter(is_block, model.modules()):
             block = TakenBlock(module, default_router("cpu"))

@@ -10,9 +10,9 @@ from torch import nn
 
 from moe_router import InvalidArgumentError, _config
 from moe_router._layer_log import log_layers
-from moe_router.transformers import _loading  # noqa: F401, for what it wraps
 from moe_router.transformers._blocks import TakenBlock
 from moe_router.transformers._experts import taken_experts_of
+from moe_router.transformers._loading import take_blocks
 from moe_router.transformers._packed import taken_packed_of
 from moe_router.transformers._places import outermost_models
 from moe_router.transformers._planner import Outcomes, Planner, StandIn
@@ -39,10 +39,13 @@ class Patch:
     gates_taken: tuple[str, ...] = ()
     """With `exact_gate`, the names of the routers whose logits moe-router computes too."""
     gates_left: dict[str, str] = field(default_factory=dict)
+    _models: tuple[nn.Module, ...] = field(default=(), repr=False)
 
     def undo(self) -> None:
         for stand_in in self._stand_ins:
             stand_in.remove()
+        for model in self._models:
+            take_blocks(model)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         released = "_sites" in state  # 0.1.0 had only the first three fields
@@ -83,6 +86,8 @@ def patch(model: nn.Module, *, experts: bool | None = None, **settings: Any) -> 
         raise
     for stand_in in planner.stand_ins:
         stand_in.install()
+    for each in models:
+        take_blocks(each)
     gates = {f"{name}'s gate": outcome for name, outcome in planner.gates.items()}
     log_layers(_logger, type(models[0]).__name__, planner.routers | gates | planner.experts)
     return Patch(
@@ -90,6 +95,7 @@ def patch(model: nn.Module, *, experts: bool | None = None, **settings: Any) -> 
         planner.stand_ins,
         *_split(planner.experts),
         *_split(planner.gates),
+        tuple(models),
     )
 
 

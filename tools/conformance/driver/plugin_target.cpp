@@ -1,5 +1,7 @@
 #include "driver/plugin_target.hpp"
 
+#include <algorithm>
+
 #include "moe_router/kit/structs.hpp"
 
 namespace moe_router::conformance {
@@ -65,7 +67,8 @@ Target backend_target(const moer_plugin& plugin, const Backend& backend,
       // As the host does, it leaves out a call that has nothing to write.
       const auto* row = main_output<Args>();
       const moer_tensor* output = row != nullptr ? args.*row->member : nullptr;
-      if (output != nullptr && (output->shape[0] == 0 || output->shape[1] == 0)) return;
+      if (output != nullptr && std::count(output->shape, output->shape + output->rank, 0) > 0)
+        return;
       kit::call(plugin.*kit::Operation<Args>::kSlot, backend.get(), &args);
     };
   });
