@@ -1,21 +1,31 @@
 #include "operations.hpp"
 
-#include <cmath>
+#include <utility>
 
 namespace moe_router::python {
 namespace {
 
-bool is_finite(const moer_tensor* tensor) {
-  if (tensor == nullptr) return true;
-  const kit::View view = kit::view_of(tensor);
-  const int64_t columns = tensor->rank == 2 ? tensor->shape[1] : 1;
-  int finite = 1;  // an int, so that the loop is vectorized
-  for (int64_t row = 0; row < tensor->shape[0]; ++row) {
+// Only infinity and NaN have every bit of the exponent set.
+template <class Word>
+bool are_finite(const moer_tensor& tensor, Word exponent) {
+  int64_t rows = tensor.shape[0];
+  int64_t columns = tensor.rank == 2 ? tensor.shape[1] : 1;
+  if (tensor.row_stride == columns) columns *= std::exchange(rows, 1);
+  Word found = 0;  // no bool, so that the loop is vectorized
+  for (int64_t row = 0; row < rows; ++row) {
+    const Word* words = kit::view_of(&tensor).row<Word>(row);
     for (int64_t column = 0; column < columns; ++column) {
-      finite &= static_cast<int>(std::abs(view.number(row, column)) <= kit::kHighest);
+      found |= (words[column] & exponent) == exponent ? -1 : 0;
     }
   }
-  return finite != 0;
+  return found == 0;
+}
+
+bool is_finite(const moer_tensor* tensor) {
+  if (tensor == nullptr) return true;
+  if (tensor->dtype == MOER_F32) return are_finite<int32_t>(*tensor, 0x7F800000);
+  if (tensor->dtype == MOER_BF16) return are_finite<int16_t>(*tensor, 0x7F80);
+  return tensor->dtype == MOER_F16 && are_finite<int16_t>(*tensor, 0x7C00);
 }
 
 }  // namespace

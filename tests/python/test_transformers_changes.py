@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from math import inf, nan
+from math import inf, isfinite, nan
 
 import pytest
 import torch
@@ -10,9 +10,11 @@ from accelerate import cpu_offload
 from accelerate.hooks import attach_execution_device_hook
 from torch import nn
 
-from moe_router import UnsupportedError
+from moe_router import Router, UnsupportedError
+from moe_router._emit import WEIGHTS_AND_IDS
 from moe_router.transformers import patch, record
 from moe_router.transformers._kinds import kind_name
+from moe_router.transformers._site import _IF_FINITE
 from support import randn
 from tiny_models import EXPERTS, GATES, loss_of, tiny_model, token_ids, torch_calls
 
@@ -259,6 +261,18 @@ def test_only_the_tokens_that_torch_spoils_are_spoiled(model_type, compiler):
     torch.testing.assert_close(run(hidden)[1].sum(1), wanted.sum(1), equal_nan=True)
     for token in range(4):
         assert router(hidden[token, None])[1].isnan().any() == wanted[token].isnan().any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("pitch", [8, 11])
+def test_the_binding_declines_exactly_the_logits_that_are_not_finite(dtype, pitch):
+    native = Router("mixtral-8x7b")._native
+    memory = torch.full((9, pitch), nan, dtype=dtype)
+    logits = memory[:, :8].fill_(torch.finfo(dtype).min)
+    for value in (torch.finfo(dtype).max, inf, -inf, nan, -nan):
+        logits[-1, -1] = value
+        routed = native.try_call("route", {"logits": logits}, _IF_FINITE, WEIGHTS_AND_IDS, None)
+        assert bool(routed) == isfinite(value)
 
 
 @pytest.mark.parametrize(
