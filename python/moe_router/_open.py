@@ -18,7 +18,9 @@ _routers: weakref.WeakValueDictionary[tuple[object, ...], _native.Router] = (
 
 def settings_of(resolved: dict[str, Any]) -> str:
     """A resolved config as the text that operators take and caches are keyed by."""
-    return json.dumps(resolved, separators=(",", ":"), ensure_ascii=False)
+    # A stated `exact_gate: false` makes the same router as none.
+    keys = {key: value for key, value in resolved.items() if key != "exact_gate" or value}
+    return json.dumps(keys, separators=(",", ":"), ensure_ascii=False)
 
 
 def parse(settings: str) -> _native.Config:

@@ -147,6 +147,7 @@ def test_a_models_gate_scale_applies_to_every_kind_of_gate_and_to_copies_of_the_
                 torch.testing.assert_close(torch.as_tensor(logits), wanted)
     with pytest.raises(InvalidArgumentError, match="another router prepared it"):
         made.logits(hidden, plain.prepare_gate(weight))
+    Router(made.config, exact_gate=False).logits(hidden, made.prepare_gate(weight))
 
 
 def test_a_gate_scale_compiles_and_has_its_gradient():

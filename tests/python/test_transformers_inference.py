@@ -141,8 +141,7 @@ def test_classes_without_implementations_take_ours_by_name_too(model_type, tmp_p
     assert_same(plain, pickle.loads(pickle.dumps(model)), natively=True)
     assert_same(plain, load(tmp_path), natively=False)
     with patch(model, experts=False):
-        assert_same(plain, model, natively=True)
-    patch(model).undo()
+        assert_same(plain, model, natively=False)
     assert_same(plain, model, natively=True)
     unpatch(model)
     assert_same(plain, model, natively=False)

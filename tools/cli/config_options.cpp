@@ -1,11 +1,7 @@
 #include "config_options.hpp"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <filesystem>
 #include <limits>
-#include <ranges>
 
 #include "text/json.hpp"
 #include "text/text.hpp"
@@ -15,16 +11,16 @@ namespace {
 
 // A path may hold characters that mean something in YAML, and names may come as a list.
 std::string backend_as_yaml(const std::string& backend) {
-  if (backend.starts_with('[')) return backend;
+  if (backend.starts_with('[') || backend.find_first_of("/,") == std::string::npos) return backend;
   std::error_code unreadable;
-  if (backend.find('/') != std::string::npos && std::filesystem::exists(backend, unreadable)) {
+  if (std::filesystem::exists(backend, unreadable)) {
     return json_for_yaml(backend);
   }
   std::vector<std::string> items;
-  for (const auto item : std::views::split(backend, ',')) {
-    items.push_back(json_for_yaml(std::string(trimmed({item.begin(), item.end()}))));
+  for (const std::string_view item : split(backend, ',')) {
+    if (!trimmed(item).empty()) items.push_back(json_for_yaml(trimmed(item)));
   }
-  return fmt::format("[{}]", fmt::join(items, ", "));
+  return "[" + joined(items) + "]";
 }
 
 }  // namespace

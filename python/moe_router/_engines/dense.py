@@ -45,8 +45,8 @@ def must_expand(routers: Routers, config: Any, *, has_fp8_kernel: bool) -> bool:
         config, "is_checkpoint_mxfp8_serialized", False
     )
     known = config.get_name() in ("fp8", "mxfp8", "modelopt", "modelopt_fp8", "modelopt_mxfp8")
-    sizes = getattr(config, "weight_block_size", None) or ()
-    return bool(serialized) and known and _are_powers_of_two(sizes) and not has_fp8_kernel
+    block = getattr(config, "weight_block_size", None) or ()
+    return bool(serialized) and known and _are_powers_of_two(block) and not has_fp8_kernel
 
 
 def _are_powers_of_two(block_sizes: Iterable[int]) -> bool:

@@ -42,6 +42,7 @@ class Patch:
     _models: tuple[nn.Module, ...] = field(default=(), repr=False)
 
     def undo(self) -> None:
+        """Leaves the model as it was loaded, with our experts if it named them."""
         for stand_in in self._stand_ins:
             stand_in.remove()
         for model in self._models:
@@ -86,8 +87,6 @@ def patch(model: nn.Module, *, experts: bool | None = None, **settings: Any) -> 
         raise
     for stand_in in planner.stand_ins:
         stand_in.install()
-    for each in models:
-        take_blocks(each)
     gates = {f"{name}'s gate": outcome for name, outcome in planner.gates.items()}
     log_layers(_logger, type(models[0]).__name__, planner.routers | gates | planner.experts)
     return Patch(
