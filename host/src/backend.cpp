@@ -27,8 +27,7 @@ std::optional<std::string> packed_refusal(const moer_routing& routing) {
 
 // No backend applies the factor, so a gate would give other logits than the model's.
 [[noreturn]] void refuse_scaled_gate(float gate_scale) {
-  throw Error(
-      MOER_INVALID_ARGUMENT,
+  refuse_call(
       fmt::format("gate_scale is {}, which the C API does not apply: multiply gate_weight and "
                   "gate_bias by it and set `gate_scale: 1`, or pass logits",
                   gate_scale));
@@ -41,9 +40,7 @@ moer_uses choose_uses(const ResolvedConfig& config, moer_uses serves) {
   }
   const std::optional<std::string> no_packed = packed_refusal(config.routing);
   if (!config.uses) return no_packed ? serves & ~MOER_USE_PACKED : serves;
-  if (no_packed && (*config.uses & MOER_USE_PACKED) != 0) {
-    throw Error(MOER_INVALID_ARGUMENT, "uses has " + *no_packed);
-  }
+  if (no_packed && (*config.uses & MOER_USE_PACKED) != 0) refuse_call("uses has " + *no_packed);
   const moer_uses lacking = *config.uses & ~serves;
   if (lacking != 0) throw Error(MOER_UNSUPPORTED, not_served(lacking, serves));
   return *config.uses;
@@ -89,15 +86,15 @@ const moer_stream* Backend::adopt_stream(const moer_stream* stream, moer_stream&
 
 void Backend::refuse(moer_uses lacking) const {
   if (const auto refusal = packed_refusal(routing_); refusal && (lacking & MOER_USE_PACKED) != 0) {
-    throw Error(MOER_INVALID_ARGUMENT, *refusal);
+    refuse_call(*refusal);
   }
   if (gate_scale_ != 1 && (lacking & kGateUses) != 0) refuse_scaled_gate(gate_scale_);
   if ((lacking & ~serves_) != 0) {
     throw Error(MOER_UNSUPPORTED, fmt::format("backend {} {}", printable(table_.name),
                                               not_served(lacking & ~serves_, serves_)));
   }
-  throw Error(MOER_INVALID_ARGUMENT, fmt::format("the call needs {}, but the router's uses has {}",
-                                                 names_of(lacking), names_of(uses_)));
+  refuse_call(fmt::format("the call needs {}, but the router's uses has {}", names_of(lacking),
+                          names_of(uses_)));
 }
 
 }  // namespace moe_router

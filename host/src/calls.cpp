@@ -18,8 +18,10 @@ struct Need {
   const char* asked_by;  // the function that tells a caller the size
 
   moer_status answer(uint64_t& callers_size, uint64_t& callers_alignment) const {
-    if (status == MOER_OK) std::tie(callers_size, callers_alignment) = std::tie(size, alignment);
-    return status;
+    if (status != MOER_OK) return status;
+    callers_size = size;
+    callers_alignment = alignment;
+    return MOER_OK;
   }
 };
 
@@ -29,8 +31,7 @@ constexpr Need kNoNeed{MOER_OK, 0, 1, nullptr};
                                                              Need need) {
   const uint64_t size = given != nullptr ? given_size : 0;
   if (size >= need.size) refuse_data("workspace", given, need.alignment);
-  throw Error(MOER_INVALID_ARGUMENT,
-              fmt::format("workspace: size is {} bytes, wanted {} for this call; {} gives the size",
+  refuse_call(fmt::format("workspace: size is {} bytes, wanted {} for this call; {} gives the size",
                           size, need.size, need.asked_by));
 }
 

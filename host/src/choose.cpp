@@ -10,10 +10,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-[[noreturn]] void invalid(const std::string& message) {
-  throw Error(MOER_INVALID_ARGUMENT, message);
-}
-
 bool is_path(const std::string& candidate) { return candidate.starts_with('/'); }
 
 // The device that a backend's name suggests: the "cuda" of "cuda" and "cuda_fast".
@@ -41,10 +37,12 @@ bool takes_own_device(const ResolvedConfig& config) {
 
 void check_device_settings(const ResolvedConfig& config, std::string_view device) {
   if (device == kCpu && config.device_index > 0) {
-    invalid(fmt::format("device is cpu:{}, wanted cpu, which has no index", config.device_index));
+    refuse_call(
+        fmt::format("device is cpu:{}, wanted cpu, which has no index", config.device_index));
   }
   if (device != kCpu && config.threads) {
-    invalid(fmt::format("threads is for device cpu only, but the device is {}", printable(device)));
+    refuse_call(
+        fmt::format("threads is for device cpu only, but the device is {}", printable(device)));
   }
 }
 
@@ -59,7 +57,7 @@ void check_before_loading(const ResolvedConfig& config) {
   check_device_settings(config, config.device);
   for (const std::string& name : config.backends) {
     if ((name == "cuda" || name == "xpu") && name != config.device) {
-      invalid(fmt::format("backend {} {}", name, wrong_device(name, config)));
+      refuse_call(fmt::format("backend {} {}", name, wrong_device(name, config)));
     }
   }
 }

@@ -56,8 +56,7 @@ moer_status moer_device_copy(const moer_router* router, void* to, const void* fr
     moer_stream stream_copy;
     const moer_stream* adopted = backend.adopt_stream(stream, stream_copy);
     if (direction != MOER_COPY_TO_DEVICE && direction != MOER_COPY_TO_HOST) {
-      throw Error(MOER_INVALID_ARGUMENT,
-                  fmt::format("direction is {}, wanted MOER_COPY_TO_DEVICE or MOER_COPY_TO_HOST",
+      refuse_call(fmt::format("direction is {}, wanted MOER_COPY_TO_DEVICE or MOER_COPY_TO_HOST",
                               direction));
     }
     if (size == 0) return;

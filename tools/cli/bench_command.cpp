@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <charconv>
 
 #include "cases/typical.hpp"
 #include "config_options.hpp"
@@ -57,9 +56,8 @@ class Bench final : public Command {
   }
 
   void take_seconds(const std::string& value) {
-    const char* const end = value.data() + value.size();
-    const auto [stop, failure] = std::from_chars(value.data(), end, seconds_);
-    if (failure != std::errc() || stop != end || !(seconds_ > 0 && seconds_ <= 3600)) {
+    seconds_ = number_of<double>(value).value_or(0);
+    if (!(seconds_ > 0 && seconds_ <= 3600)) {
       throw WrongCall("--seconds is " + in_quotes(value) +
                       ", wanted a number above 0, at most 3600");
     }

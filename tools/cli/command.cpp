@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <charconv>
 
 #include "moe_router/kit/dtypes.hpp"
 #include "text/text.hpp"
@@ -49,14 +48,10 @@ Option list(std::string name, std::string value_name, std::string help,
 }
 
 int64_t to_integer(const std::string& name, const std::string& value, int64_t least, int64_t most) {
-  int64_t number = 0;
-  const char* const end = value.data() + value.size();
-  const auto [stop, failure] = std::from_chars(value.data(), end, number);
-  if (failure != std::errc() || stop != end || number < least || number > most) {
-    throw WrongCall(fmt::format("{} is {}, wanted a whole number from {} to {}", name,
-                                in_quotes(value), least, most));
-  }
-  return number;
+  const auto number = number_of<int64_t>(value);
+  if (number && *number >= least && *number <= most) return *number;
+  throw WrongCall(fmt::format("{} is {}, wanted a whole number from {} to {}", name,
+                              in_quotes(value), least, most));
 }
 
 size_t index_of_choice(const std::string& name, const std::string& value,

@@ -1,6 +1,7 @@
 // A subcommand and its options, as data. Only main.cpp knows the parser.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <functional>
@@ -53,8 +54,8 @@ Option choice(const std::string& name, std::string value_name, std::string help,
               const std::array<Entry, kSize>& table, const Entry*& target) {
   return {name, std::move(value_name), std::move(help),
           [name, &table, &target](const std::string& value) {
-            std::vector<std::string> names;
-            for (const Entry& entry : table) names.emplace_back(entry.name);
+            std::vector<std::string> names(kSize);
+            std::ranges::transform(table, names.begin(), &Entry::name);
             target = &table[index_of_choice(name, value, names)];
           }};
 }

@@ -15,17 +15,17 @@ namespace {
 
 constexpr const auto& kRows = conformance::kRows<moer_route_args>;
 
-[[noreturn]] void refuse(const std::string& reason) { throw Error(MOER_INVALID_ARGUMENT, reason); }
+using checks::refuse_call;
 
 // With no data.
 moer_tensor shaped_as(const std::string& name, moer_dtype dtype, const checkpoint::Shape& shape) {
   if (shape.size() > 2) {
-    refuse(fmt::format("{} has shape {}, wanted at most two dimensions: tokens go in the first",
-                       name, shape));
+    refuse_call(fmt::format(
+        "{} has shape {}, wanted at most two dimensions: tokens go in the first", name, shape));
   }
   // It could claim any number of rows, and the outputs would get as many.
   if (shape.size() == 2 && shape[1] == 0) {
-    refuse(fmt::format("{} has shape {}, wanted at least one column", name, shape));
+    refuse_call(fmt::format("{} has shape {}, wanted at least one column", name, shape));
   }
   return shape.size() == 2 ? matrix(nullptr, dtype, shape[0], shape[1])
                            : vector(nullptr, dtype, shape.empty() ? 1 : shape[0]);
@@ -45,12 +45,12 @@ conformance::Tensor read(const std::string& name, const checkpoint::StoredTensor
 
 void check_rows_and_gate(const moer_route_args& in) {
   if (in.logits == nullptr && in.hidden_states == nullptr) {
-    refuse("the input has neither logits nor hidden_states");
+    refuse_call("the input has neither logits nor hidden_states");
   }
   if (in.gate_weight != nullptr) return;
-  if (in.gate_bias != nullptr) refuse("the input has gate_bias but no gate_weight");
+  if (in.gate_bias != nullptr) refuse_call("the input has gate_bias but no gate_weight");
   if (in.logits == nullptr) {
-    refuse(
+    refuse_call(
         "the input has hidden_states but no gate_weight; add it, or take a model's with --layer");
   }
 }
@@ -64,8 +64,8 @@ void check_companions(const Case& call) {
   for (const auto& row : kRows) {
     if (!call.tensor(row) || row.needs[0].empty() || std::ranges::any_of(row.needs, is_there))
       continue;
-    refuse(fmt::format("{} needs {}{}{} in the input", row.name, row.needs[0],
-                       row.needs[1].empty() ? "" : " or ", row.needs[1]));
+    refuse_call(fmt::format("{} needs {}{}{} in the input", row.name, row.needs[0],
+                            row.needs[1].empty() ? "" : " or ", row.needs[1]));
   }
 }
 

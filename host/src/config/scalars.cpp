@@ -1,6 +1,5 @@
 #include "config/scalars.hpp"
 
-#include <charconv>
 #include <cmath>
 #include <limits>
 
@@ -12,11 +11,8 @@ namespace {
 template <class Number>
 std::optional<Number> parse_finite(std::string_view text) {
   if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
-  Number value{};
-  const char* const end = text.data() + text.size();
-  const auto [stop, failure] = std::from_chars(text.data(), end, value);
-  if (failure != std::errc() || stop != end || !std::isfinite(value)) return std::nullopt;
-  return value;
+  const std::optional<Number> value = number_of<Number>(text);
+  return value && std::isfinite(*value) ? value : std::nullopt;
 }
 
 bool has_leading_zero(std::string_view text) {

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <charconv>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -129,12 +128,11 @@ Keys::LayerObjects Keys::layer_objects() const {
   const json& layers = *find(kPerLayer).value;
   if (!layers.is_object()) reject(kPerLayer, "wanted an object");
   for (const auto& [name, overrides] : layers.get_ref<const json::object_t&>()) {
-    int64_t layer = 0;
-    const auto [end, problem] = std::from_chars(name.data(), name.data() + name.size(), layer);
-    if (problem != std::errc() || end != name.data() + name.size() || !overrides.is_object()) {
+    const auto layer = number_of<int64_t>(name);
+    if (!layer || !overrides.is_object()) {
       reject(kPerLayer, "wanted layer numbers, each with an object; found " + in_quotes(name));
     }
-    objects[layer] = &overrides;
+    objects[*layer] = &overrides;
   }
   return objects;
 }

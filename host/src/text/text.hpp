@@ -4,8 +4,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <cstddef>
+#include <charconv>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -44,6 +45,15 @@ std::string_view trimmed(std::string_view text);
 
 // Empty text has no parts.
 std::vector<std::string_view> split(std::string_view text, char separator = ' ');
+
+// Nothing unless all of the text is the number, in decimal.
+template <class Number>
+std::optional<Number> number_of(std::string_view text) {
+  Number value{};
+  const auto [stop, failure] = std::from_chars(text.data(), text.data() + text.size(), value);
+  return failure == std::errc() && stop == text.data() + text.size() ? std::optional(value)
+                                                                     : std::nullopt;
+}
 
 template <class Items>
 std::string joined(const Items& items, std::string_view separator = ", ") {

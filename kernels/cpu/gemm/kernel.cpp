@@ -46,8 +46,11 @@ bool suits_tiles(const Panels& weight, const Block& block) {
 template <class B>
 void multiply_packed_floats(const Panels& weight, const Block& block) {
   block.clear_c();
-  if (suits_tiles(weight, block)) return void(multiply_packed_block<B, float>(weight, block));
-  for (int64_t row = 0; row < block.m; ++row) multiply_packed_row<B>(weight, block, row);
+  if (suits_tiles(weight, block)) {
+    multiply_packed_block<B, float>(weight, block);
+  } else {
+    for (int64_t row = 0; row < block.m; ++row) multiply_packed_row<B>(weight, block, row);
+  }
 }
 
 void multiply_packed(const Panels& weight, const Block& block) {

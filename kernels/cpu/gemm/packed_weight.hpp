@@ -60,6 +60,7 @@ class PackedWeight {
  public:
   // `lanes` divides kMaxPanelWidth. Only AVX-512's kernel has dot products.
   PackedWeight(const moer_tensor& weight, int64_t lanes, bool for_dot_products);
+  PackedWeight(PackedWeight&&) = default;  // a copy's panels would point into the original
 
   // Takes new values for the same shape and type.
   void fill(const moer_tensor& weight);

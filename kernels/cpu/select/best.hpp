@@ -89,6 +89,7 @@ HWY_NOINLINE void merge_round(const Ints* from, int count, Ints* to) {
     }
   }
 }
+
 template <class Kernels, size_t... kLog2>
 constexpr auto by_log2(Kernels kernels, std::index_sequence<kLog2...> /*log2s*/) {
   return std::array{kernels.template operator()<1 << kLog2>()...};
@@ -107,8 +108,9 @@ MOER_INLINE const Ints* merge_rounds(const Ints* from, int count, const int* dep
   if constexpr (kRows < kLanes) {
     const auto keeping = []<int K> { return &merge_round<kRows, K, false>; };
     const auto deepening = []<int K> { return &merge_round<kRows, K, (K < MOER_MAX_TOP_K)>; };
-    (depths[1] > depths[0] ? for_size(depths[0], deepening) : for_size(depths[0], keeping))(
-        from, count, to);
+    const auto merge =
+        depths[1] > depths[0] ? for_size(depths[0], deepening) : for_size(depths[0], keeping);
+    merge(from, count, to);
     return merge_rounds<2 * kRows>(to, (count + 1) / 2, depths + 1, to);
   }
   return from;

@@ -38,7 +38,10 @@ class HeaderReader final : public json::json_sax_t {
       name_ = key;
       field_.clear();
       if (header_.entries.contains(key)) fail("is listed twice");
-    } else if (field_ = key; !in_metadata()) {
+      return true;
+    }
+    field_ = key;
+    if (!in_metadata()) {
       skipping_ = key != "dtype" && key != "shape" && key != "data_offsets";
       if (!skipping_ && !fields_.insert(key).second) fail(fmt::format("has {} twice", key));
     }
@@ -74,6 +77,8 @@ class HeaderReader final : public json::json_sax_t {
 
   bool take(const json& value) {
     const bool is_text = in_metadata() || field_ == "dtype";
+    const bool opens_object = depth_ < kEntry && value.is_object();
+    const bool opens_list = depth_ == kEntry && !is_text && value.is_array();
     if (skipping_ || (depth_ == kHeader && in_metadata() && value.is_null())) return true;
     if (depth_ == kEntry && is_text && value.is_string()) {
       value.get_to(in_metadata() ? header_.metadata[field_] : entry_.dtype);
@@ -83,8 +88,7 @@ class HeaderReader final : public json::json_sax_t {
         fail(fmt::format("has too many numbers in {}: the limit is {}", field_, kMaxRank));
       }
       numbers.push_back(value);
-    } else if (depth_ < kEntry ? !value.is_object()
-                               : depth_ > kEntry || is_text || !value.is_array()) {
+    } else if (!opens_object && !opens_list) {
       unexpected(json_value_text(value));
     }
     return true;

@@ -117,7 +117,7 @@ inline void check_parameter(const char* name, float value, Takes takes, const ch
   } else {
     text << name << " is " << value << ", wanted a finite number above 0";
   }
-  refuse_call(text.str().c_str());
+  refuse_call(text.str());
 }
 
 inline void check_activation(const moer_experts_args& args) {
@@ -125,7 +125,7 @@ inline void check_activation(const moer_experts_args& args) {
               kActivations.back().activation);
   const ActivationRow& row = activation_row(args.activation);
   if (row.needs_gate && args.gate_proj == nullptr) {
-    refuse_call((std::string("activation ") + row.name + " needs gate_proj").c_str());
+    refuse_call(std::string("activation ") + row.name + " needs gate_proj");
   }
   check_parameter("limit", args.limit, row.limit, row.name);
   check_parameter("up_limit", args.up_limit, row.up_limit, row.name);

@@ -20,7 +20,9 @@ struct Extent {
   int64_t size = kAnySize;
 };
 
-MOER_REFUSAL refuse_call(const char* message) { throw Error(MOER_INVALID_ARGUMENT, message); }
+MOER_REFUSAL refuse_call(std::string_view message) {
+  throw Error(MOER_INVALID_ARGUMENT, std::string(message));
+}
 
 MOER_REFUSAL refuse_tensor(const char* name, const std::string& reason) {
   throw Error(MOER_INVALID_ARGUMENT, std::string(name) + ": " + reason);
