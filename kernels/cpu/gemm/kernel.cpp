@@ -9,6 +9,11 @@ HWY_BEFORE_NAMESPACE();
 namespace moe_router::gemm::MOER_ISA {
 namespace {
 
+// With a few rows, which one tile takes whole, each panel is read from end to end.
+bool streams_panels(const Panels& weight, const Block& block) {
+  return kLanes == 16 && weight.width > kLanes && block.m > 1 && block.m <= 4;
+}
+
 // Each chunk of A serves every panel, and each chunk of a panel every row. Meanwhile the next of
 // each is prefetched. It gives up, and returns false, where dot products could change a bit.
 template <class B, class A>
@@ -28,8 +33,15 @@ bool multiply_packed_block(const Panels& weight, const Block& block) {
     Upcoming upcoming{{}, fetching_a(block, k, round_up(block.end_n - block.first_n, kLanes))};
     for (int64_t n = block.first_n; n < block.end_n; n += weight.width) {
       const bool is_last = n + weight.width >= block.end_n;
-      upcoming.weight = {is_last ? chunk(block.first_n, k + depth) : chunk(n + weight.width, k),
-                         bytes_of<B>(kChunk), bytes_of<B>(kChunk), block.m * depth};
+      const std::byte* next =
+          is_last ? chunk(block.first_n, k + depth) : chunk(n + weight.width, k);
+      if (streams_panels(weight, block)) {
+        for (const std::byte* page = chunk(n, k); page < next; page += kPageBytes) {
+          __builtin_prefetch(page + kLeadBytes + kPageLead, 0, 2);
+        }
+        next = chunk(n, k) + kLeadBytes;
+      }
+      upcoming.weight = {next, bytes_of<B>(kChunk), bytes_of<B>(kChunk), block.m * depth};
       Operands<B, A> in{staged,      chunk(n, k),    weight.width, &runs,
                         block.c + n, block.c_stride, &upcoming};
       multiply_rows(in, block.m, round_up(std::min(weight.width, block.end_n - n), kLanes));
@@ -53,7 +65,7 @@ void multiply_packed_floats(const Panels& weight, const Block& block) {
   }
 }
 
-void multiply_packed(const Panels& weight, const Block& block) {
+void multiply_panels(const Panels& weight, const Block& block) {
 #if HWY_TARGET == HWY_AVX3
   if (weight.is_swapped) {
     if (block.a.dtype == MOER_BF16 && !weight.holds_tiny && suits_tiles(weight, block)) {
@@ -65,6 +77,14 @@ void multiply_packed(const Panels& weight, const Block& block) {
 #endif
   with_element(weight.dtype,
                [&]<class B>(const B*) HWY_ATTR { multiply_packed_floats<B>(weight, block); });
+}
+
+void multiply_packed(const Panels& weight, const Block& whole) {
+  const int64_t step = streams_panels(weight, whole) ? weight.width : weight.padded_n;
+  for (Block block = whole; block.first_n < whole.end_n; block.first_n = block.end_n) {
+    block.end_n = std::min(block.first_n + step, whole.end_n);
+    multiply_panels(weight, block);
+  }
 }
 
 // For all of the weight's outputs, the first of which is at `c`.

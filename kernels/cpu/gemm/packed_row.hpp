@@ -11,6 +11,10 @@ namespace moe_router::gemm::MOER_ISA {
 // in flight. Measured: half and twice this are a little slower.
 constexpr int kRowPrefetchBytes = 1024;
 
+// A wide panel comes from memory, which gives one stream a quarter more than it gives two.
+template <class B, int kVectors>
+constexpr bool kIsOneStream = sizeof(B) == 2 && kVectors == kMaxPanelWidth / kLanes;
+
 // Adds kChunks neighbouring chunks of `depth` inputs each to kVectors vectors of C.
 template <int kChunks, int kVectors, class B>
 HWY_NOINLINE void multiply_chunks(const float* a, int64_t depth, const std::byte* pair,
@@ -30,7 +34,14 @@ HWY_NOINLINE void multiply_chunks(const float* a, int64_t depth, const std::byte
         }
       }
     }
-    if constexpr (sizeof(B) == 2 && kPairBytes >= kCacheLine) {
+    if constexpr (kIsOneStream<B, kVectors>) {
+      if (reinterpret_cast<uintptr_t>(pair) % kPageBytes < kPairBytes) {
+        __builtin_prefetch(pair + kPageLead, 0, 2);
+      }
+      MOER_UNROLL for (int byte = 0; byte < kPairBytes; byte += kCacheLine) {
+        __builtin_prefetch(pair + kLeadBytes + byte);
+      }
+    } else if constexpr (sizeof(B) == 2 && kPairBytes >= kCacheLine) {
       MOER_UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
         MOER_UNROLL for (int byte = 0; byte < kPairBytes; byte += kCacheLine) {
           __builtin_prefetch(pair + chunk * chunk_bytes + kRowPrefetchBytes + byte);
@@ -47,7 +58,7 @@ HWY_NOINLINE void multiply_chunks(const float* a, int64_t depth, const std::byte
 template <class B, int kVectors = kMaxVectors>
 void multiply_panel(const float* a, int64_t depth, const std::byte* panel, int64_t width, float* c,
                     int64_t vectors) {
-  constexpr int kChunks = kChains / kVectors;
+  constexpr int kChunks = kIsOneStream<B, kVectors> ? 1 : kChains / kVectors;
   for (; vectors >= kVectors; vectors -= kVectors) {
     int64_t k = 0;
     for (; k + kChunks * kChunk <= depth; k += kChunks * kChunk) {

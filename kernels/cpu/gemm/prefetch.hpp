@@ -7,9 +7,13 @@
 
 namespace moe_router::gemm {
 
+// Prefetching this far ahead covers the memory's latency.
+constexpr int64_t kLeadBytes = 8192;
+
 // One line this far ahead has its page in the TLB before the others are fetched. On Zen 5 with
 // pages of 4 KiB, that is worth a fifth of the bandwidth.
 constexpr int64_t kPageLead = 32 << 10;
+constexpr int64_t kPageBytes = 4096;
 
 // Zen 5's tiles are a tenth quicker where lines go to L1, and Intel's where they stop at L2.
 inline bool prefetches_into_l1() {

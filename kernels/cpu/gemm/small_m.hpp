@@ -14,9 +14,6 @@ namespace moe_router::gemm::MOER_ISA {
 
 constexpr int kLineWords = kCacheLine / sizeof(int32_t);
 
-// Prefetching this far ahead covers the memory's latency.
-constexpr int64_t kLeadBytes = 8192;
-
 // Above this many rows, tiles are quicker: they load less for each multiply-add.
 template <class Element, class A>
 constexpr int kMostRows = kLanes < 8 && !HWY_ARCH_ARM_A64 ? 1
