@@ -1,10 +1,17 @@
 """The Gate class."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from moe_router._router import Router
+from moe_router import _native
+
+
+class _Router(Protocol):
+    _native: _native.Router
+    _settings: str
+    _gate_scale: float
+
+    def _scaled(self, gate_weight: Any, gate_bias: Any) -> tuple[Any, Any]: ...
 
 
 class Gate:
@@ -14,7 +21,7 @@ class Gate:
     in the backend's own layout.
     """
 
-    def __init__(self, router: "Router", gate_weight: Any, gate_bias: Any = None) -> None:
+    def __init__(self, router: _Router, gate_weight: Any, gate_bias: Any = None) -> None:
         self._router = router
         self._native = router._native.prepare_gate(gate_weight, gate_bias, _copy)
         self._weight, self._bias = self._native.weight, self._native.bias
@@ -35,7 +42,7 @@ class Gate:
         self._router._native.refresh_gate(self._native, *scaled, _overwrite)
         self._note_gradients()
 
-    def __reduce__(self) -> tuple[type["Gate"], tuple["Router", Any, Any]]:
+    def __reduce__(self) -> tuple[type["Gate"], tuple[_Router, Any, Any]]:
         return type(self), (self._router, self._weight, self._bias)
 
     def _note_gradients(self) -> None:
