@@ -7,7 +7,7 @@
 #include "config/shipped.hpp"
 #include "config/uses.hpp"
 #include "model/model.hpp"
-#include "moe_router/kit/structs.hpp"
+#include "moe_router/kit/settings.hpp"
 #include "refuse.hpp"
 
 namespace moe_router {
@@ -143,7 +143,7 @@ using namespace moe_router::config;
 void moer_text_destroy(char* text) { delete[] text; }
 
 void moer_routing_defaults(moer_routing* routing) {
-  if (routing != nullptr) kit::fill(*routing, routing_defaults());
+  if (routing != nullptr) kit::fill(*routing, kit::routing_defaults());
 }
 
 moer_status moer_config_create(moer_config** config, moer_error* error) {

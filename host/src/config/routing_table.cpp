@@ -131,12 +131,7 @@ void check_counts(const moer_routing& routing, const StatedRouting& stated) {
 
 }  // namespace
 
-std::vector<std::string_view> routing_keys() {
-  std::vector<std::string_view> keys;
-  keys.reserve(kSettings.size());
-  for (const Setting& setting : kSettings) keys.push_back(setting.key);
-  return keys;
-}
+std::vector<std::string_view> routing_keys() { return names_in(kSettings, &Setting::key); }
 
 void state(StatedRouting& stated, const YamlNode& entry, const std::string& where) {
   const auto* setting = std::ranges::find(kSettings, entry.key, &Setting::key);
@@ -178,7 +173,7 @@ StatedRouting state_all(const moer_routing& routing, const std::string& where) {
 
 moer_routing complete(const StatedRouting& stated, const std::string& where) {
   const kit::StandardFloatMode mode;
-  moer_routing routing = routing_defaults();
+  moer_routing routing = kit::routing_defaults();
   std::vector<std::string> missing;
   for (const Setting& setting : kSettings) {
     if (const auto found = stated.find(setting.key); found != stated.end()) {
@@ -194,12 +189,6 @@ moer_routing complete(const StatedRouting& stated, const std::string& where) {
   }
   check_rules(routing, stated);
   check_counts(routing, stated);
-  return routing;
-}
-
-moer_routing routing_defaults() {
-  auto routing = kit::sized<moer_routing>();
-  for (const Setting& setting : kSettings) setting.put(routing, setting.fallback);
   return routing;
 }
 

@@ -31,8 +31,6 @@ StatedRouting state_all(const moer_routing& routing, const std::string& where);
 // Fills in the defaults and checks the keys against each other. `where` stands for missing keys.
 moer_routing complete(const StatedRouting& stated, const std::string& where);
 
-moer_routing routing_defaults();
-
 // An object with every key, which reads back to the same bits.
 Json routing_json(const moer_routing& routing);
 

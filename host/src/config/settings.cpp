@@ -252,12 +252,7 @@ YamlNode map_of(std::string_view key, YamlNode value) {
 
 }  // namespace
 
-std::vector<std::string_view> top_level_keys() {
-  std::vector<std::string_view> names;
-  names.reserve(kKeys.size());
-  for (const Key& key : kKeys) names.push_back(key.name);
-  return names;
-}
+std::vector<std::string_view> top_level_keys() { return names_in(kKeys, &Key::name); }
 
 void apply(moer_config& config, const YamlNode& document, const Source& source) {
   for (const Entry& entry : Entry{document, source, "the config"}.members()) {

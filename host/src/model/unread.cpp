@@ -11,20 +11,15 @@ namespace {
 
 constexpr size_t kMostNotes = 32;
 
-bool holds_any(std::string_view key, std::string_view parts) {
-  return std::ranges::any_of(split(parts), [&](std::string_view part) {
-    return key.find(part) != std::string_view::npos;
-  });
-}
-
 bool looks_like_routing(std::string_view key) {
   // Such keys size, train or place the experts, say which layers have any, or are attention's.
   constexpr std::string_view kOtherMatters =
       "intermediate hidden _dim _size latent share dtype fp32 loss aux_ output_ jitter dropout "
       "parallel implementation layer_freq index sparse_ mtp nextn dspark use_grouped_topk "
       "zero_expert_type residual swiglu layer_step";
-  return (key == "n_group" || holds_any(key, "expert rout moe topk multi_gate scoring_func")) &&
-         !holds_any(key, kOtherMatters);
+  return (key == "n_group" ||
+          holds_any(key, split("expert rout moe topk multi_gate scoring_func"))) &&
+         !holds_any(key, split(kOtherMatters));
 }
 
 // Other families' names for a setting, and the value that it has here.

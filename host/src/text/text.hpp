@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <charconv>
 #include <filesystem>
 #include <optional>
@@ -53,6 +54,19 @@ std::optional<Number> number_of(std::string_view text) {
   const auto [stop, failure] = std::from_chars(text.data(), text.data() + text.size(), value);
   return failure == std::errc() && stop == text.data() + text.size() ? std::optional(value)
                                                                      : std::nullopt;
+}
+
+template <class Parts>
+bool holds_any(std::string_view text, const Parts& parts) {
+  return std::ranges::any_of(parts, [&](auto& part) { return text.find(part) != text.npos; });
+}
+
+// The names in one column of a table.
+template <class Table, class Column>
+std::vector<std::string_view> names_in(const Table& table, Column column) {
+  std::vector<std::string_view> names(table.size());
+  std::ranges::transform(table, names.begin(), column);
+  return names;
 }
 
 template <class Items>

@@ -175,7 +175,7 @@ HWY_NOINLINE void multiply_tile(const Operands<B, A>& in, int64_t first) {
 
 // Where AVX-512 has the registers, a tile spans the panel, and so reads it in order.
 template <int kRows, class A>
-constexpr int kTileVectors = std::is_same_v<A, float> && (kLanes<16 || kRows> 6)
+constexpr int kTileVectors = std::is_same_v<A, float> && (kLanes != 16 || kRows > 6)
                                  ? std::clamp<int>(std::bit_floor(0U + kChains / kRows), 2,
                                                    kMaxVectors)
                                  : kMaxVectors;

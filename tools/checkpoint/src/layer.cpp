@@ -21,16 +21,12 @@ constexpr const char* kStackedBias = "correction_bias_stacked";
 
 // Multimodal models put all sorts of prefixes before their text model's layers. These words mark
 // the other stacks, which have layers of the same numbers.
-bool is_in_another_stack(std::string_view prefix) {
-  const auto words = {"mtp", "nextn", "talker", "vision", "visual", "audio"};
-  return std::any_of(words.begin(), words.end(),
-                     [&](const char* word) { return prefix.find(word) != std::string_view::npos; });
-}
+constexpr std::array kOtherStacks{"mtp", "nextn", "talker", "vision", "visual", "audio"};
 
 bool has_ending(std::string_view name, std::string_view ending) {
   if (!name.ends_with(ending)) return false;
   const std::string_view prefix = name.substr(0, name.size() - ending.size());
-  return (prefix.empty() || prefix.ends_with('.')) && !is_in_another_stack(prefix);
+  return (prefix.empty() || prefix.ends_with('.')) && !holds_any(prefix, kOtherStacks);
 }
 
 std::vector<std::string> names_ending(const TensorFiles& files,

@@ -23,11 +23,6 @@ constexpr int kMaxIndexDepth = 16;
 
 using Parts = std::vector<std::string>;
 
-bool holds_any(std::string_view name, const Parts& parts) {
-  return std::ranges::any_of(
-      parts, [&](const std::string& part) { return name.find(part) != std::string_view::npos; });
-}
-
 // Only the name is checked: a hub's cache links each file to a blob in another folder.
 bool stays_inside(const std::string& name) {
   const fs::path path(name);

@@ -4,7 +4,7 @@
 #include <bit>
 #include <random>
 
-#include "moe_router/kit/structs.hpp"
+#include "moe_router/kit/settings.hpp"
 
 namespace moe_router::conformance {
 namespace {
@@ -53,8 +53,7 @@ Tensor normal(Random& random, Tensor tensor, float deviation, float mean) {
 }
 
 moer_routing plain_routing(int experts, int top_k, moer_scoring_func scoring_func) {
-  auto routing = kit::sized<moer_routing>();
-  for (const kit::Setting& setting : kit::kSettings) setting.put(routing, setting.fallback);
+  moer_routing routing = kit::routing_defaults();
   routing.num_experts = routing.num_physical_experts = experts;
   routing.top_k = top_k;
   routing.scoring_func = scoring_func;

@@ -9,7 +9,7 @@
 #include <span>
 #include <string_view>
 
-#include "moe_router/types.h"
+#include "moe_router/kit/structs.hpp"
 
 namespace moe_router::kit {
 
@@ -159,6 +159,12 @@ static_assert(std::all_of(kSettings.begin() + kSettingsOfAbi10, kSettings.end(),
                                    (setting.additions[0].bit | setting.part_of) != 0;
                           }),
               "a later setting is off at 0, and has a bit by which a backend names it");
+
+inline moer_routing routing_defaults() {
+  auto routing = sized<moer_routing>();
+  for (const Setting& setting : kSettings) setting.put(routing, setting.fallback);
+  return routing;
+}
 
 // No backend serves it: it stands for a field or a choice of a later release.
 constexpr moer_settings kLaterSetting = moer_settings{1} << 63;
